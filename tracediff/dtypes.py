@@ -1,0 +1,64 @@
+"""ONNX values and element types, as numpy holds them."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+# A tensor (strings are object arrays of str), a sequence (list), a map (dict) or an empty
+# optional (None). An optional that has an element is that element.
+Value: TypeAlias = Any
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+HALVES = (np.dtype(np.float16), BFLOAT16)
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """The inverse of `type_name`."""
+    return np.dtype(object if name == "string" else name)
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "string" if is_string(dtype) else dtype.name
+
+
+def is_string(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "OUST"
+
+
+def is_extension(dtype: np.dtype[Any]) -> bool:
+    """Whether the type comes from ml_dtypes (bfloat16, float8, int4...), which files lack."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or (is_extension(dtype) and "float" in dtype.name)
+
+
+def is_integer(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "iu" or (is_extension(dtype) and "int" in dtype.name)
+
+
+def computable(array: Array) -> Array:
+    """The same numbers in a type that numpy computes quickly: narrow floats become float32."""
+    if is_extension(array.dtype) or array.dtype == np.float16:
+        return array.astype(np.float32 if is_float(array.dtype) else np.int8)
+    return array
+
+
+def describe(value: Value) -> str:
+    """A value's type and shape, such as `float32[1,3]`."""
+    if value is None:
+        return "empty optional"
+    if isinstance(value, list):
+        return f"sequence of {len(value)}"
+    if isinstance(value, dict):
+        return f"map of {len(value)}"
+    return type_name(value.dtype) + format_shape(value.shape)
+
+
+def format_shape(shape: Any) -> str:
+    return "[" + ",".join(map(str, shape)) + "]"

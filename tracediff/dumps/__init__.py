@@ -1,0 +1,1 @@
+"""Reading dumps as backends write them, and pairing their names with a trace."""

@@ -1,0 +1,53 @@
+"""Mapping files, and replacing them without a half-written moment."""
+
+from __future__ import annotations
+
+import glob
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tracediff.errors import TracediffError
+
+
+def map_file(path: Path) -> memoryview:
+    """A file's bytes, read-only and paged in on demand."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size == 0:
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` on success, and is removed otherwise."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path)
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_error(path: Path, error: OSError) -> TracediffError:
+    reason = os.strerror(error.errno) if error.errno else str(error)
+    return TracediffError(f"cannot write {path}: {reason}. Make room, or choose another path.")
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Delete what killed runs left of `path`: it can be gigabytes."""
+    if os.name != "posix":  # Elsewhere, signal 0 is no harmless probe.
+        return
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        with suppress(ValueError, OverflowError, OSError):
+            try:
+                os.kill(int(partial.suffixes[-2][1:]), 0)
+            except ProcessLookupError:
+                partial.unlink()

@@ -1,0 +1,1 @@
+"""Finding, loading and building models, and their inputs."""

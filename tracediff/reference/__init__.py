@@ -1,0 +1,1 @@
+"""The patched ReferenceEvaluator. Nothing outside this package uses its internals."""

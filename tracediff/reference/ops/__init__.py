@@ -1,0 +1,1 @@
+"""Standard operators that the stock evaluator gets wrong, lacks or runs slowly."""

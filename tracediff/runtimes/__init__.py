@@ -1,0 +1,1 @@
+"""Live runtimes, one lazily imported file each."""

@@ -1,0 +1,1 @@
+"""The HDF5 trace file; docs/trace-format.md specifies it."""

@@ -1,0 +1,75 @@
+"""What a trace says about itself and its tensors."""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from tracediff.graph import Node, TensorInfo
+from tracediff.models.external import WeightFile
+
+FORMAT = 1
+FORMAT_ATTRIBUTE = "tracediff_format"
+
+
+@dataclass
+class Header:
+    """The index table of a trace."""
+
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    weights: dict[str, TensorInfo]
+    # "reference", or the runtime that computed the tensors.
+    producer: str = "reference"
+    # A golden trace holds neither the model nor its intermediate tensors.
+    outputs_only: bool = False
+    # Where the model was, relative to the trace, and its digest if the trace does not hold it.
+    model_path: str | None = None
+    model_digest: str | None = None
+    weight_files: dict[str, WeightFile] = field(default_factory=dict)
+    # What was chosen or guessed while recording, as sentences.
+    notes: list[str] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    # In execution order, inputs first. Entry N describes /tensors/N.
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+
+    def to_json(self) -> bytes:
+        # Iterations of a loop share their definitions.
+        definitions: dict[bytes, int] = {}
+        nodes = [
+            (*node[:-1], definitions.setdefault(node.definition, len(definitions)))
+            for node in self.nodes
+        ]
+        fields = vars(self) | {
+            "nodes": nodes,
+            "definitions": [base64.b64encode(definition).decode() for definition in definitions],
+            "tensors": [(name, *info) for name, info in self.tensors.items()],
+        }
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Header:
+        fields: dict[str, Any] = json.loads(text)
+        definitions = [base64.b64decode(definition) for definition in fields.pop("definitions")]
+        fields["nodes"] = [
+            Node(
+                name, op, domain, tuple(inputs), tuple(outputs), attributes,
+                position, tuple(captures), scope, definitions[definition],
+            )
+            for name, op, domain, inputs, outputs, attributes, position, captures, scope, definition
+            in fields["nodes"]
+        ]  # fmt: skip
+        fields["tensors"] = {
+            name: TensorInfo(dtype, tuple(shape)) for name, dtype, shape in fields["tensors"]
+        }
+        fields["weights"] = {
+            name: TensorInfo(dtype, tuple(shape))
+            for name, (dtype, shape) in fields["weights"].items()
+        }
+        fields["weight_files"] = {
+            location: WeightFile(*entry) for location, entry in fields["weight_files"].items()
+        }
+        return cls(**fields)

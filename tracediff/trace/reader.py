@@ -1,0 +1,196 @@
+"""Reading a trace file."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import h5py
+import numpy as np
+
+from tracediff.dtypes import Value, dtype_named
+from tracediff.errors import TracediffError, first_line
+from tracediff.files import map_file
+from tracediff.graph import Node, TensorInfo
+from tracediff.models.external import relative_location
+from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
+
+if TYPE_CHECKING:
+    from tracediff.models.model import Model
+
+_DAMAGE = (OSError, KeyError, ValueError, TypeError, IndexError, AttributeError, RuntimeError)
+
+
+class Trace(Mapping[str, Value]):
+    """Every tensor that a model's nodes made, by name, in execution order.
+
+    Arrays are read-only views of the file. The model's inputs are in `inputs`; indexing
+    finds them too, but iteration gives the nodes' outputs alone.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise TracediffError(f"there is no trace at {path}. Make one with `tracediff record`.")
+        try:
+            self._file = h5py.File(self.path, "r", locking=False)
+            self._bytes = map_file(self.path)
+            self._check_format(self._file.attrs.get(FORMAT_ATTRIBUTE))
+            self.header = Header.from_json(bytes(self._stored(self._file.id, "index")))
+            self._tensors = h5py.h5g.open(self._file.id, _own(self._file.id, "tensors"))
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
+        self._keys = {name: str(index) for index, name in enumerate(self.header.tensors)}
+        inputs = set(self.header.inputs)
+        self._names = [name for name in self._keys if name not in inputs]
+
+    @property
+    def name(self) -> str:
+        """The model's name."""
+        return self.header.name
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Every node that ran; those inside a body or a function come before their owner."""
+        return self.header.nodes
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        return {name: self[name] for name in self.header.inputs}
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the graph's outputs."""
+        return self.header.outputs
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        """The node that made each tensor."""
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    def info(self, name: str) -> TensorInfo:
+        return self.header.tensors[name]
+
+    @cached_property
+    def model(self) -> Model:
+        """The recorded model. A golden trace has only the digest of one."""
+        from tracediff.models.model import Model
+
+        if self.header.outputs_only:
+            raise TracediffError(
+                f"{self.path} holds outputs only, and no model. Name the model with -m."
+            )
+        try:
+            data = self._stored(self._file.id, "model")
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
+        return Model(data, self.name, lambda location: self.weight_files[location])
+
+    @cached_property
+    def weight_files(self) -> dict[str, Path]:
+        """The model's external weight files, checked to be unchanged since the recording."""
+        found = {}
+        for location, recorded in self.header.weight_files.items():
+            relative = relative_location(location)
+            places = [Path(recorded.path), self.path.parent / relative]
+            if self.header.model_path:
+                places.append((self.path.parent / self.header.model_path).parent / relative)
+            place = next(filter(recorded.is_at, places), None)
+            if place is None:
+                raise TracediffError(
+                    f"the weights in {recorded.path} have changed or moved since {self.path} was "
+                    "recorded. Record again, or put the original file beside the trace."
+                )
+            found[location] = place
+        return found
+
+    def close(self) -> None:
+        """Release the file. Arrays that were read stay valid."""
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> Value:
+        key = self._keys[name]
+        try:
+            return self._read(self._tensors, key, self.info(name))
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<Trace of {self.name}: {len(self)} tensors in {self.path}>"
+
+    def _read(self, group: Any, key: str, info: TensorInfo) -> Value:
+        if info.dtype == "none":
+            return None
+        if not info.is_tensor:
+            inner = h5py.h5g.open(group, _own(group, key))
+            infos = json.loads(bytes(self._stored(inner, "index")))
+            items = [
+                self._read(inner, str(index), TensorInfo(*item)) for index, item in enumerate(infos)
+            ]
+            if info.dtype == "sequence":
+                return items
+            return dict(zip(items[0].tolist(), items[1].tolist(), strict=True))
+        if info.dtype == "string":
+            strings = json.loads(bytes(self._stored(group, key)))
+            return np.array(strings, object).reshape(info.shape)
+        data = self._stored(group, key) if math.prod(info.shape) else b""
+        return np.frombuffer(data, dtype_named(info.dtype)).reshape(info.shape)
+
+    def _stored(self, group: Any, key: str) -> memoryview:
+        """A dataset's bytes. Mapping them also rules out datasets that point to other files."""
+        dataset = h5py.h5d.open(group, _own(group, key))
+        offset = dataset.get_offset()
+        if offset is None:
+            raise ValueError(f"dataset {key} is not contiguous")
+        return self._bytes[offset : offset + dataset.get_storage_size()]
+
+    def _check_format(self, version: Any) -> None:
+        if version is None:
+            raise ValueError("it is an HDF5 file of another kind")
+        if version != FORMAT:
+            raise TracediffError(
+                f"{self.path} has trace format {version}, and this tracediff reads format "
+                f"{FORMAT}. Upgrade tracediff, or record again."
+            )
+
+    def _damaged(self, error: Exception) -> TracediffError:
+        return TracediffError(
+            f"{self.path} is damaged or is no trace ({first_line(error)}). "
+            "Make it again with `tracediff record`."
+        )
+
+
+def is_trace(path: Path) -> bool:
+    """Whether a file is a trace, as opposed to any other HDF5 file."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return FORMAT_ATTRIBUTE in file.attrs
+    except OSError:
+        return False
+
+
+def _own(group: Any, key: str) -> bytes:
+    """The key, unless it is a link, which could lead to another file."""
+    if group.links.get_info(key.encode()).type != h5py.h5l.TYPE_HARD:
+        raise ValueError(f"{key} is a link")
+    return key.encode()

@@ -1,0 +1,164 @@
+"""Streaming tensors into a trace file."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from tracediff.dtypes import Array, Value, is_extension, is_string, type_name
+from tracediff.files import replacing
+from tracediff.graph import Node, TensorInfo
+from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
+
+_ALIGNMENT = 64
+# Below this size, handing a write to the other thread costs more than the write.
+_SMALLEST_BACKGROUND_WRITE = 1 << 16
+_MOST_PENDING_BYTES = 32 << 20
+
+
+class TraceWriter:
+    """HDF5 lays out each dataset; a second thread fills it while the next node computes."""
+
+    def __init__(self, file: h5py.File, raw: io.BufferedIOBase, header: Header) -> None:
+        self.header = header
+        self._file = file
+        self._raw = raw
+        self._tensors = file.create_group("tensors")
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[tuple[Future[None], int]] = deque()
+        self._pending_bytes = 0
+        self._layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        self._layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        self._layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        self._layout.set_obj_track_times(False)
+
+    def add_model(self, data: memoryview) -> None:
+        self._write_array(self._file, "model", np.frombuffer(data, np.uint8), held_bytes=0)
+
+    def add_node(self, node: Node) -> None:
+        self.header.nodes.append(node)
+
+    def add(self, name: str, value: Value) -> None:
+        """Append a value, which must not change afterwards."""
+        key = str(len(self.header.tensors))
+        self.header.tensors[name] = self._write(self._tensors, key, value)
+
+    def _write(self, group: h5py.Group, key: str, value: Value) -> TensorInfo:
+        if value is None:
+            return TensorInfo("none", ())
+        if isinstance(value, dict):
+            self._write_items(group, key, [np.array(list(value)), np.array(list(value.values()))])
+            return TensorInfo("map", (len(value),))
+        if isinstance(value, list):
+            self._write_items(group, key, value)
+            return TensorInfo("sequence", (len(value),))
+        if is_string(value.dtype):
+            # HDF5's own strings end at the first NUL.
+            strings = [_text(item) for item in value.flat]
+            self._write_bytes(group, key, json.dumps(strings).encode())
+        else:
+            bits = value.view(f"u{value.itemsize}") if is_extension(value.dtype) else value
+            self._write_array(group, key, bits, value.nbytes)
+        return TensorInfo(type_name(value.dtype), value.shape)
+
+    def _write_items(self, parent: h5py.Group, key: str, items: list[Value]) -> None:
+        group = parent.create_group(key)
+        infos = [self._write(group, str(index), item) for index, item in enumerate(items)]
+        self._write_bytes(group, "index", json.dumps(infos).encode())
+
+    def _write_bytes(self, group: h5py.Group, key: str, data: bytes) -> None:
+        self._write_array(group, key, np.array(data), len(data))
+
+    def _write_array(self, group: h5py.Group, key: str, array: Array, held_bytes: int) -> None:
+        space = h5py.h5s.create_simple(array.shape)
+        dataset = h5py.h5d.create(
+            group.id, key.encode(), _hdf5_type(array.dtype), space, self._layout
+        )
+        if array.nbytes < _SMALLEST_BACKGROUND_WRITE:
+            if array.size:
+                dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, np.asarray(array, order="C"))
+            return
+        self._wait(_MOST_PENDING_BYTES)
+        filling = self._thread.submit(self._fill, dataset.get_offset(), array)
+        self._pending.append((filling, held_bytes))
+        self._pending_bytes += held_bytes
+
+    def _fill(self, offset: int, array: Array) -> None:
+        self._raw.seek(offset)
+        self._raw.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def _wait(self, most_bytes: int) -> None:
+        while self._pending and (self._pending_bytes > most_bytes or self._pending[0][0].done()):
+            filling, held_bytes = self._pending.popleft()
+            self._pending_bytes -= held_bytes
+            filling.result()
+
+    def _finish(self) -> None:
+        self._write_bytes(self._file, "index", self.header.to_json())
+        self._file.attrs[FORMAT_ATTRIBUTE] = FORMAT
+        self._wait(-1)
+
+
+class _ForgivingFile(io.FileIO):
+    """Keeps a write error for later: HDF5 crashes when it closes a file that it cannot write."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return 0
+
+
+@contextmanager
+def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
+    """Write a trace that takes the place of `path` only once it is whole."""
+    with replacing(path) as partial, _ForgivingFile(partial, "w+") as metadata:
+        # Without a sieve buffer, HDF5 never rewrites bytes next to a dataset.
+        access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, metadata)
+        access.set_alignment(1, _ALIGNMENT)
+        access.set_sieve_buf_size(0)
+        access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
+        with (
+            open(partial, "r+b") as raw,
+            h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, fapl=access)) as file,
+        ):
+            writer = TraceWriter(file, raw, header)
+            try:
+                yield writer
+                writer._finish()
+            finally:
+                writer._thread.shutdown(cancel_futures=True)
+        if metadata.error:
+            raise metadata.error
+
+
+@cache
+def _hdf5_type(dtype: np.dtype[Any]) -> h5py.h5t.TypeID:
+    return h5py.h5t.py_create(dtype, logical=True)
+
+
+def _text(item: str | bytes) -> str:
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
