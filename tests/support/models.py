@@ -8,7 +8,7 @@ node = helper.make_node
 
 
 def make_model(nodes, feeds, outputs=None, weights=None, opset=20, domains=(), functions=()):
-    """A model whose inputs have the types and shapes of `feeds`; by default the last node ends it."""
+    """A model with inputs like `feeds`. By default, its outputs are those of the last node."""
     graph = helper.make_graph(
         nodes,
         "test",

@@ -38,7 +38,7 @@ class Trace(Mapping[str, Value]):
         if not self.path.is_file():
             raise TracediffError(f"there is no trace at {path}. Make one with `tracediff record`.")
         try:
-            self._file = h5py.File(self.path, "r", locking=False)
+            self._file = h5py.File(self.path, "r")
             self._bytes = map_file(self.path)
             self._check_format(self._file.attrs.get(FORMAT_ATTRIBUTE))
             self.header = Header.from_json(bytes(self._stored(self._file.id, "index")))
@@ -183,7 +183,7 @@ class Trace(Mapping[str, Value]):
 def is_trace(path: Path) -> bool:
     """Whether a file is a trace, as opposed to any other HDF5 file."""
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with h5py.File(path, "r") as file:
             return FORMAT_ATTRIBUTE in file.attrs
     except OSError:
         return False
