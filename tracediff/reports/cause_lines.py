@@ -1,0 +1,63 @@
+"""A finding as a block of lines, for a terminal or a test's failure message."""
+
+from __future__ import annotations
+
+from tracediff.reports.findings import SIGNS, Finding, Findings, Input, fused_ops, what_is_wrong
+from tracediff.reports.layout import LABEL_WIDTH, Layout, words_of
+from tracediff.reports.text import attribute_words, counted, printable, some_of
+
+_MOST_NAMES = 12
+
+
+def finding_lines(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
+    """The first cause in full; the others of a folded finding by name."""
+    cause, *others = finding.causes
+    node = cause.node
+    lines = title_lines(findings, finding, layout)
+    if others:
+        lines += layout.field(
+            "  first", _subject(findings, Finding([cause], None, 0), layout), "  "
+        )
+    name = [printable(node.name)] if node.name not in ("", cause.name) else []
+    if name or node.attributes:
+        lines += layout.field("  node", name + attribute_words(node.attributes))
+    if cause.region:
+        labels = [printable(other.label) for other in cause.region]
+        start = words_of("with nodes whose outputs are missing, so any may be at fault:")
+        lines += layout.field("  fused", start + some_of(labels, _MOST_NAMES))
+    if inputs := [marked_input(read, layout) for read in findings.inputs(cause)]:
+        if len(inputs) > _MOST_NAMES + 1:
+            inputs[_MOST_NAMES:] = [f"and {len(inputs) - _MOST_NAMES:,} more"]
+        lines += layout.field("  inputs", inputs, "   ")
+    if wrong := what_is_wrong(cause):
+        lines += layout.field("  wrong", wrong if len(wrong) > 1 else words_of(wrong[0]))
+    if cause.explanation:
+        lines += layout.sentence("  why", cause.explanation)
+    if others:
+        names = [printable(other.name) for other in others]
+        lines += layout.field("  also", some_of(names, _MOST_NAMES))
+    if finding.inherited:
+        lines += layout.field("  spread", [f"inherited by {counted(finding.inherited, 'tensor')}"])
+    return lines
+
+
+def title_lines(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
+    start = layout.paint(f"{SIGNS['cause']} cause", "cause") + "  "
+    return layout.wrap(start, _subject(findings, finding, layout), LABEL_WIDTH, "  ")
+
+
+def marked_input(read: Input, layout: Layout) -> str:
+    """Only a match is marked by a sign alone, since an ASCII terminal shows every sign as `?`."""
+    if read.state == "match":
+        return f"{read.name} {layout.paint(SIGNS['match'], 'match')}"
+    if read.state in SIGNS:
+        return f"{read.name} {layout.paint(f'({read.state})', read.state)}"
+    return f"{read.name} {layout.paint(read.shape, 'dim')}" if read.shape else read.name
+
+
+def _subject(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
+    cause = finding.causes[0]
+    if finding.title:
+        return [layout.paint(finding.title, "bold")]
+    place = layout.paint(f"({findings.place(cause.node)})", "dim")
+    return [layout.paint(printable(cause.name), "bold"), fused_ops(cause), place]

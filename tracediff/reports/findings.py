@@ -1,0 +1,138 @@
+"""Causes, folded and put into words. All text that leaves here is printable."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from tracediff.dtypes import format_shape
+from tracediff.graph import Node
+from tracediff.reports.text import counted, printable, told_apart
+from tracediff.verdict.report import Report, TensorResult, Verdict
+
+SIGNS = {"match": "✓", "cause": "✗", "inherited": "≈", "missing": "-", "unchecked": "?"}
+_FEWEST_FOLDED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, or many of one operator and explanation."""
+
+    causes: list[TensorResult]
+    # Such as "all 12 Softmax nodes"; None for a single cause.
+    title: str | None
+    inherited: int
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a node reads. `state` is a verdict, "input", "weight", or "" if it was not looked at."""
+
+    name: str
+    state: str
+    shape: str
+
+
+class Findings:
+    """A report, indexed for the questions that its readers ask."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    @cached_property
+    def by_name(self) -> dict[str, TensorResult]:
+        return {tensor.name: tensor for tensor in self.report.tensors}
+
+    @cached_property
+    def heirs(self) -> Counter[str | None]:
+        """How many tensors inherit the difference that began at each tensor."""
+        return Counter(t.origin for t in self.report.tensors if t.verdict is Verdict.INHERITED)
+
+    @cached_property
+    def folded(self) -> list[Finding]:
+        """In the order of their first causes."""
+        alike: dict[object, list[TensorResult]] = defaultdict(list)
+        causes = self.report.causes
+        for cause in causes:
+            alike[_kind(cause)].append(cause)
+        findings = []
+        for cause in causes:
+            group = alike[_kind(cause)]
+            if len(group) < _FEWEST_FOLDED:
+                findings.append(Finding([cause], None, self.heirs[cause.name]))
+            elif cause is group[0]:
+                inherited = sum(self.heirs[member.name] for member in group)
+                findings.append(Finding(group, self._title(group), inherited))
+        return findings
+
+    def inputs(self, tensor: TensorResult) -> list[Input]:
+        """What the tensor's node reads; for a fused region, what enters the region."""
+        inside = {name for node in tensor.region for name in node.outputs}
+        read = (name for node in (*tensor.region, tensor.node) for name in node.reads)
+        return [self.input(name) for name in dict.fromkeys(read) if name not in inside]
+
+    def input(self, name: str) -> Input:
+        state, info = "", None
+        if name in self.by_name:
+            state, info = self.by_name[name].verdict.value, self.by_name[name].info
+        elif name in self.report.inputs:
+            state, info = "input", self.report.inputs[name]
+        elif name in self.report.weights:
+            state, info = "weight", self.report.weights[name]
+        return Input(printable(name), state, format_shape(info.shape) if info else "")
+
+    def place(self, node: Node) -> str:
+        """Such as "node 14 of 49"."""
+        place = f"node {node.position + 1:,}"
+        if self.report.node_count:
+            place += f" of {self.report.node_count:,}"
+        return "inside " + place if node.scope else place
+
+    @cached_property
+    def _nodes_by_op(self) -> Counter[str]:
+        nodes = {_identity(tensor.node) for tensor in self.report.tensors}
+        return Counter(op for op, *_ in nodes)
+
+    def _title(self, group: list[TensorResult]) -> str:
+        op = group[0].node.op
+        wrong, seen = len({_identity(cause.node) for cause in group}), self._nodes_by_op[op]
+        if wrong == 1:
+            return printable(f"{len(group):,} tensors of one {op} node")
+        if self.report.not_reached or self.report.not_selected:
+            return printable(f"{wrong:,} {op} nodes")
+        share = f"all {wrong:,}" if wrong == seen else f"{wrong:,} of {seen:,}"
+        return printable(f"{share} {op} nodes")
+
+
+def what_is_wrong(cause: TensorResult) -> list[str]:
+    """The phrases of a sentence on how many elements are wrong, and the worst of them."""
+    mismatch = cause.mismatch
+    if mismatch is None:
+        return []
+    if mismatch.form:
+        return [printable(mismatch.form)]
+    count = f"{mismatch.wrong:,} of {counted(mismatch.total, 'element')}"
+    if mismatch.worst is None:
+        return [count]
+    expected, actual = told_apart(mismatch.worst.expected, mismatch.worst.actual)
+    where = f"worst at {format_shape(mismatch.worst.index)}:" if mismatch.worst.index else ""
+    values = f"expected {expected}, actual {actual}"
+    allowed = f"(allowed ±{mismatch.allowed:.2g})" if mismatch.allowed else ""
+    return list(filter(None, [count + ";", where, values, allowed]))
+
+
+def fused_ops(tensor: TensorResult, most: int = 8) -> str:
+    """Such as "Conv+Relu"; the operator alone where nothing was fused."""
+    ops = [printable(node.op) for node in (*tensor.region, tensor.node)]
+    return "+".join(ops) if len(ops) <= most else f"{ops[0]}+…+{ops[-1]} ({len(ops):,} nodes)"
+
+
+def _kind(cause: TensorResult) -> object:
+    node = cause.node
+    return node.domain, node.op, cause.explanation, tuple(other.op for other in cause.region)
+
+
+def _identity(node: Node) -> tuple[str, int, str, bytes]:
+    """The same for every output of a node, and for every iteration of a node in a loop."""
+    return node.op, node.position, node.name, node.definition

@@ -1,0 +1,89 @@
+"""The report as strict JSON. docs/reports.md describes every key."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import is_dataclass
+from typing import Any
+
+from tracediff.reports import summary
+from tracediff.verdict.report import Report, TensorResult
+from tracediff.version import __version__
+
+FORMAT = 1
+
+
+def to_json(report: Report) -> str:
+    """Names are exact. NaN and the infinities become "NaN", "Infinity" and "-Infinity"."""
+    compared, total = summary.compared(report)
+    fields = {
+        "format": FORMAT,
+        "tracediff": __version__,
+        "passed": report.passed,
+        "exit_status": report.exit_status,
+        "model": report.model,
+        "expected": report.expected,
+        "actual": report.actual,
+        "counts": report.counts,
+        "coverage": {
+            "compared": compared,
+            "total": total,
+            "not_reached": report.not_reached,
+            "not_selected": report.not_selected,
+        },
+        "causes": [cause.name for cause in report.causes],
+        "failures": report.failures,
+        "problems": report.problems,
+        "notes": report.notes,
+        "unpaired": report.unpaired,
+        "drift": report.drift,
+    }
+    # One tensor a line: grep and diff work on it, and json's C encoder cannot indent.
+    lines = [f' "{key}": {strict_json(value)},' for key, value in fields.items()]
+    tensors = ",\n".join("  " + strict_json(_tensor(tensor)) for tensor in report.tensors)
+    return "\n".join(["{", *lines, ' "tensors": [', tensors, " ]", "}", ""])
+
+
+def strict_json(value: Any, **options: Any) -> str:
+    return json.dumps(_plain(value), allow_nan=False, **options)
+
+
+def _tensor(tensor: TensorResult) -> dict[str, Any]:
+    node = tensor.node
+    return {
+        "name": tensor.name,
+        "node": node.label,
+        "op": node.op,
+        "verdict": tensor.verdict.value,
+        "explanation": tensor.explanation,
+        "domain": node.domain,
+        "position": node.position,
+        "scope": node.scope,
+        "inputs": node.reads,
+        "attributes": dict(node.attributes),
+        "dtype": tensor.info.dtype,
+        "shape": tensor.info.shape,
+        "difference": tensor.difference,
+        "local_error": tensor.local_error,
+        "origin": tensor.origin,
+        "reason": tensor.reason,
+        "mismatch": tensor.mismatch,
+        "region": [other.label for other in tensor.region],
+        "statistics": tensor.statistics,
+    }
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if is_dataclass(value):
+        return {name: _plain(getattr(value, name)) for name in value.__dataclass_fields__}
+    # A numpy scalar, or a complex element.
+    return _plain(value.item()) if hasattr(value, "item") else str(value)

@@ -1,0 +1,53 @@
+"""The report as JUnit XML, which CI systems draw as a list of tests."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from tracediff.reports import summary
+from tracediff.reports.cause_lines import finding_lines
+from tracediff.reports.findings import Finding, Findings, fused_ops, what_is_wrong
+from tracediff.reports.layout import Layout
+from tracediff.reports.text import printable, printable_lines
+from tracediff.verdict.report import Report, TensorResult, Verdict
+
+
+def to_junit(report: Report) -> str:
+    """One test case a tensor, and one for each failure or problem of the whole run."""
+    model, findings = printable(report.model), Findings(report)
+    root = Element("testsuites", name="tracediff")
+    suite = SubElement(root, "testsuite", name=model)
+    for tensor in report.tensors:
+        group = f"{model}.{printable(tensor.node.op)}"
+        case = SubElement(suite, "testcase", classname=group, name=printable(tensor.name))
+        _judge(case, tensor, findings)
+    for tag, kind, texts in (
+        ("failure", "failure", report.failures),
+        ("error", "problem", report.problems),
+    ):
+        for count, text in enumerate(map(printable_lines, texts), 1):
+            case = SubElement(suite, "testcase", classname=model, name=f"{kind} {count}")
+            SubElement(case, tag, type=kind, message=text.split("\n")[0]).text = text
+    lines = [summary.coverage(report), *map(printable_lines, report.notes)]
+    SubElement(suite, "system-out").text = "\n".join(lines)
+    totals = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
+    for total, path in totals.items():
+        suite.set(total, str(len(suite.findall("testcase" + path))))
+        if total != "skipped":  # The schema has no such total at the root.
+            root.set(total, suite.attrib[total])
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _judge(case: Element, tensor: TensorResult, findings: Findings) -> None:
+    if tensor.verdict is Verdict.CAUSE:
+        why = printable(tensor.explanation or "") or " ".join(what_is_wrong(tensor))
+        failure = SubElement(case, "failure", type="cause", message=f"{fused_ops(tensor)}: {why}")
+        finding = Finding([tensor], None, findings.heirs[tensor.name])
+        failure.text = "\n".join(finding_lines(findings, finding, Layout(width=100)))
+    elif tensor.verdict in (Verdict.MISSING, Verdict.UNCHECKED):
+        reason = printable(tensor.reason or "the backend did not give this tensor")
+        SubElement(case, "skipped", message=f"{tensor.verdict.value}: {reason}")
+    elif tensor.verdict is Verdict.INHERITED:
+        origin = f" from {printable(tensor.origin)}" if tensor.origin else ""
+        SubElement(case, "system-out").text = f"inherited{origin}: right, given its inputs"

@@ -1,0 +1,117 @@
+"""What a whole run comes to: its outcome, drift and coverage. All text here is printable."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from tracediff.reports.findings import Findings, fused_ops
+from tracediff.reports.layout import words_of
+from tracediff.reports.text import counted, number, printable, ratio, some_of
+from tracediff.verdict.report import Drift, Report, Verdict
+
+OUTCOMES = ("passed", "failed", "incomplete")
+OUTCOME_SIGNS = {"passed": "✓", "failed": "✗", "incomplete": "!"}
+
+
+class Remark(NamedTuple):
+    """A labelled sentence, as words that must each stay on one line."""
+
+    label: str
+    words: list[str]
+
+
+def outcome(report: Report) -> str:
+    return OUTCOMES[report.exit_status]
+
+
+def headline(report: Report) -> str:
+    """What follows the outcome, such as "2 causes"."""
+    if causes := report.causes:
+        return counted(len(causes), "cause") + (" so far" if report.not_reached else "")
+    if report.failures:
+        return "the backend is wrong, though no tensor can be blamed"
+    return "this comparison is no pass" if report.problems else "no cause"
+
+
+def compared(report: Report) -> tuple[int, int]:
+    """How many tensors were judged, and how many there are."""
+    counts = report.counts
+    total = len(report.tensors) + report.not_reached + report.not_selected
+    return counts["match"] + counts["cause"] + counts["inherited"], total
+
+
+def coverage(report: Report) -> str:
+    judged, total = compared(report)
+    left_out = {"not reached": report.not_reached, "not selected": report.not_selected}
+    rest = "".join(f", {count:,} {why}" for why, count in left_out.items() if count)
+    return f"{judged:,} of {counted(total, 'tensor')} compared{rest}"
+
+
+def drift_remarks(findings: Findings, most: int | None) -> list[Remark]:
+    """The `most` outputs that moved furthest, and differences that began at no cause."""
+    report = findings.report
+    drifts = sorted(report.drift, key=_distance, reverse=True)
+    remarks = [Remark("drift", _drift_words(drift)) for drift in drifts[:most]]
+    if rest := drifts[len(remarks) :]:
+        text = f"{counted(len(rest), 'more output')}, at most {ratio(rest[0].difference.relative)}"
+        remarks.append(Remark("drift", words_of(text + " off")))
+    causes = {cause.name for cause in report.causes}
+    origins = [(name, n) for name, n in findings.heirs.most_common() if name not in causes]
+    if origins:
+        heirs = counted(sum(count for _, count in origins), "tensor")
+        names = some_of([printable(name) for name, _ in origins if name], most)
+        text = f"{heirs}, from differences with no cause" + (" that began at" if names else "")
+        remarks.append(Remark("inherited", words_of(text) + names))
+    return remarks
+
+
+def coverage_remarks(report: Report, most: int | None) -> list[Remark]:
+    """What was not judged, and why. At most `most` names stand for each kind."""
+    missing = [printable(t.name) for t in report.tensors if t.verdict is Verdict.MISSING]
+    fused = Counter(fused_ops(tensor) for tensor in report.tensors if tensor.region)
+    unchecked = defaultdict(list)
+    for tensor in report.tensors:
+        if tensor.verdict is Verdict.UNCHECKED:
+            unchecked[printable(tensor.reason or "no reason given")].append(printable(tensor.name))
+    remarks = []
+    if missing:
+        start = words_of(f"{counted(len(missing), 'tensor')} that the backend did not give:")
+        remarks.append(Remark("missing", start + some_of(missing, most)))
+    if fused:
+        start = words_of(f"{counted(fused.total(), 'region')}, each judged as a whole:")
+        kinds = [f"{count:,} × {ops}" for ops, count in fused.most_common()]
+        remarks.append(Remark("fused", start + some_of(kinds, most)))
+    reasons = sorted(unchecked.items(), key=lambda item: -len(item[1]))
+    for reason, names in reasons[:most]:
+        start = words_of(f"{counted(len(names), 'tensor')} ({reason.rstrip('.')}):")
+        remarks.append(Remark("unchecked", start + some_of(names, most)))
+    if most is not None and (rest := reasons[most:]):
+        text = f"{counted(sum(len(names) for _, names in rest), 'more tensor')}; -v says why"
+        remarks.append(Remark("unchecked", words_of(text)))
+    if report.not_reached:
+        text = f"at the first cause, with {counted(report.not_reached, 'tensor')} not reached;"
+        remarks.append(Remark("stopped", words_of(f"{text} `-f continue` finds every cause")))
+    return remarks
+
+
+def _distance(drift: Drift) -> float:
+    return math.inf if math.isnan(drift.difference.relative) else drift.difference.relative
+
+
+def _drift_words(drift: Drift) -> list[str]:
+    difference = drift.difference
+    if not difference.relative:
+        text = "equals the expected output"
+    elif math.isfinite(difference.relative):
+        cosine = number(difference.cosine, 6)
+        text = f"is {ratio(difference.relative)} off (relative L2), cosine {cosine}"
+    else:
+        text = "is off beyond measure"
+    words = [printable(drift.output), *words_of(text)]
+    if drift.began_at:
+        size = f"as {ratio(drift.began_with)} " if drift.began_with is not None else ""
+        words[-1] += ";"
+        words += [*words_of(f"it began {size}at"), printable(drift.began_at)]
+    return words

@@ -1,0 +1,103 @@
+"""The report as text: causes, then drift and coverage, then the summary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tracediff.reports import summary
+from tracediff.reports.cause_lines import finding_lines, title_lines
+from tracediff.reports.findings import Finding, Findings
+from tracediff.reports.layout import Layout, join_blocks, words_of
+from tracediff.reports.tensor_lines import list_lines, table_lines
+from tracediff.reports.text import counted, printable, some_of
+from tracediff.verdict.report import Report
+
+# What keeps the answer to about one screen. -v lifts them all.
+_MOST_IN_FULL = 4
+_MOST_BY_TITLE = 12
+_MOST_EXAMPLES = 3
+
+
+def format_report(
+    report: Report,
+    *,
+    verbosity: int = 0,
+    colour: bool = False,
+    width: int = 80,
+    table: bool = False,
+    list_unpaired: bool = False,
+    repro_command: str | None = None,
+    problems: bool = False,
+) -> str:
+    """The text, with no final newline. `verbosity` is -1 for -q and 1 for -v.
+
+    `report.problems` are left to the caller unless `problems` is set; the summary shows
+    either way that the run did not pass. Only a name or a table may run past `width`.
+    """
+    layout, findings, verbose = Layout(width, colour), Findings(report), verbosity > 0
+    blocks = []
+    if verbose:
+        blocks.append(list_lines(findings, layout))
+    if table:
+        blocks.append(table_lines(report, layout))
+    if list_unpaired:
+        blocks.append(
+            [f"{layout.paint('unpaired', 'dim')}   {printable(n)}" for n in report.unpaired]
+        )
+    if verbosity >= 0:
+        blocks += _cause_blocks(findings, layout, verbose, repro_command)
+        blocks += [layout.sentence("✗ failure", text, "failed") for text in report.failures]
+        blocks.append(_remark_lines(findings, layout, verbose, list_unpaired))
+    if problems:
+        blocks += [layout.sentence("! problem", text, "incomplete") for text in report.problems]
+    return join_blocks([*blocks, _summary_lines(report, layout)])
+
+
+def _cause_blocks(
+    findings: Findings, layout: Layout, verbose: bool, repro_command: str | None
+) -> list[list[str]]:
+    if verbose:
+        causes = findings.report.causes
+        full, rest = [Finding([cause], None, findings.heirs[cause.name]) for cause in causes], []
+    else:
+        full, rest = findings.folded[:_MOST_IN_FULL], findings.folded[_MOST_IN_FULL:]
+    blocks = [finding_lines(findings, finding, layout) for finding in full]
+    if rest:
+        blocks.append(list(_brief_lines(findings, rest, layout)))
+    if blocks and repro_command:
+        blocks[-1] += layout.field("  next", [printable(repro_command)])
+    return blocks
+
+
+def _brief_lines(findings: Findings, rest: list[Finding], layout: Layout) -> Iterator[str]:
+    for finding in rest[:_MOST_BY_TITLE]:
+        yield from title_lines(findings, finding, layout)
+    unnamed = sum(len(finding.causes) for finding in rest[_MOST_BY_TITLE:])
+    more = f"{counted(unnamed, 'further cause')}; " if unnamed else ""
+    yield from layout.sentence("  more", more + "-v shows every cause in full")
+
+
+def _remark_lines(findings: Findings, layout: Layout, verbose: bool, listed: bool) -> list[str]:
+    report = findings.report
+    remarks = summary.drift_remarks(findings, None if verbose else _MOST_EXAMPLES)
+    remarks += summary.coverage_remarks(report, None if verbose else _MOST_EXAMPLES)
+    if report.unpaired and not listed:
+        start = words_of(f"{counted(len(report.unpaired), 'name')} that no tensor has:")
+        names = some_of(list(map(printable, report.unpaired)), _MOST_EXAMPLES)
+        remarks.append(summary.Remark("unpaired", start + names))
+    lines, previous = [], None
+    for label, words in remarks:
+        lines += layout.field("" if label == previous else label, words)
+        previous = label
+    return lines + [line for note in report.notes for line in layout.sentence("note", note)]
+
+
+def _summary_lines(report: Report, layout: Layout) -> list[str]:
+    counts = [
+        layout.paint(f"{count:,} {verdict}", verdict if count else "dim")
+        for verdict, count in report.counts.items()
+    ]
+    outcome = summary.outcome(report)
+    start = layout.paint(f"{summary.OUTCOME_SIGNS[outcome]} {outcome}:", outcome) + " "
+    words = [*words_of(summary.headline(report) + ";"), summary.coverage(report)]
+    return layout.wrap("", counts, 0, " · ") + layout.wrap(start, words, 2)
