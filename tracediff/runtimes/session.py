@@ -1,0 +1,127 @@
+"""A model loaded into a runtime, whose failures become messages."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, ModelProto, ValueInfoProto
+
+from tracediff.dtypes import Value
+from tracediff.errors import TracediffError
+from tracediff.files import write_error
+from tracediff.models.external import relative_location
+from tracediff.models.model import Model
+from tracediff.models.wire import _field, _fields
+from tracediff.runtimes.runtime import Runtime
+
+_LONGEST_QUOTE = 600
+
+
+class RuntimeFailure(TracediffError):
+    """A runtime could not load or run a model."""
+
+
+class Session:
+    """One loaded model. `run` may be called from several threads if the runtime allows it."""
+
+    def __init__(self, runtime: Runtime, path: Path, model_name: str) -> None:
+        self.runtime = runtime
+        self._model_name = model_name
+        start = time.perf_counter()
+        with self._quoting("load"):
+            self._run = runtime.load(str(path))
+        self.load_seconds = time.perf_counter() - start
+        if not callable(self._run):
+            raise TracediffError(
+                f"{runtime.name} returned {type(self._run).__name__}. "
+                "It must return a function `run(feeds)`."
+            )
+
+    def warm_up(self, feeds: Mapping[str, Value]) -> None:
+        for _ in range(self.runtime.warm_runs):
+            self.run(feeds)
+
+    def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+        return self.timed_run(feeds)[0]
+
+    def timed_run(self, feeds: Mapping[str, Value]) -> tuple[dict[str, Value], float]:
+        """The outputs, and the seconds spent in the runtime.
+
+        Values are copied both ways: runtimes write to their inputs and reuse their outputs.
+        """
+        own = {name: _copied(value) for name, value in feeds.items()}
+        with self._quoting("run"):
+            start = time.perf_counter()
+            outputs = self._run(own)
+            seconds = time.perf_counter() - start
+            if not isinstance(outputs, Mapping):
+                raise TracediffError(
+                    f"the run function of {self.runtime.name} returned {type(outputs).__name__}. "
+                    "It must return a dict of the graph's outputs by name."
+                )
+            return {name: _copied(value) for name, value in outputs.items()}, seconds
+
+    @contextmanager
+    def _quoting(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except TracediffError:
+            raise
+        except (Exception, SystemExit) as error:
+            # Runtimes give the root cause last.
+            words = " ".join(str(error).split())
+            if len(words) > _LONGEST_QUOTE:
+                words = f"{words[: _LONGEST_QUOTE // 2]} ... {words[-_LONGEST_QUOTE // 2 :]}"
+            raise RuntimeFailure(
+                f"{self.runtime.name} cannot {action} {self._model_name}. "
+                f"It says: {type(error).__name__}: {words}"
+            ) from error
+
+
+@contextmanager
+def open_session(runtime: Runtime, model: Model, exposed: Sequence[str] = ()) -> Iterator[Session]:
+    """Load `model` with the tensors in `exposed` as further graph outputs."""
+    present = set(model.outputs)
+    added = [name for name in dict.fromkeys(exposed) if name not in present]
+    with ExitStack() as stack:  # Some runtimes read the file as late as a run.
+        path = model.path
+        if added or path is None:
+            folder = tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True)
+            path = _write_copy(model, added, Path(stack.enter_context(folder)))
+        yield Session(runtime, path, model.name)
+
+
+def _write_copy(model: Model, added: Sequence[str], folder: Path) -> Path:
+    path = folder / "tracediff-model.onnx"
+    outputs = GraphProto(output=[ValueInfoProto(name=name) for name in added]).SerializeToString()
+    try:
+        with open(path, "wb") as file:
+            # A second graph field would do for protobuf, but tinygrad's parser keeps only the last.
+            for number, field, payload in _fields(model.data):
+                if number == ModelProto.GRAPH_FIELD_NUMBER:
+                    file.write(_field(number, b"".join((payload, outputs))))
+                    outputs = b""
+                else:
+                    file.write(field)
+        for location, source in model.weight_files.items():
+            target = folder / relative_location(location)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)  # onnx and onnxruntime refuse links to weights.
+    except OSError as error:
+        raise write_error(path, error) from error
+    return path
+
+
+def _copied(value: Value) -> Value:
+    if isinstance(value, list):
+        return [_copied(item) for item in value]
+    if value is None or isinstance(value, dict):
+        return copy.copy(value)
+    return np.asarray(value).copy()
