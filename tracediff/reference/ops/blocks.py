@@ -1,0 +1,58 @@
+"""Working on a tensor piece by piece, so that temporaries stay in the processor's cache."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tracediff.dtypes import Array
+
+# A block of input, of output and of scratch space together fit a level-2 cache.
+BLOCK_ELEMENTS = 1 << 16
+
+
+def blocks(
+    shape: Sequence[int], weight: int = 1, budget: int = BLOCK_ELEMENTS
+) -> Iterator[tuple[slice, ...]]:
+    """Slices that tile `shape`, each within `budget` elements if one item is `weight` of them.
+
+    A block holds at least one item.
+    """
+    room, cuts = budget // max(weight, 1), []
+    for size in reversed(shape):
+        pieces = -(-size // max(room, 1))
+        edges = [size * piece // pieces for piece in range(pieces)] + [size]
+        cuts.append([slice(*pair) for pair in itertools.pairwise(edges)])
+        room //= max(size, 1)
+    return itertools.product(*reversed(cuts))
+
+
+def map_rows(fill: Callable[[Array, Array], object], rows: Array) -> Array:
+    """The array like `rows` that `fill(block, out)` writes, some of the first axis at a time."""
+    result = np.empty(rows.shape, rows.dtype)
+    if rows.size:
+        for block in blocks(rows.shape[:1], rows[0].size):
+            fill(rows[block], result[block])
+    return result
+
+
+def map_elements(fill: Callable[[Array, Array], object], x: Array) -> Array:
+    return map_rows(fill, x.reshape(-1)).reshape(x.shape)
+
+
+def map_along(fill: Callable[[Array, Array], object], x: Array, axis: int) -> Array:
+    """Like `map_rows`, with `axis` as the contiguous rows: numpy sums only those pairwise."""
+    moved = np.ascontiguousarray(np.moveaxis(x, axis, -1))
+    if not x.size:
+        return x.copy()
+    result = map_rows(fill, moved.reshape(-1, moved.shape[-1])).reshape(moved.shape)
+    return np.ascontiguousarray(np.moveaxis(result, -1, axis))
+
+
+def as_matrix(x: Array, axis: int) -> Array:
+    """The axes before `axis` as rows, and the rest as contiguous columns."""
+    axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
+    return np.ascontiguousarray(x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))

@@ -1,0 +1,49 @@
+"""Matrix products, kept on BLAS whatever the layout of their operands."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tracediff.dtypes import Array
+from tracediff.reference.registry import operator
+
+
+@operator("MatMul")
+def matmul(a: Array, b: Array) -> Array:
+    if a.ndim > 2 and b.ndim == 2:
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    return np.asarray(np.matmul(for_blas(a), for_blas(b), order="C"))
+
+
+@operator("Gemm")
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 1,
+) -> Array:
+    y = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
+    if alpha != 1:
+        y = y * alpha
+    if c is not None and beta != 0:
+        term = c if beta == 1 else c * beta
+        y = y.astype(np.result_type(y, term), copy=False)
+        y += term
+    return y.astype(a.dtype, copy=False)
+
+
+def for_blas(x: Array) -> Array:
+    """`x`, copied unless BLAS can read its last two axes as they lie, by rows or by columns."""
+    if x.flags.aligned and x.ndim > 1:
+        for along, across in (-1, -2), (-2, -1):
+            if x.strides[along] == x.itemsize and x.strides[across] >= x.itemsize * x.shape[along]:
+                return x
+    return np.require(x, requirements="CA")

@@ -1,0 +1,104 @@
+"""Pools. A maximum or a sum over a box is taken one axis at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tracediff.dtypes import Array
+from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
+from tracediff.reference.ops.sliding import Sweep, all_taps, sweeps
+from tracediff.reference.registry import Call, operator
+
+
+@operator("MaxPool")
+def max_pool(
+    x: Array, *, storage_order: int = 0, call: Call, **geometry: Any
+) -> Array | tuple[Array, Array]:
+    axes = sweeps(x.shape[2:], **geometry)
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
+    y = _pool(np.maximum, x.dtype.type(lowest), x, axes)
+    return (y, _indices(x, y, axes, storage_order)) if any(call.outputs[1:]) else y
+
+
+@operator("AveragePool")
+def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
+    """What ceil_mode lets a window hang over the padded input is never counted."""
+    axes = sweeps(x.shape[2:], **geometry)
+    counts = []
+    for axis in axes:
+        places = np.add.outer(
+            np.arange(axis.stops) * axis.stride, np.arange(axis.kernel) * axis.dilation
+        )
+        start, end = axis.before, axis.before + axis.size
+        if count_include_pad:
+            start, end = 0, end + axis.after
+        counts.append(np.count_nonzero((places >= start) & (places < end), axis=1))
+    sums = window_sums(x, axes)
+    sums /= np.maximum(functools.reduce(np.multiply.outer, counts), 1)
+    return sums.astype(x.dtype, copy=False)
+
+
+@operator("LpPool")
+def lp_pool(x: Array, *, p: float = 2, **geometry: Any) -> Array:
+    sums = window_sums(np.abs(x, dtype=np.float64) ** p, sweeps(x.shape[2:], **geometry))
+    return (sums ** (1 / p)).astype(x.dtype)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Array) -> Array:
+    sums = x.sum(axis=_spatial_axes(x), dtype=np.float64, keepdims=True)
+    return (sums / math.prod(x.shape[2:])).astype(x.dtype)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return x.max(axis=_spatial_axes(x), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Array, *, p: float = 2) -> Array:
+    sums = (np.abs(x, dtype=np.float64) ** p).sum(axis=_spatial_axes(x), keepdims=True)
+    return (sums ** (1 / p)).astype(x.dtype)
+
+
+def window_sums(x: Array, axes: Sequence[Sweep]) -> Array:
+    """The sum of every window, in float64."""
+    return _pool(np.add, np.float64(0), x, axes)
+
+
+def _spatial_axes(x: Array) -> tuple[int, ...]:
+    return tuple(range(2, x.ndim))
+
+
+def _pool(combine: np.ufunc, neutral: np.generic, x: Array, axes: Sequence[Sweep]) -> Array:
+    y = np.empty((*x.shape[:2], *(axis.stops for axis in axes)), neutral.dtype)
+    taps = [list(axis.taps()) for axis in axes]
+    for block in blocks(x.shape[:2], math.prod(x.shape[2:]), 4 * BLOCK_ELEMENTS):
+        piece = x[block]
+        for index, axis in enumerate(axes, start=2):
+            pooled = np.full((*piece.shape[:index], axis.stops, *piece.shape[index + 1 :]), neutral)
+            leading = (slice(None),) * index
+            for _, stops, covered in taps[index - 2]:
+                out = pooled[*leading, stops]
+                combine(out, piece[*leading, covered], out=out)
+            piece = pooled
+        y[block] = piece
+    return y
+
+
+def _indices(x: Array, y: Array, axes: Sequence[Sweep], storage_order: int) -> Array:
+    """Where in `x` each maximum first occurs. `storage_order` orders the spatial axes only."""
+    area = math.prod(x.shape[2:])
+    places = np.arange(area).reshape(x.shape[2:], order="F" if storage_order else "C")
+    indices = np.zeros(y.shape, np.int64)
+    for _, stops, covered in reversed(list(all_taps(axes))):
+        seen = x[..., *covered]
+        chosen = (seen == y[..., *stops]) | np.isnan(seen)
+        np.copyto(indices[..., *stops], places[covered], where=chosen)
+    planes = np.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(axes))
+    return indices + planes * area
