@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from tracediff.dtypes import Array
 from tracediff.reference.ops.blocks import blocks
 from tracediff.reference.ops.matmul import for_blas
-from tracediff.reference.ops.sliding import Ints, Sweep, all_taps, per_axis, split_padding, sweeps
+from tracediff.reference.ops.sliding import Ints, Sweep, all_taps, sweeps, transposed_sweeps
 from tracediff.reference.registry import operator
 
 # Patches are unfolded this many elements at a time. BLAS repacks the weights for every block,
@@ -88,7 +88,7 @@ def conv_transpose(
 ) -> Array:
     if x.shape[1] != len(w) or len(w) % group:
         raise ValueError(f"the channels do not divide into {group} groups as the weights say")
-    axes = _transposed_sweeps(x.shape[2:], w.shape[2:], **geometry)
+    axes = transposed_sweeps(x.shape[2:], w.shape[2:], **geometry)
     channels, maps, kernel = len(w) // group, w.shape[1], w.shape[2:]
     filters = for_blas(w.reshape(group, channels, math.prod(w.shape[1:]))).swapaxes(1, 2)
     grouped = x.reshape(len(x), group, channels, *x.shape[2:])
@@ -109,34 +109,6 @@ def conv_transpose(
     if bias is not None:
         y += bias.reshape(group, maps, *[1] * len(axes))
     return y.reshape(len(x), group * maps, *y.shape[3:])
-
-
-def _transposed_sweeps(
-    sizes: Sequence[int],
-    kernel_shape: Sequence[int],
-    *,
-    strides: Ints = None,
-    dilations: Ints = None,
-    pads: Ints = None,
-    auto_pad: str = "NOTSET",
-    output_padding: Ints = None,
-    output_shape: Ints = None,
-) -> list[Sweep]:
-    """The sweeps of the convolution whose output has `sizes`."""
-    rank = len(sizes)
-    strides, dilations = per_axis(strides, rank), per_axis(dilations, rank)
-    pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, 0)
-    extra = per_axis(output_padding, rank, 0)
-    result = []
-    for i, (stops, kernel) in enumerate(zip(sizes, kernel_shape, strict=True)):
-        full = strides[i] * (stops - 1) + extra[i] + (kernel - 1) * dilations[i] + 1
-        before, after = pads[i], pads[rank + i]
-        size = full - before - after
-        if output_shape or auto_pad.startswith("SAME"):
-            size = output_shape[i - rank] if output_shape else stops * strides[i]
-            before, after = split_padding(max(0, full - size), auto_pad)
-        result.append(Sweep(size, kernel, strides[i], dilations[i], before, after, stops))
-    return result
 
 
 @operator("Col2Im")

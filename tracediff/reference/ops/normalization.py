@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import helper
 
 from tracediff.dtypes import Array
 from tracediff.reference.ops.blocks import blocks
+from tracediff.reference.ops.pooling import window_sums
+from tracediff.reference.ops.sliding import sweeps
 from tracediff.reference.registry import Call, operator
 
 
@@ -63,11 +66,63 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Array, Array, Array]:
     """The result, the mean and the inverse standard deviation."""
-    y, *statistics = standardize(x, axis, epsilon, scale, bias)
-    mean, inverse = (
-        value.astype(helper.tensor_dtype_to_np_dtype(stash_type)) for value in statistics
-    )
-    return y, mean, inverse
+    y, mean, inverse = standardize(x, axis, epsilon, scale, bias)
+    stash = helper.tensor_dtype_to_np_dtype(stash_type)
+    return y, mean.astype(stash), inverse.astype(stash)
+
+
+@operator("RMSNormalization")
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Array:
+    return standardize(x, axis, epsilon, scale, centred=False)[0].astype(scale.dtype, copy=False)
+
+
+@operator("InstanceNormalization", since=6)
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    return group_normalization(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Array:
+    """`scale` and `bias` hold a value for each channel, or for each group as in opset 18."""
+    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:]))
+    scale, bias = (value.reshape(num_groups, -1, 1) for value in (scale, bias))
+    return standardize(groups, 2, epsilon, scale, bias)[0].reshape(x.shape)
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(x: Array, *, axes: Sequence[int], epsilon: float = 1e-9) -> Array:
+    over = tuple(axes) or None
+    centred = x - x.mean(axis=over, dtype=np.float64, keepdims=True)
+    deviation = np.sqrt(np.square(centred).mean(axis=over, keepdims=True))
+    return (centred / (deviation + epsilon)).astype(x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    norm = np.linalg.norm(x.astype(np.float64), p, axis, keepdims=True)
+    return (x / np.where(norm == 0, 1, norm)).astype(x.dtype)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Array, *, size: int, alpha: float, beta: float, bias: float
+) -> Array:
+    squares = np.square(x).reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
+    axes = sweeps(squares.shape[2:], [size, 1], pads=[(size - 1) // 2, 0, size // 2, 0])
+    divisor = window_sums(squares, axes).reshape(x.shape)
+    divisor *= float(alpha) / size
+    divisor += bias
+    return x / divisor.astype(x.dtype) ** float(beta)
 
 
 def standardize(

@@ -46,8 +46,8 @@ def sweeps(
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"unknown auto_pad {auto_pad!r}")
     rank = len(sizes)
-    pads = per_axis(None if auto_pad == "VALID" else pads, 2 * rank, 0)
-    columns = per_axis(kernel_shape, rank), per_axis(strides, rank), per_axis(dilations, rank)
+    pads = _per_axis(None if auto_pad == "VALID" else pads, 2 * rank, 0)
+    columns = _per_axis(kernel_shape, rank), _per_axis(strides, rank), _per_axis(dilations, rank)
     result = []
     for size, kernel, stride, dilation, before, after in zip(
         sizes, *columns, pads[:rank], pads[rank:], strict=True
@@ -55,7 +55,7 @@ def sweeps(
         span = (kernel - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
             stops = -(-size // stride)
-            before, after = split_padding(max(0, (stops - 1) * stride + span - size), auto_pad)
+            before, after = _split_padding(max(0, (stops - 1) * stride + span - size), auto_pad)
         else:
             slack = size + before + after - span
             stops = (-(-slack // stride) if ceil_mode else slack // stride) + 1
@@ -64,6 +64,34 @@ def sweeps(
             if stops < 0:
                 raise ValueError(f"a kernel that spans {span} does not fit an axis of {size}")
         result.append(Sweep(size, kernel, stride, dilation, before, after, stops))
+    return result
+
+
+def transposed_sweeps(
+    sizes: Sequence[int],
+    kernel_shape: Sequence[int],
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+) -> list[Sweep]:
+    """The sweeps of the convolution whose output has `sizes`."""
+    rank = len(sizes)
+    strides, dilations = _per_axis(strides, rank), _per_axis(dilations, rank)
+    pads = _per_axis(None if auto_pad == "VALID" else pads, 2 * rank, 0)
+    extra = _per_axis(output_padding, rank, 0)
+    result = []
+    for i, (stops, kernel) in enumerate(zip(sizes, kernel_shape, strict=True)):
+        full = strides[i] * (stops - 1) + extra[i] + (kernel - 1) * dilations[i] + 1
+        before, after = pads[i], pads[rank + i]
+        size = full - before - after
+        if output_shape or auto_pad.startswith("SAME"):
+            size = output_shape[i - rank] if output_shape else stops * strides[i]
+            before, after = _split_padding(max(0, full - size), auto_pad)
+        result.append(Sweep(size, kernel, strides[i], dilations[i], before, after, stops))
     return result
 
 
@@ -76,13 +104,13 @@ def all_taps(
         yield tap, stops, covered
 
 
-def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     """Before and after. Only SAME_UPPER puts the odd element at the end."""
     half = total // 2
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
-def per_axis(values: Ints, count: int, default: int = 1) -> list[int]:
+def _per_axis(values: Ints, count: int, default: int = 1) -> list[int]:
     if values is None or not len(values):
         return [default] * count
     if len(values) != count:

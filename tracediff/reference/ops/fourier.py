@@ -1,0 +1,38 @@
+"""The short-time Fourier transform."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracediff.dtypes import Array
+from tracediff.reference.ops.blocks import blocks
+from tracediff.reference.registry import operator
+
+
+@operator("STFT")
+def stft(
+    signal: Array,
+    frame_step: Array,
+    window: Array | None = None,
+    frame_length: Array | None = None,
+    *,
+    onesided: int = 1,
+) -> Array:
+    """Exporters also write a real signal without its last axis of 1."""
+    if signal.ndim == 2:
+        signal = signal[..., None]
+    if frame_length is not None:
+        length = frame_length.item()
+    else:
+        length = signal.shape[1] if window is None else len(window)
+    samples = signal[..., 0] if signal.shape[2] == 1 else signal[..., 0] + 1j * signal[..., 1]
+    frames = np.lib.stride_tricks.sliding_window_view(samples, length, axis=1)
+    frames = frames[:, :: frame_step.item()]
+    weights = np.ones(length) if window is None else window.astype(np.float64)
+    bins = length // 2 + 1 if onesided else length
+    y = np.empty((*frames.shape[:2], bins, 2), signal.dtype)
+    transform = np.fft.rfft if onesided and signal.shape[2] == 1 else np.fft.fft
+    for block in blocks(frames.shape[:2], length):
+        spectrum = transform(frames[block] * weights)[..., :bins]
+        y[*block, :, 0], y[*block, :, 1] = spectrum.real, spectrum.imag
+    return y
