@@ -66,11 +66,14 @@ class Findings:
                 findings.append(Finding(group, self._title(group), inherited))
         return findings
 
-    def inputs(self, tensor: TensorResult) -> list[Input]:
+    def reads(self, tensor: TensorResult) -> list[str]:
         """What the tensor's node reads; for a fused region, what enters the region."""
         inside = {name for node in tensor.region for name in node.outputs}
         read = (name for node in (*tensor.region, tensor.node) for name in node.reads)
-        return [self.input(name) for name in dict.fromkeys(read) if name not in inside]
+        return [name for name in dict.fromkeys(read) if name not in inside]
+
+    def inputs(self, tensor: TensorResult) -> list[Input]:
+        return [self.input(name) for name in self.reads(tensor)]
 
     def input(self, name: str) -> Input:
         state, info = "", None

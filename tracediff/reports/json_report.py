@@ -38,6 +38,11 @@ def to_json(report: Report) -> str:
         "notes": report.notes,
         "unpaired": report.unpaired,
         "drift": report.drift,
+        "ranking": [
+            {"name": t.name, "node": t.node.label, "op": t.node.op, "local_error": t.local_error}
+            for t in report.ranking
+        ],
+        "keep_float32": report.keep_float32,
     }
     # One tensor a line: grep and diff work on it, and json's C encoder cannot indent.
     lines = [f' "{key}": {strict_json(value)},' for key, value in fields.items()]

@@ -6,10 +6,10 @@ import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from tracediff.reports.findings import Findings, fused_ops
+from tracediff.reports.findings import Findings
 from tracediff.reports.layout import words_of
 from tracediff.reports.text import counted, number, printable, ratio, some_of
-from tracediff.verdict.report import Drift, Report, Verdict
+from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
 
 OUTCOMES = ("passed", "failed", "incomplete")
 OUTCOME_SIGNS = {"passed": "✓", "failed": "✗", "incomplete": "!"}
@@ -67,10 +67,11 @@ def drift_remarks(findings: Findings, most: int | None) -> list[Remark]:
     return remarks
 
 
-def coverage_remarks(report: Report, most: int | None) -> list[Remark]:
+def coverage_remarks(findings: Findings, most: int | None) -> list[Remark]:
     """What was not judged, and why. At most `most` names stand for each kind."""
+    report = findings.report
     missing = [printable(t.name) for t in report.tensors if t.verdict is Verdict.MISSING]
-    fused = Counter(fused_ops(tensor) for tensor in report.tensors if tensor.region)
+    fused = Counter(printable(t.node.op) for t in report.tensors if _ends_a_region(t, findings))
     unchecked = defaultdict(list)
     for tensor in report.tensors:
         if tensor.verdict is Verdict.UNCHECKED:
@@ -80,8 +81,8 @@ def coverage_remarks(report: Report, most: int | None) -> list[Remark]:
         start = words_of(f"{counted(len(missing), 'tensor')} that the backend did not give:")
         remarks.append(Remark("missing", start + some_of(missing, most)))
     if fused:
-        start = words_of(f"{counted(fused.total(), 'region')}, each judged as a whole:")
-        kinds = [f"{count:,} × {ops}" for ops, count in fused.most_common()]
+        start = words_of(f"{counted(fused.total(), 'region')}, each judged as a whole, ending in")
+        kinds = [f"{op} ({count:,})" for op, count in fused.most_common()]
         remarks.append(Remark("fused", start + some_of(kinds, most)))
     reasons = sorted(unchecked.items(), key=lambda item: -len(item[1]))
     for reason, names in reasons[:most]:
@@ -94,6 +95,36 @@ def coverage_remarks(report: Report, most: int | None) -> list[Remark]:
         text = f"at the first cause, with {counted(report.not_reached, 'tensor')} not reached;"
         remarks.append(Remark("stopped", words_of(f"{text} `-f continue` finds every cause")))
     return remarks
+
+
+def unpaired_remarks(report: Report, most: int | None) -> list[Remark]:
+    start = words_of(f"{counted(len(report.unpaired), 'name')} that no tensor has:")
+    names = some_of(list(map(printable, report.unpaired)), most)
+    return [Remark("unpaired", start + names)] if names else []
+
+
+def ranking_rows(report: Report, most: int | None) -> list[list[str]]:
+    """For a converted model: the error that each node adds, its operator and its name."""
+    return [
+        [ratio(tensor.local_error), printable(tensor.node.op), printable(tensor.node.label)]
+        for tensor in report.ranking[:most]
+    ]
+
+
+def python_list(names: list[str]) -> list[str]:
+    """The words of a list that can be pasted into a call to a converter."""
+    words = some_of([printable(repr(name)) for name in names], None)
+    words[0] = "[" + words[0]
+    words[-1] += "]"
+    return words
+
+
+def _ends_a_region(tensor: TensorResult, findings: Findings) -> bool:
+    """Whether the tensor was judged although the backend did not give all of its inputs."""
+    if tensor.verdict in (Verdict.MISSING, Verdict.UNCHECKED):
+        return False
+    parents = filter(None, map(findings.by_name.get, tensor.node.reads))
+    return any(p.verdict is Verdict.MISSING and p.node.op != "Constant" for p in parents)
 
 
 def _distance(drift: Drift) -> float:

@@ -9,12 +9,13 @@ from tracediff.reports.cause_lines import finding_lines, title_lines
 from tracediff.reports.findings import Finding, Findings
 from tracediff.reports.layout import Layout, join_blocks, words_of
 from tracediff.reports.tensor_lines import list_lines, table_lines
-from tracediff.reports.text import counted, printable, some_of
+from tracediff.reports.text import counted, printable
 from tracediff.verdict.report import Report
 
 # What keeps the answer to about one screen. -v lifts them all.
 _MOST_IN_FULL = 4
 _MOST_BY_TITLE = 12
+_MOST_RANKED = 10
 _MOST_EXAMPLES = 3
 
 
@@ -47,6 +48,7 @@ def format_report(
     if verbosity >= 0:
         blocks += _cause_blocks(findings, layout, verbose, repro_command)
         blocks += [layout.sentence("✗ failure", text, "failed") for text in report.failures]
+        blocks.append(_ranking_lines(report, layout, verbose))
         blocks.append(_remark_lines(findings, layout, verbose, list_unpaired))
     if problems:
         blocks += [layout.sentence("! problem", text, "incomplete") for text in report.problems]
@@ -77,14 +79,25 @@ def _brief_lines(findings: Findings, rest: list[Finding], layout: Layout) -> Ite
     yield from layout.sentence("  more", more + "-v shows every cause in full")
 
 
+def _ranking_lines(report: Report, layout: Layout, verbose: bool) -> list[str]:
+    lines = []
+    if rows := summary.ranking_rows(report, None if verbose else _MOST_RANKED):
+        lines += layout.sentence("ranking", "nodes by the relative error that each adds")
+        lines += [
+            "  " + line for line in layout.columns([["error", "operator", "node"], *rows], [0])
+        ]
+    if report.keep_float32:
+        lines += layout.sentence("keep", f"in float32: {counted(len(report.keep_float32), 'node')}")
+        lines += layout.field("", summary.python_list(report.keep_float32))
+    return lines
+
+
 def _remark_lines(findings: Findings, layout: Layout, verbose: bool, listed: bool) -> list[str]:
     report = findings.report
     remarks = summary.drift_remarks(findings, None if verbose else _MOST_EXAMPLES)
-    remarks += summary.coverage_remarks(report, None if verbose else _MOST_EXAMPLES)
-    if report.unpaired and not listed:
-        start = words_of(f"{counted(len(report.unpaired), 'name')} that no tensor has:")
-        names = some_of(list(map(printable, report.unpaired)), _MOST_EXAMPLES)
-        remarks.append(summary.Remark("unpaired", start + names))
+    remarks += summary.coverage_remarks(findings, None if verbose else _MOST_EXAMPLES)
+    if not listed:
+        remarks += summary.unpaired_remarks(report, _MOST_EXAMPLES)
     lines, previous = [], None
     for label, words in remarks:
         lines += layout.field("" if label == previous else label, words)
