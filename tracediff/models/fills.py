@@ -44,6 +44,7 @@ class Filler:
         assert declared.dtype is not None
         self._declared = declared
         self._dtype = declared.dtype
+        self._is_bool = declared.dtype.kind == "b"
         self._shape = sizes.shapes[declared.name]
         self._sizes = sizes
         self._config = config
@@ -71,7 +72,7 @@ class Filler:
             return None
         if self._named("masks?"):
             return self._mask()
-        if self._dtype == bool:
+        if self._is_bool:
             return _constant(self._sizes.past > 0) if self._named("cache") else None
         if self._uses & _COUNTS:
             return _constant(1)
@@ -83,8 +84,8 @@ class Filler:
 
     def _mask(self) -> Contents:
         """Hides nothing, whichever way the mask is read."""
-        added = self._dtype != bool and not is_integer(self._dtype) and ("Add", 1) in self._uses
-        hides_if_true = self._dtype == bool and self._named("padding")
+        added = not self._is_bool and not is_integer(self._dtype) and ("Add", 1) in self._uses
+        hides_if_true = self._is_bool and self._named("padding")
         return _constant(0 if added or hides_if_true else 1)
 
     def _integer_by_meaning(self) -> Contents | None:
@@ -106,7 +107,7 @@ class Filler:
     def _at_random(self) -> Contents:
         if is_string(self._dtype):
             return self._random.choice(np.array(_WORDS, object), self._shape), "random words"
-        if self._dtype == bool or self._named("masks?"):
+        if self._is_bool or self._named("masks?"):
             bits = self._random.integers(0, 2, self._shape, np.uint8)
             if self._named("masks?") and self._shape:
                 bits[..., :1] = self._mask()[0]  # A row that hides everything gives NaN.
@@ -148,7 +149,7 @@ class Filler:
                 f"{flag} has {len(texts)} numbers, and the input's shape is {list(self._shape)}. "
                 "Give one number, one row or every element."
             )
-        whole = is_integer(self._dtype) or self._dtype == bool
+        whole = is_integer(self._dtype) or self._is_bool
         try:
             numbers = [(int if whole else float)(text) for text in texts]
             values = np.array(texts if is_string(self._dtype) else numbers).astype(self._dtype)

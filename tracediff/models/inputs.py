@@ -121,11 +121,11 @@ def _generate(
             made = [filler.fill(request.fills.get(declared.name)) for _ in range(count)]
         except MemoryError as error:
             raise _too_large(declared.name, sizes, "more than fits in memory") from error
-        value, contents = made[0]
-        text = f"{describe(value)}, {contents}"
+        feeds[declared.name], contents = made[0]
+        text = f"{describe(feeds[declared.name])}, {contents}"
         if declared.kind == "sequence":
-            value, text = [item for item, _ in made], f"a sequence of {count} {text}"
-        feeds[declared.name] = value
+            feeds[declared.name] = [item for item, _ in made]
+            text = f"a sequence of {count} {text}"
         alike[text].append(declared.name)
     notes.extend(filter(None, [sizes.note]))
     notes.extend(

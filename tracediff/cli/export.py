@@ -1,0 +1,42 @@
+"""tracediff export."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tracediff.errors import TracediffError
+
+
+def export(
+    trace: Annotated[
+        str | None,
+        typer.Argument(help="A trace file, or a model's name. Default: the newest in traces/."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace files in DIR that hold something else.")
+    ] = False,
+) -> None:
+    """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
+    from tracediff.models.export import default_folder, write_model_folder
+    from tracediff.reports.text import counted, printable
+    from tracediff.trace.find import find_trace
+
+    with find_trace(trace) as found:
+        if found.header.outputs_only:
+            raise TracediffError(
+                f"{found.path} holds outputs only, and no model. Export a full trace."
+            )
+        folder = output or default_folder(found.name)
+        model, inputs = found.model, found.inputs
+        # A graph may list a weight among its outputs.
+        outputs = {
+            name: (found if name in found else model.weights)[name] for name in model.outputs
+        }
+        write_model_folder(folder, model, inputs, outputs, force)
+    contents = f"{counted(len(inputs), 'input')} and {counted(len(outputs), 'expected output')}"
+    typer.echo(printable(f"Exported {found.path} to {folder}: the model, {contents}."))

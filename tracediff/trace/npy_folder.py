@@ -1,0 +1,55 @@
+"""A trace's tensors as a folder of .npy files, for programs that read no HDF5."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from tracediff.dtypes import Array, Value, describe, is_extension, is_string
+from tracediff.folders import Contents, write_files
+from tracediff.trace.reader import Trace
+
+# In bytes, on every common file system.
+_LONGEST_FILE_NAME = 255
+
+
+def write_npy_folder(
+    folder: str | os.PathLike[str], trace: Trace, force: bool = False
+) -> list[str]:
+    """Write the inputs and every tensor. Returns sentences on what no .npy file can hold."""
+    files, left_out = npy_files({**trace.inputs, **trace})
+    write_files(Path(folder), files, force)
+    return left_out
+
+
+def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, Contents], list[str]]:
+    """The files by name, and a sentence for each value that has none."""
+    files: dict[str, Contents] = {}
+    left_out = []
+    for name, value in values.items():
+        file_name = f"{quote(name, safe='')}.npy"
+        if not isinstance(value, np.ndarray):
+            left_out.append(f"{name} has no .npy file: it is no tensor ({describe(value)}).")
+        elif len(file_name) > _LONGEST_FILE_NAME:
+            left_out.append(f"{name} has no .npy file: its name is too long for one.")
+        else:
+            files[file_name] = partial(_npy_pieces, value)
+    return files, left_out
+
+
+def _npy_pieces(array: Array) -> Iterator[bytes | memoryview]:
+    if is_string(array.dtype):
+        array = array.astype(str)  # An object array would need a pickle.
+    elif is_extension(array.dtype):
+        array = array.view(f"V{array.itemsize}")
+    array = np.asarray(array, order="C")
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
+    yield header.getvalue()
+    yield array.reshape(-1).view(np.uint8).data
