@@ -1,71 +1,63 @@
-"""onnx's ReferenceEvaluator, with our operators and with every node's runner patched."""
+"""Running a model, or single nodes of it, on the patched ReferenceEvaluator."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
-import onnx
-from onnx import GraphProto, NodeProto
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
+from onnx import NodeProto
 
-from tracediff.dtypes import Value, describe
-from tracediff.errors import OperatorError, TracediffError, first_line
+from tracediff.dtypes import Value
 from tracediff.graph import Node
 from tracediff.models.model import Model
-from tracediff.reference.registry import Call, Kernel, find_kernel
+from tracediff.models.nodes import given_names
+from tracediff.reference.functions import Functions
+from tracediff.reference.loader import Loader
+from tracediff.reference.ops.random import drops
+from tracediff.reference.program import Program, Run, Runner, Site, Visit
+from tracediff.reference.survey import Survey
 
-# Sees each node that ran, with the values of `node.inputs` and of `node.outputs`, and returns
-# the outputs to carry on with.
-Visit = Callable[[Node, Sequence[Value], list[Value]], Sequence[Value]]
+__all__ = ["Reference", "Visit"]
+
+# Replays come in execution order, so older runners are rarely wanted again.
+_MOST_KEPT_RUNNERS = 4096
 
 
 class Reference:
-    """Runs a model, or single nodes of it."""
+    """Runs a model, or single nodes of it. Results may be views of inputs: never change them."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._loader = Loader(Functions(model.proto.functions), model.opsets)
+        self._survey = Survey(self._loader)
+        self._runners: dict[int | bytes, Runner] = {}
 
     def run(self, feeds: Mapping[str, Value], visit: Visit | None = None) -> dict[str, Value]:
-        """The graph's outputs. Every other tensor is freed after its last use."""
+        """The graph's outputs. Every other tensor is freed after its last use.
+
+        `visit` sees every node, and the nodes inside a body or a function before their owner.
+        Raises OperatorError, before any node runs, with all the operators that the reference lacks.
+        """
         model = self.model
-        evaluator = _Evaluator(GraphProto(node=model.proto.graph.node), opsets=model.opsets)
-        last_reader = {name: node.position for node in model.nodes for name in node.reads}
-        kept = set(model.outputs)
-
-        def patch(runner: OpRun, node: Node) -> None:
-            compute = _computation(copy.copy(runner))
-
-            def run(*inputs: Value, context: dict[str, Value], bindings: None) -> Sequence[Value]:
-                outputs = compute(inputs, {name: context[name] for name in node.captures})
-                for name in node.reads:
-                    if last_reader[name] == node.position and name not in kept:
-                        context.pop(name, None)
-                carried = visit(node, inputs, outputs) if visit else outputs
-                return [
-                    value if name in last_reader or name in kept else None
-                    for name, value in zip(node.outputs, carried, strict=True)
-                ]
-
-            # The stock loop hands its table of tensors to a runner that asks for context.
-            runner.need_context = lambda: True  # type: ignore[method-assign]
-            runner.run = run  # type: ignore[assignment, method-assign]
-
-        for runner, node in zip(evaluator.rt_nodes_, model.nodes, strict=True):
-            patch(runner, node)
+        protos = model.proto.graph.node
+        self._survey.refuse_unsupported(protos)
+        steps = [
+            (node, self._loader.runner(proto, self._scope_names.get(node.position, "")))
+            for node, proto in zip(model.nodes, protos, strict=True)
+        ]
         with np.errstate(all="ignore"):
-            outputs = evaluator.run(model.outputs, {**model.weights, **feeds})
+            outputs = Program(steps, model.outputs).run_main({**model.weights, **feeds}, Run(visit))
         return dict(zip(model.outputs, outputs, strict=True))
 
     def definition(self, node: Node) -> NodeProto:
         if node.definition:
             return NodeProto.FromString(node.definition)
         return self.model.proto.graph.node[node.position]
+
+    def opset(self, node: Node) -> int:
+        """The version of the node's domain. A function may import another than its model."""
+        return self._loader.for_definition(self.definition(node)).opset(node.domain)
 
     def run_node(
         self,
@@ -82,68 +74,37 @@ class Reference:
         `visit` sees the nodes inside its bodies or function. `definition` and `opset` run a
         variant of the node instead. Raises OperatorError if it cannot run.
         """
-        proto = definition or self.definition(node)
-        opsets = self.model.opsets | ({proto.domain: opset} if opset else {})
-        runner = _Evaluator(GraphProto(node=[proto]), opsets=opsets).rt_nodes_[0]
+        if definition is None and opset is None:
+            runner = self._kept_runner(node)
+        else:
+            proto = self.definition(node) if definition is None else definition
+            runner = self._runner(node, proto, opset)
+            if len(proto.output) != len(node.outputs):
+                node = node._replace(outputs=tuple(proto.output))
         with np.errstate(all="ignore"):
-            return _computation(runner)(inputs, dict(zip(node.captures, captured, strict=True)))
+            return runner(inputs, Site(node, captured, Run(visit)))
 
+    def is_random(self, node: Node, inputs: Sequence[Value]) -> bool:
+        """Whether two correct backends may differ on this node, or on one inside it."""
+        if node.op == "Dropout" and not node.domain:
+            return drops(*inputs[1:])
+        return self._survey.of(self.definition(node)).random
 
-class _Evaluator(ReferenceEvaluator):
-    def _load_impl(self, node: NodeProto, input_types: Any = None) -> Any:
-        opset = self.opsets.get(node.domain, 1)
-        if kernel := find_kernel(node.domain, node.op_type, opset):
-            return _runner_class(kernel, node.domain, node.op_type, opset)
-        try:
-            return super()._load_impl(node, input_types)
-        except NotImplementedError as error:
-            raise OperatorError(f"the reference has no operator {node.op_type}") from error
+    @cached_property
+    def _scope_names(self) -> dict[int, str]:
+        return self._loader.scope_names(self.model.nodes, given_names(self.model.proto.graph))
 
+    def _kept_runner(self, node: Node) -> Runner:
+        key = node.definition or node.position
+        if key not in self._runners:
+            if len(self._runners) == _MOST_KEPT_RUNNERS:
+                self._runners.clear()
+            self._runners[key] = self._runner(node, self.definition(node), None)
+        return self._runners[key]
 
-@cache
-def _runner_class(kernel: Kernel, domain: str, op: str, opset: int) -> type[OpRun]:
-    wants_call = "call" in inspect.signature(kernel).parameters
-    known = onnx.defs.has(op, opset, domain)
-
-    class Runner(OpRun):
-        op_schema = onnx.defs.get_schema(op, opset, domain) if known else None
-
-        def run(self, *inputs: Value, **_: Any) -> tuple[Value, ...]:
-            values = {name: getattr(self, name) for name in self.attributes_names_}
-            attributes = {name: value for name, value in values.items() if value is not None}
-            if wants_call:
-                attributes["call"] = Call(op, opset, tuple(self.output))
-            return self._run(*inputs, **attributes)
-
-        def _run(self, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
-            result = kernel(*inputs, **attributes)
-            return result if isinstance(result, tuple) else (result,)
-
-    return Runner
-
-
-def _computation(runner: OpRun) -> Callable[[Sequence[Value], dict[str, Value]], list[Value]]:
-    """The runner as it is now, with one output for each name and errors that name the node."""
-    run, needs_context, proto = runner.run, runner.need_context(), runner.onnx_node
-
-    def compute(inputs: Sequence[Value], captured: dict[str, Value]) -> list[Value]:
-        aligned = [_aligned(value) for value in inputs]
-        try:
-            outputs = run(*aligned, context=captured) if needs_context else run(*aligned)
-        except TracediffError:
-            raise
-        except Exception as error:
-            shown = ", ".join(describe(value) for value in inputs if value is not None)
-            raise OperatorError(
-                f"the reference cannot run node {proto.name or proto.output[0]} "
-                f"({proto.op_type}) on {shown}: {first_line(error.__cause__ or error)}"
-            ) from error
-        values = [np.asarray(v) if isinstance(v, np.generic) else v for v in outputs]
-        return (values + [None] * len(proto.output))[: len(proto.output)]
-
-    return compute
-
-
-def _aligned(value: Value) -> Value:
-    """BLAS refuses unaligned arrays, and most mapped weights are."""
-    return value.copy() if isinstance(value, np.ndarray) and not value.flags.aligned else value
+    def _runner(self, node: Node, proto: NodeProto, opset: int | None) -> Runner:
+        loader = self._loader.for_definition(proto)
+        if opset:
+            loader = loader.importing({proto.domain: opset})
+        name = proto.name if node.definition else self._scope_names.get(node.position, "")
+        return loader.runner(proto, name)

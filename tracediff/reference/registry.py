@@ -20,6 +20,8 @@ class Call(NamedTuple):
     opset: int
     # The node's output names; "" marks one that is not wanted.
     outputs: tuple[str, ...]
+    # Where the node runs, as in `Node.scope`.
+    scope: str = ""
 
 
 _kernels: dict[tuple[str, str], list[tuple[range, Kernel]]] = defaultdict(list)
@@ -30,7 +32,8 @@ def operator(*ops: str, domain: str = "", since: int = 1, until: int = 999) -> C
 
     Inputs come by position (None if omitted) and must not be changed. Attributes come by
     keyword, with the defaults of the schema at the model's opset; one with no default is left
-    out. The function returns one value or a tuple.
+    out. The function returns one value or a tuple. `precision.py` widens narrow floats before
+    the call, and gives the outputs their types after it.
     """
 
     def register(kernel: K) -> K:

@@ -1,0 +1,116 @@
+"""The numpy code of a single operator: the user's, ours or the stock evaluator's."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from tracediff.dtypes import Value
+from tracediff.reference.custom import CustomOperator, describe_failure
+from tracediff.reference.program import Computation, Site
+from tracediff.reference.registry import Call, Kernel
+from tracediff.reference.schemas import attribute_values, attributes_of, default_attributes
+
+
+def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation:
+    attributes = attributes_of(proto, opset)
+    op, outputs, wants_call = proto.op_type, tuple(proto.output), _wants_call(kernel)
+
+    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
+        call = {"call": Call(op, opset, outputs, site.node.scope)} if wants_call else {}
+        result = kernel(*inputs, **attributes, **call)
+        return result if isinstance(result, tuple) else (result,)
+
+    return compute
+
+
+def custom_computation(custom: CustomOperator, proto: NodeProto, opset: int) -> Computation:
+    function = custom.function
+    filename = getattr(getattr(function, "__code__", None), "co_filename", "")
+    # A default of the schema goes only to a function that asks for it.
+    given = {attribute.name for attribute in proto.attribute}
+    attributes = {
+        name: value
+        for name, value in attributes_of(proto, opset).items()
+        if name in given or _accepts(function, name)
+    }
+
+    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
+        # With copies both ways, the function may work in place and reuse its buffers.
+        try:
+            result = function(*copy.deepcopy(inputs), **copy.deepcopy(attributes))
+        except (Exception, SystemExit) as error:
+            raise ValueError(f"its function raised {describe_failure(error, filename)}") from None
+        if result is None:
+            raise ValueError("its function returned nothing")
+        several = isinstance(result, tuple) or (isinstance(result, list) and len(proto.output) > 1)
+        return [_checked(value) for value in (result if several else [result])]
+
+    return compute
+
+
+@cache
+def stock_class(domain: str, op: str, opset: int) -> type[OpRun] | None:
+    """None also where the stock evaluator would expand the schema's function."""
+    loader = ReferenceEvaluator(GraphProto(), opsets={domain: opset})
+    try:
+        found = loader._load_impl(NodeProto(op_type=op, domain=domain))
+    except (RuntimeError, ValueError):
+        return None
+    return found if isinstance(found, type) and not inspect.isabstract(found) else None
+
+
+def stock_computation(stock: type[OpRun], proto: NodeProto, opsets: dict[str, int]) -> Computation:
+    parameters = {
+        "log": lambda *_: None,
+        "opsets": opsets,
+        "new_ops": None,
+        "evaluator_cls": ReferenceEvaluator,
+    }
+    runner = stock(proto, parameters)
+    # It took the defaults of the latest schema, which suit only attributes added since.
+    given = {attribute.name for attribute in proto.attribute}
+    defaults = default_attributes(proto.domain, proto.op_type, opsets[proto.domain])
+    for name, value in attribute_values(d for d in defaults if d.name not in given).items():
+        setattr(runner, name, value)
+
+    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
+        try:
+            return runner.run(*inputs)  # type: ignore[no-any-return]
+        except TypeError as error:  # It hides the cause behind a list of Python types.
+            raise error.__cause__ or error from None
+
+    return compute
+
+
+@lru_cache(maxsize=1024)
+def _wants_call(kernel: Kernel) -> bool:
+    return "call" in inspect.signature(kernel).parameters
+
+
+def _accepts(function: Callable[..., Any], keyword: str) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _checked(result: Any) -> Value:
+    """A copy of what a user's function returned, as an ONNX value."""
+    if result is None or isinstance(result, dict):
+        return copy.copy(result)
+    if isinstance(result, list) and all(isinstance(v, np.ndarray | dict) for v in result):
+        return [_checked(item) for item in result]
+    array = np.array(result)
+    if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        raise ValueError(f"its function returned a {type(result).__name__}, not an array")
+    return array

@@ -1,0 +1,32 @@
+"""Before opset 7, binary operators line their second input up at `axis`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracediff.dtypes import Array
+from tracediff.reference.registry import Call, operator
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "Less": np.less,
+}
+
+
+@operator(*_UFUNCS, until=6)
+def binary(
+    a: Array, b: Array, *, call: Call, broadcast: int, axis: int | None = None, **_: Any
+) -> Array:
+    if broadcast and axis is not None:
+        b = b.reshape(b.shape + (1,) * (len(a.shape[axis:]) - b.ndim))
+    return _UFUNCS[call.op](a, b)

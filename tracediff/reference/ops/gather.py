@@ -1,0 +1,24 @@
+"""Reading by index."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from tracediff.dtypes import Array
+from tracediff.reference.registry import operator
+
+
+@operator("Gather")
+def gather(data: Array, indices: Array, axis: int = 0) -> Array:
+    if data.flags.aligned and data.flags.c_contiguous and indices.ndim:
+        return data.take(indices, axis)
+    # `take` would first copy the whole of a mapped embedding table.
+    before = (slice(None),) * normalize_axis_index(axis, data.ndim)
+    return data[(*before, indices, ...)]
+
+
+@operator("GatherND")
+def gather_nd(data: Array, indices: Array, batch_dims: int = 0) -> Array:
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return data[(*batches, *np.moveaxis(indices, -1, 0), ...)]

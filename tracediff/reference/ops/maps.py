@@ -1,0 +1,47 @@
+"""The operators of ai.onnx.ml that make or read maps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from tracediff.dtypes import Array, is_string
+from tracediff.reference.ops.cast import cast
+from tracediff.reference.registry import Call, operator
+
+ML = "ai.onnx.ml"
+
+
+@operator("ZipMap", domain=ML)
+def zip_map(
+    x: Array, classlabels_int64s: Sequence[int] = (), classlabels_strings: Sequence[str] = ()
+) -> list[dict[Any, float]]:
+    labels = classlabels_int64s or classlabels_strings
+    return [dict(zip(labels, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+
+
+@operator("CastMap", domain=ML)
+def cast_map(x: dict[int, Any], *, call: Call, cast_to: str, map_form: str, max_map: int) -> Array:
+    keys = sorted(x) if map_form == "DENSE" else range(max_map)
+    textual = any(isinstance(value, str) for value in x.values())
+    values = np.array([[x.get(key, 0) for key in keys]], str if textual else np.float32)
+    return cast(values, to=TensorProto.DataType.Value(cast_to.removeprefix("TO_")), call=call)
+
+
+@operator("CategoryMapper", domain=ML)
+def category_mapper(
+    x: Array,
+    *,
+    cats_int64s: Sequence[int],
+    cats_strings: Sequence[str],
+    default_int64: int,
+    default_string: str,
+) -> Array:
+    if is_string(x.dtype):
+        numbers = dict(zip(cats_strings, cats_int64s, strict=True))
+        return np.array([numbers.get(v, default_int64) for v in x.flat], np.int64).reshape(x.shape)
+    texts = dict(zip(cats_int64s, cats_strings, strict=True))
+    return np.array([texts.get(v, default_string) for v in x.flat], object).reshape(x.shape)

@@ -1,0 +1,170 @@
+"""onnx's ReferenceEvaluator with every node's runner patched: a graph, a body or a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx import GraphProto
+from onnx.reference import ReferenceEvaluator
+
+from tracediff.dtypes import Value, describe
+from tracediff.errors import OperatorError, TracediffError, first_line
+from tracediff.graph import Node
+from tracediff.reference.limits import MOST_INNER_NODES, too_many_inner_nodes
+
+# Sees each node that ran, with the values of `node.inputs` and of `node.outputs`, and returns
+# the outputs to carry on with.
+Visit = Callable[[Node, Sequence[Value], list[Value]], Sequence[Value]]
+
+
+class Tensor(NamedTuple):
+    """A value, and the name that it is recorded under."""
+
+    name: str
+    value: Value
+
+
+class Run:
+    """What the nodes of one run share."""
+
+    def __init__(self, visit: Visit | None) -> None:
+        self.visit = visit
+        # How many have run inside the current node of the main graph.
+        self.inner_nodes = 0
+        # An error of the visitor is no fault of the nodes that it passes through.
+        self.visitor_error: Exception | None = None
+
+    def show(self, node: Node, inputs: Sequence[Value], outputs: list[Value]) -> Sequence[Value]:
+        self.inner_nodes = self.inner_nodes + 1 if node.scope else 0
+        if self.inner_nodes > MOST_INNER_NODES:
+            raise too_many_inner_nodes(node.scope)
+        try:
+            return self.visit(node, inputs, outputs) if self.visit else outputs
+        except Exception as error:
+            self.visitor_error = error
+            raise
+
+
+class Site(NamedTuple):
+    """One execution of a node."""
+
+    node: Node
+    # The values of `node.captures`.
+    captured: Sequence[Value]
+    run: Run
+
+
+Computation = Callable[[Sequence[Value], Site], Sequence[Value]]
+
+
+class Runner:
+    """Runs a node. It loads the operator on first use, and its errors name the node."""
+
+    def __init__(self, load: Callable[[], Computation]) -> None:
+        self._load = load
+        self._compute: Computation | None = None
+
+    def __call__(self, inputs: Sequence[Value], site: Site) -> list[Value]:
+        """One value for each of the node's outputs."""
+        node = site.node
+        try:
+            self._compute = self._compute or self._load()
+            outputs = list(self._compute(inputs, site))
+            if any(node.outputs[len(outputs) :]):
+                raise ValueError(f"it gave {len(outputs)} of {len(node.outputs)} outputs")
+        except Exception as error:
+            if isinstance(error, TracediffError) or error is site.run.visitor_error:
+                raise
+            shown = ", ".join(describe(value) for value in inputs if value is not None)
+            raise OperatorError(
+                f"the reference cannot run node {node.scope}{node.label} ({node.op})"
+                f"{' on ' + shown if shown else ''}: {first_line(error)}"
+            ) from error
+        return (outputs + [None] * len(node.outputs))[: len(node.outputs)]
+
+    def unload(self) -> None:
+        self._compute = None
+
+
+class Program(ReferenceEvaluator):
+    """Nodes in execution order, with the names that their graph gives to tensors."""
+
+    def __init__(self, nodes: Iterable[tuple[Node, Runner]], outputs: Iterable[str]) -> None:
+        super().__init__(GraphProto(), opsets={})
+        self.output_names_ = list(outputs)
+        steps = [_Step(node, runner) for node, runner in nodes]
+        last_user = {name: step for step in steps for name in (*step.node.reads, *step.output)}
+        for name in last_user.keys() - {"", *self.output_names_}:
+            last_user[name].frees.add(name)
+        self.rt_nodes_ = steps
+
+    def run_main(self, feeds: Mapping[str, Value], run: Run) -> list[Value]:
+        return self._run_in(_Frame(run, "", 0, {}), dict(feeds))
+
+    def run_inside(self, owner: Site, scope: str, feeds: Mapping[str, Tensor]) -> list[Tensor]:
+        names = {"": ""} | {name: tensor.name for name, tensor in feeds.items()}
+        frame = _Frame(owner.run, scope, owner.node.position, names)
+        values = self._run_in(frame, {name: tensor.value for name, tensor in feeds.items()})
+        return list(map(Tensor, frame.recorded(self.output_names_), values))
+
+    def _run_in(self, frame: _Frame, feeds: dict[str, Value]) -> list[Value]:
+        return list(self.run(None, feeds, attributes={"frame": frame}))
+
+
+class _Frame(NamedTuple):
+    """One execution of a program."""
+
+    run: Run
+    scope: str
+    position: int
+    # The recorded names of the tensors that come from outside.
+    given: Mapping[str, str]
+
+    def recorded(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple([self.given.get(name, self.scope + name) for name in names])
+
+    def placed(self, node: Node) -> Node:
+        if not self.scope:
+            return node
+        return node._replace(
+            inputs=self.recorded(node.inputs),
+            outputs=self.recorded(node.outputs),
+            captures=self.recorded(node.captures),
+            position=self.position,
+            scope=self.scope,
+        )
+
+
+class _Step:
+    """A node's runner, as the stock loop calls it."""
+
+    # These two make the loop hand over the frame, and its table of tensors.
+    has_linked_attribute = True
+
+    def need_context(self) -> bool:
+        return True
+
+    def __init__(self, node: Node, runner: Runner) -> None:
+        self.node, self._runner = node, runner
+        self.op_type, self.input, self.output = node.op, node.inputs, node.outputs
+        # The tensors that nothing needs after this step.
+        self.frees: set[str] = set()
+
+    def run(
+        self,
+        *inputs: Value,
+        context: dict[str, Value],
+        bindings: Any,
+        linked_attributes: Mapping[str, _Frame],
+    ) -> list[Value]:
+        frame = linked_attributes["frame"]
+        node = frame.placed(self.node)
+        captured = [context[name] for name in self.node.captures]
+        outputs = self._runner(inputs, Site(node, captured, frame.run))
+        if not frame.scope:  # It runs once, and may hold large attributes.
+            self._runner.unload()
+        for name in self.frees:
+            context.pop(name, None)
+        carried = zip(self.output, frame.run.show(node, inputs, outputs), strict=True)
+        return [None if name in self.frees else value for name, value in carried]

@@ -1,0 +1,56 @@
+"""What onnx's schemas say of an operator at an opset, and attributes as Python values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
+from onnx.defs import OpSchema
+
+from tracediff.models.weights import densify
+
+
+@cache
+def find_schema(domain: str, op: str, opset: int) -> OpSchema | None:
+    """The schema in force, or the first: optimisers use operators before their opset."""
+    if not onnx.defs.has(op, domain):
+        return None
+    opset = max(opset, 1)
+    while not onnx.defs.has(op, opset, domain):
+        opset += 1
+    return onnx.defs.get_schema(op, opset, domain)
+
+
+@cache
+def default_attributes(domain: str, op: str, opset: int) -> tuple[AttributeProto, ...]:
+    schema = find_schema(domain, op, opset)
+    defaults = (entry.default_value for entry in schema.attributes.values()) if schema else ()
+    return tuple(default for default in defaults if default.type)
+
+
+def attributes_of(proto: NodeProto, opset: int) -> dict[str, Any]:
+    """The node's attributes, over the defaults at this opset."""
+    defaults = default_attributes(proto.domain, proto.op_type, opset)
+    return attribute_values((*defaults, *proto.attribute))
+
+
+def attribute_values(attributes: Iterable[AttributeProto]) -> dict[str, Any]:
+    return {a.name: _converted(onnx.helper.get_attribute_value(a)) for a in attributes}
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, int):
+        return value
+    if isinstance(value, list):
+        return [_converted(item) for item in value]
+    if isinstance(value, float):
+        return np.float32(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return densify(value) if isinstance(value, SparseTensorProto) else value

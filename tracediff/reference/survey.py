@@ -1,0 +1,99 @@
+"""What a node holds, at any depth, found without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from onnx import FunctionProto, GraphProto, NodeProto
+
+from tracediff.errors import OperatorError
+from tracediff.models.nodes import subgraphs
+from tracediff.reference import limits
+from tracediff.reference.body import fixed_flag
+from tracediff.reference.functions import imported_opsets
+from tracediff.reference.loader import Loader
+from tracediff.reference.ops.random import ALWAYS_RANDOM
+from tracediff.reference.scopes import has_bodies
+
+
+@dataclass
+class Contents:
+    # Names of operators that cannot be loaded, in order of appearance.
+    unsupported: dict[str, None] = field(default_factory=dict)
+    random: bool = False
+    # With every function call expanded, and every body counted once.
+    nodes: int = 0
+
+    def add(self, other: Contents) -> None:
+        self.unsupported |= other.unsupported
+        self.random |= other.random
+        self.nodes += other.nodes
+
+
+class Survey:
+    """Looks into each function once."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        # None while a function is being looked into.
+        self._functions: dict[tuple[str, str, str], Contents | None] = {}
+
+    def refuse_unsupported(self, protos: Iterable[NodeProto]) -> None:
+        names: dict[str, None] = {}
+        for proto in protos:
+            contents = self.of(proto)
+            names |= contents.unsupported
+            if contents.nodes > limits.MOST_INNER_NODES:
+                raise limits.too_many_inner_nodes(f"node {proto.name or proto.op_type}")
+        if names:
+            raise OperatorError(
+                f"the reference has no operator{'s' * (len(names) > 1)} {', '.join(names)}. "
+                "Supply numpy functions with tracediff.register_operator, in a file that "
+                "--ops FILE.py loads, or record with a runtime that has them: record --runtime R."
+            )
+
+    def of(self, proto: NodeProto) -> Contents:
+        return self._node(proto, GraphProto(), self._loader.for_definition(proto), 0)
+
+    def _node(self, proto: NodeProto, graph: GraphProto, loader: Loader, depth: int) -> Contents:
+        if depth > limits.DEEPEST_NESTING:
+            raise limits.too_deep(proto.name or proto.op_type)
+        contents = Contents(nodes=1)
+        if function := loader.functions.called_by(proto):
+            contents.add(self._function(function, loader, depth))
+        elif not loader.supports(proto):
+            name = ".".join(filter(None, [proto.domain, proto.op_type]))
+            contents.unsupported[f"{name}:{proto.overload}" if proto.overload else name] = None
+        elif not proto.domain:
+            contents.random = proto.op_type in ALWAYS_RANDOM or _may_drop(proto, graph)
+        if function or has_bodies(proto.domain, proto.op_type):
+            for body in subgraphs(proto):
+                contents.add(self._graph(body, loader, depth))
+        return contents
+
+    def _graph(self, graph: GraphProto, loader: Loader, depth: int) -> Contents:
+        contents = Contents()
+        for proto in graph.node:
+            contents.add(self._node(proto, graph, loader, depth + 1))
+        return contents
+
+    def _function(self, function: FunctionProto, loader: Loader, depth: int) -> Contents:
+        key = function.domain, function.name, function.overload
+        if key not in self._functions:
+            self._functions[key] = None
+            inner = loader.importing(imported_opsets(function.opset_import))
+            self._functions[key] = self._graph(GraphProto(node=function.node), inner, depth)
+        contents = self._functions[key]
+        if contents is None:
+            raise OperatorError(
+                f"the function {function.name} calls itself, which ONNX forbids. "
+                "Export the model again, with a Loop in its place."
+            )
+        return contents
+
+
+def _may_drop(proto: NodeProto, graph: GraphProto) -> bool:
+    if proto.op_type != "Dropout" or len(proto.input) < 3 or not proto.input[2]:
+        return False
+    return all(fixed_flag(graph, name) is not False for name in proto.input[1:] if name)
