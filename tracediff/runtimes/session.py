@@ -19,6 +19,7 @@ from tracediff.files import write_error
 from tracediff.models.external import relative_location
 from tracediff.models.model import Model
 from tracediff.models.wire import _field, _fields
+from tracediff.runtimes.decoys import decoy_feeds
 from tracediff.runtimes.runtime import Runtime
 
 _LONGEST_QUOTE = 600
@@ -44,9 +45,17 @@ class Session:
                 "It must return a function `run(feeds)`."
             )
 
-    def warm_up(self, feeds: Mapping[str, Value]) -> None:
-        for _ in range(self.runtime.warm_runs):
-            self.run(feeds)
+    def warm_up(self, feeds: Mapping[str, Value], runs: int = 0) -> tuple[list[float], bool]:
+        """Run on other values than `feeds`: `runs` times, or as often as the runtime needs.
+
+        Returns the seconds of each run, and False if the model took nothing but `feeds` itself.
+        """
+        count = max(runs, self.runtime.warm_runs)
+        decoys = decoy_feeds(feeds) if count else {}
+        try:
+            return [self.timed_run(decoys)[1] for _ in range(count)], True
+        except RuntimeFailure:  # Shapes and lengths cannot be changed at will.
+            return [self.timed_run(feeds)[1] for _ in range(count)], False
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
         return self.timed_run(feeds)[0]

@@ -1,0 +1,92 @@
+"""Comparing a trace with a converted model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tracediff.conversion.converted import Converted
+from tracediff.conversion.feeds import converted_feeds, input_names
+from tracediff.conversion.ranking import keep_float32, rank, touched
+from tracediff.conversion.source import ConvertedSource
+from tracediff.dtypes import Value
+from tracediff.errors import TracediffError
+from tracediff.graph import Node
+from tracediff.models.model import Model
+from tracediff.reference.evaluator import Reference
+from tracediff.runtimes.expose import run_exposed
+from tracediff.runtimes.runtime import Runtime
+from tracediff.trace.reader import Trace
+from tracediff.verdict.options import Options
+from tracediff.verdict.report import Report
+from tracediff.verdict.walk import compare_tensors
+
+
+def compare_conversion(
+    trace: Trace, converted: Model, options: Options, runtime: Runtime | None = None
+) -> Report:
+    """Run `converted` on the trace's inputs, in the reference or in `runtime`, and judge it."""
+    if trace.header.outputs_only:
+        raise TracediffError(
+            f"{trace.path} holds outputs only, and a conversion is judged node by node. "
+            "Give the original model in its place."
+        )
+    names = input_names(trace.header.inputs, converted)
+    feeds = converted_feeds(trace.inputs, converted, names)
+    tensors = run_exposed(runtime, converted, feeds) if runtime else _run(converted, feeds)
+    original = {*trace.header.tensors, *trace.header.weights}
+    label = str(converted.path or converted.name) + (f" on {runtime.name}" if runtime else "")
+    source = ConvertedSource(trace, Converted(converted, feeds | tensors, original), names, label)
+    source.notes += _pairing_notes(trace, names, source.pairing.moved)
+    report = compare_tensors(trace, source, replace(options, replay_all=True))
+    _explain_ranges(report, source.ranges.faults)
+    report.ranking = rank(report)
+    kept = keep_float32(report, source)
+    report.keep_float32 = [node.name for node in kept if node.name]
+    if unnamed := [node.label for node in kept if not node.name]:
+        report.notes.append(
+            f"{', '.join(unnamed[:5])} should stay in float32 too, but converters take nodes by "
+            "name. Name the original's nodes."
+        )
+    return report
+
+
+def _run(model: Model, feeds: Mapping[str, Value]) -> dict[str, Value]:
+    tensors: dict[str, Value] = {}
+
+    def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
+        if not node.scope:
+            tensors.update(zip(node.outputs, outputs, strict=True))
+        return outputs
+
+    Reference(model).run(feeds, visit)
+    tensors.pop("", None)
+    return tensors
+
+
+def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, str]) -> list[str]:
+    notes = [
+        f"The converted model takes the input {name!r} as {own_name!r}."
+        for name, own_name in names.items()
+        if name != own_name
+    ]
+    if dropped := [name for name in trace.header.inputs if name not in names]:
+        notes.append(f"The converted model no longer takes {', '.join(dropped)}.")
+    if moved:
+        name, meaning = next(iter(moved.items()))
+        others = f" {len(moved) - 1:,} more names have moved likewise." if len(moved) > 1 else ""
+        notes.append(f"After a fusion, {name!r} holds what the original calls {meaning!r}.{others}")
+    return notes
+
+
+def _explain_ranges(report: Report, faults: Mapping[str, str]) -> None:
+    told = set()
+    for cause in report.causes:
+        if name := next((name for name in touched(cause) if name in faults), None):
+            cause.explanation = f"{'the output' if name == cause.name else name} {faults[name]}"
+            told.add(name)
+    if not report.causes:
+        report.notes += [
+            f"{name} {fault}. That made no node wrong on these inputs."
+            for name, fault in list(faults.items())[:3]
+        ]

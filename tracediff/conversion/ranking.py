@@ -1,0 +1,60 @@
+"""Which nodes of a conversion add the most error, and which should not be converted."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+
+from tracediff.conversion.source import ConvertedSource
+from tracediff.graph import Node
+from tracediff.verdict.report import Report, TensorResult
+
+# Below this, a node has not been converted, or has lost nothing by it.
+_FLOAT32_ERROR = 1e-5
+# A node stands out if it adds this much error, and this many times the typical node's.
+_NOTICEABLE = 0.01
+_TIMES_TYPICAL = 2
+
+
+def rank(report: Report) -> list[TensorResult]:
+    """The worst tensor of each node that adds an error, the largest first."""
+    worst: dict[int, TensorResult] = {}
+    # A clamped constant, such as an epsilon, is judged by what it does to its readers.
+    lossy = [
+        tensor
+        for tensor in report.tensors
+        if (tensor.local_error or 0) > _FLOAT32_ERROR and (tensor.node.reads or tensor.mismatch)
+    ]
+    for tensor in sorted(lossy, key=lambda tensor: -(tensor.local_error or 0)):
+        worst.setdefault(tensor.node.position, tensor)
+    return list(worst.values())
+
+
+def keep_float32(report: Report, source: ConvertedSource) -> list[Node]:
+    """The causes, the nodes that handle a value out of range, and those that stand out."""
+    errors = [tensor.local_error or 0 for tensor in report.ranking]
+    least = max(_NOTICEABLE, _TIMES_TYPICAL * statistics.median_low(errors or [0]))
+    outliers = [tensor for tensor in report.ranking if (tensor.local_error or 0) >= least]
+    nodes = [node for cause in report.causes for node in (cause.node, *cause.region)]
+    if report.causes:
+        nodes += _around_bad_ranges(report, source)
+    nodes += (node for tensor in outliers for node in (tensor.node, *tensor.region))
+    return list({node.position: node for node in nodes if not node.scope}.values())
+
+
+def _around_bad_ranges(report: Report, source: ConvertedSource) -> Iterator[Node]:
+    """A tensor stays in float32 only if both its maker and its readers do."""
+    ranges = source.ranges
+    faulty = {name for cause in report.causes for name in touched(cause) if name in ranges.faults}
+    if ranges.overflowed is not None:
+        # An overflow hides the next ones, so they are taken from the original.
+        made = (name for node in source.pairing.nodes for name in node.outputs if name)
+        faulty.update(name for name in made if ranges.overflow(name, ranges.overflowed))
+    for node in source.pairing.nodes:
+        if node.op != "Shape" and faulty.intersection(node.reads + node.outputs):
+            yield node
+
+
+def touched(cause: TensorResult) -> list[str]:
+    """A cause's tensor, then what its nodes read."""
+    return [cause.name, *(name for node in (cause.node, *cause.region) for name in node.reads)]
