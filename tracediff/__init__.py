@@ -1,1 +1,50 @@
 """Find the operators that an ONNX backend or a converted model gets wrong."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tracediff.errors import TracediffError
+from tracediff.version import __version__
+
+if TYPE_CHECKING:
+    from tracediff.api.public import assert_matches, compare, open_trace, record
+    from tracediff.reference.custom import register_operator
+    from tracediff.trace.reader import Trace
+    from tracediff.verdict.report import Report, TensorResult, Verdict
+
+__all__ = [
+    "Report",
+    "TensorResult",
+    "Trace",
+    "TracediffError",
+    "Verdict",
+    "__version__",
+    "assert_matches",
+    "compare",
+    "open_trace",
+    "record",
+    "register_operator",
+]
+
+# Imported on first use, so that `tracediff --help` loads no numpy.
+_HOMES = {
+    "Report": "verdict.report",
+    "TensorResult": "verdict.report",
+    "Trace": "trace.reader",
+    "Verdict": "verdict.report",
+    "assert_matches": "api.public",
+    "compare": "api.public",
+    "open_trace": "api.public",
+    "record": "api.public",
+    "register_operator": "reference.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tracediff' has no attribute {name!r}")
+    return getattr(import_module(f"tracediff.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -35,6 +35,8 @@ class Trace(Mapping[str, Value]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
+        # What reports call it.
+        self.label = str(path)
         if not self.path.is_file():
             raise TracediffError(f"there is no trace at {path}. Make one with `tracediff record`.")
         try:
@@ -85,11 +87,15 @@ class Trace(Mapping[str, Value]):
             raise TracediffError(
                 f"{self.path} holds outputs only, and no model. Name the model with -m."
             )
+        return Model(self.model_bytes, self.name, lambda location: self.weight_files[location])
+
+    @property
+    def model_bytes(self) -> memoryview:
+        """The recorded .onnx file."""
         try:
-            data = self._stored(self._file.id, "model")
+            return self._stored(self._file.id, "model")
         except _DAMAGE as error:
             raise self._damaged(error) from error
-        return Model(data, self.name, lambda location: self.weight_files[location])
 
     @cached_property
     def weight_files(self) -> dict[str, Path]:

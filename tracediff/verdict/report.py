@@ -83,6 +83,7 @@ class TensorResult:
     mismatch: Mismatch | None = None
     # A cause's explanation: a hypothesis that reproduces the output, or the error's pattern.
     explanation: str | None = None
+    is_reproduced: bool = False
     # Nodes with no dumped output that were replayed to reach this one; they share the blame.
     region: tuple[Node, ...] = ()
     # Kept for the first causes, as far as a memory budget allows.
@@ -108,6 +109,8 @@ class Report:
     model: str
     expected: str
     actual: str
+    # Whether EXPECTED holds outputs only, so that a cause is a wrong output and no wrong node.
+    is_golden: bool = False
     # In execution order. Under `terminate` it ends at the first cause.
     tensors: list[TensorResult] = field(default_factory=list)
     # Nodes in the main graph, and the types of the tensors that no node makes.
@@ -125,6 +128,9 @@ class Report:
     # As problems, but each shows that the backend is wrong, where no tensor can be blamed.
     failures: list[str] = field(default_factory=list)
     unpaired: list[str] = field(default_factory=list)
+    # Conversions: tensors by the error that their node adds, and the nodes to leave unconverted.
+    ranking: list[TensorResult] = field(default_factory=list)
+    keep_float32: list[str] = field(default_factory=list)
 
     @property
     def causes(self) -> list[TensorResult]:
@@ -146,6 +152,28 @@ class Report:
     def passed(self) -> bool:
         return self.exit_status == 0
 
+    def withdraw(self, cause: TensorResult, reason: str, successor: str) -> None:
+        """Make a cause unchecked, and hand what it passed on to another."""
+        cause.verdict, cause.reason = Verdict.UNCHECKED, reason
+        cause.mismatch = cause.explanation = cause.evidence = None
+        for tensor in self.tensors:
+            if tensor.origin == cause.name:
+                tensor.origin = successor
+
     def __bool__(self) -> bool:
         """So that `assert compare(...)` cannot pass by accident."""
         return self.passed
+
+    def __str__(self) -> str:
+        from tracediff.reports.terminal import format_report
+
+        return format_report(self, problems=True)
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
+        return f"<Report on {self.model}: {'passed' if self.passed else 'failed'}; {counts}>"
+
+    def _repr_html_(self) -> str:
+        from tracediff.reports.html import to_notebook_html
+
+        return to_notebook_html(self)

@@ -1,0 +1,1 @@
+"""The wiring behind the Python API and the commands."""

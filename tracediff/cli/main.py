@@ -1,0 +1,74 @@
+"""The `tracediff` command."""
+
+import io
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from tracediff.cli.console import say_error
+from tracediff.errors import TracediffError, first_line
+from tracediff.version import __version__
+
+COMMANDS = ("record", "compare", "show", "export", "repro", "bisect", "bench")
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    # Unwinding removes temporary files, and stops a backend under --exec.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        _application(sys.argv[1:])(prog_name="tracediff")
+    except TracediffError as error:
+        say_error(str(error))
+    except MemoryError:
+        say_error("out of memory. Record smaller inputs, with --shape or --dim.")
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        say_error(f"{place}{error.strerror or first_line(error)}. Check the path and the disk.")
+    except Exception:
+        # Python's own status for a crash is 1, which here would blame the backend.
+        sys.excepthook(*sys.exc_info())
+        say_error("this is a bug in tracediff. Please report it with the lines above.")
+    sys.exit(2)
+
+
+def _application(arguments: list[str]) -> typer.Typer:
+    application = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    application.callback()(_tracediff)
+    # Typer builds every registered command's flags, which takes longer than a small comparison.
+    for name in arguments[:1] if set(arguments[:1]) & set(COMMANDS) else COMMANDS:
+        try:
+            application.command(name)(getattr(import_module(f"tracediff.cli.{name}"), name))
+        except ModuleNotFoundError:  # TEMP
+            pass
+    return application
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tracediff {__version__}")
+        raise typer.Exit
+
+
+def _tracediff(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Find the operators that an ONNX backend or a converted model gets wrong.
+
+    Start with `tracediff record -m resnet`, then `tracediff compare --runtime tract`.
+    """

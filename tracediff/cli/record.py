@@ -1,0 +1,65 @@
+"""`tracediff record`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from tracediff.cli import options
+from tracediff.cli.console import progress_bar, say
+from tracediff.cli.options import option
+from tracediff.errors import TracediffError
+
+
+def record(
+    model: options.Model,
+    output: Annotated[
+        Path | None,
+        option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="Default: traces/<name>.h5. Without .h5, a folder of .npy files.",
+        ),
+    ] = None,
+    outputs_only: Annotated[
+        bool, option("--outputs-only", help="A golden trace: small enough to commit.")
+    ] = False,
+    variant: options.Variant = None,
+    operators: options.Operators = None,
+    force: options.Force = False,
+    inputs: options.GivenInputs = None,
+    data_set: options.DataSet = None,
+    seed: options.Seed = None,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    fill: options.Fills = None,
+    runtime: options.Runtime = None,
+) -> None:
+    """Run a model in the reference, and write every tensor in execution order."""
+    from tracediff.api.recorder import record_model
+    from tracediff.models.locate import locate_model
+    from tracediff.trace.find import default_path
+
+    if output and variant:
+        raise TracediffError("-o and --variant both name the trace. Give one.")
+    chosen = options.inputs_of(inputs, data_set, seed, shape, dim, fill)
+    options.load_operators(operators)
+    located = locate_model(model, data_set)
+    path = output or default_path(located.model.name, variant)
+    with progress_bar("recording") as progress:
+        recorded = record_model(
+            located,
+            chosen,
+            path,
+            runtime=runtime,
+            outputs_only=outputs_only,
+            force=force,
+            progress=progress,
+        )
+    trace = recorded.trace
+    for note in filter(None, (*trace.header.notes, recorded.agreement)):
+        say(note)
+    count = f"{len(trace):,} {'output' if outputs_only else 'tensor'}{'s' * (len(trace) != 1)}"
+    say(f"Recorded {count}{f' from {runtime}' if runtime else ''} in {path}")
+    if recorded.disagreement:
+        say(f"warning: {recorded.disagreement}", sys.stderr)

@@ -1,0 +1,93 @@
+"""What the backend's nodes read and wrote, as far as its tensors show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tracediff.dtypes import Value, dtype_named, is_float
+from tracediff.source import Source, Unjudgeable
+from tracediff.trace.reader import Trace
+from tracediff.verdict.forms import as_array
+from tracediff.verdict.precision import EXACT, NAMED, TF32, Precision, precision_of
+
+if TYPE_CHECKING:
+    from tracediff.models.model import Model
+
+
+class Shown(NamedTuple):
+    """A value in the model's own type, and the precision in which the backend held it."""
+
+    value: Value
+    precision: Precision
+    # Whether that is less than the model's type has.
+    narrowed: bool = False
+
+
+class Backend:
+    def __init__(
+        self, trace: Trace, source: Source, precision: str | None, model: Callable[[], Model]
+    ) -> None:
+        self.trace = trace
+        self.source = source
+        self.stated = NAMED[precision] if precision else EXACT
+        self._model = model
+        self._kept: dict[str, Shown] = {}
+        self._unjudgeable: dict[str, Unjudgeable] = {}
+
+    @cached_property
+    def model(self) -> Model:
+        """Loaded only once a replay needs it, since that imports onnx."""
+        return self._model()
+
+    def read(self, name: str) -> Shown:
+        """A tensor that is in the source. Raises Unjudgeable."""
+        if name in self._unjudgeable:
+            raise self._unjudgeable[name]
+        if name not in self._kept:
+            try:
+                self._kept[name] = self._conform(name, self.source[name])
+            except Unjudgeable as error:
+                self._unjudgeable[name] = error
+                raise
+        return self._kept[name]
+
+    def find(self, name: str) -> Shown | None:
+        """The backend's own value of a tensor, if it can be had."""
+        if name not in self.source or name not in self.trace:
+            return None
+        try:
+            return self.read(name)
+        except Unjudgeable:
+            return None
+
+    def given(self, name: str) -> Shown:
+        """A graph input or a weight."""
+        value = self.trace[name] if name in self.trace else self.model.weights[name]
+        return self.held(value, precision_of(as_array(value).dtype))
+
+    def held(self, value: Value, shown: Precision) -> Shown:
+        """The value as the backend held it: in `shown`, or in what the user stated."""
+        own = precision_of(as_array(value).dtype)
+        if own is EXACT:
+            return Shown(value, EXACT)
+        # TF32 rounds the operands of a product, and no stored tensor.
+        precision = max(own, shown, EXACT if self.stated is TF32 else self.stated)
+        return Shown(value, precision, precision.eps > own.eps)
+
+    def forget(self, name: str) -> None:
+        """Free a tensor. It is read again if a replay still needs it."""
+        self._kept.pop(name, None)
+
+    def _conform(self, name: str, value: Value) -> Shown:
+        shown = precision_of(as_array(value).dtype)
+        info = self.trace.info(name)
+        if isinstance(value, np.ndarray) and info.is_tensor:
+            dtype = dtype_named(info.dtype)
+            if value.dtype != dtype and is_float(dtype) and is_float(value.dtype):
+                with np.errstate(all="ignore"):
+                    value = value.astype(dtype)
+        return self.held(value, shown)

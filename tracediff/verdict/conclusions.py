@@ -1,0 +1,117 @@
+"""What only the whole run shows: drift, gaps in coverage, other inputs, one fault seen twice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracediff.source import Source
+from tracediff.trace.reader import Trace
+from tracediff.verdict.options import Options
+from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
+
+_JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
+# Output made from other inputs is unrelated to the right one, as that of few bugs is.
+_UNRELATED_ERROR = 0.3
+
+
+def add_drift(report: Report, trace: Trace) -> None:
+    results = {result.name: result for result in report.tensors}
+    for output in trace.outputs:
+        result = results.get(output)
+        if result is None or result.difference is None:
+            continue
+        start = results.get(result.origin or "")
+        if start and start.verdict is not Verdict.CAUSE and start.difference:
+            drift = Drift(output, result.difference, start.name, start.difference.relative)
+        else:
+            drift = Drift(output, result.difference)
+        report.drift.append(drift)
+
+
+def add_coverage(report: Report, trace: Trace, options: Options, damaged: Sequence[str]) -> None:
+    """What was not checked never counts as a match."""
+    if damaged:
+        more = f" ({len(damaged) - 1} more tensors are damaged too)" if len(damaged) > 1 else ""
+        report.problems.append(f"{damaged[0].rstrip('.')}{more}. Write the dump again.")
+    if report.causes:
+        return
+    judged = {result.name for result in report.tensors if result.verdict in _JUDGED}
+    uncompared = [name for name in trace.outputs if name not in judged and name in trace.producers]
+    if not judged:
+        reason = next((f" ({result.reason})" for result in report.tensors if result.reason), "")
+        report.problems.append(
+            f"no tensor of {report.actual} could be compared{reason}. Dump the nodes' outputs "
+            "under the names that `tracediff show` lists."
+        )
+    elif uncompared and not options.allow_partial:
+        report.problems.append(
+            f"no cause was found, but the graph output {_listed(uncompared)} went uncompared. "
+            "Dump it too, or pass --allow-partial to accept what was compared."
+        )
+
+
+def add_other_inputs(report: Report, trace: Trace, dumped: Sequence[str], source: Source) -> None:
+    remedy = "Run it on those that `tracediff export` writes, or record with --inputs."
+    if dumped:
+        report.problems.append(
+            f"the backend ran on other inputs than the trace: {_listed(dumped)} differs. {remedy}"
+        )
+        return
+    suspects = [
+        name
+        for name in trace.header.inputs
+        if name not in source and _all_readers_fail(name, report, trace)
+    ]
+    if suspects:
+        report.notes.append(
+            f"Everything that reads {_listed(suspects)} is far off: the backend may have run on "
+            f"other inputs. {remedy}"
+        )
+
+
+def _all_readers_fail(name: str, report: Report, trace: Trace) -> bool:
+    def reads_it(result: TensorResult) -> bool:
+        return any(name in node.reads for node in (result.node, *result.region))
+
+    readers = [
+        result
+        for result in report.tensors
+        if result.verdict in _JUDGED
+        and result.node.op not in ("Shape", "Size")
+        and reads_it(result)
+    ]
+    return bool(readers) and all(
+        result.mismatch
+        and result.mismatch.worst
+        and not result.is_reproduced
+        and (result.local_error or 0) > _UNRELATED_ERROR
+        and result.mismatch.wrong > result.mismatch.total / 4
+        for result in readers
+    )
+
+
+def fold_shared_regions(report: Report, trace: Trace) -> None:
+    """A fault in an undumped node shows in every dumped tensor that it feeds. Blame the first."""
+    if sum(bool(cause.region) for cause in report.causes) < 2:
+        return
+    missing = {result.name for result in report.tensors if result.verdict is Verdict.MISSING}
+    # Undumped tensors from which some right tensor was replayed.
+    vouched: set[str] = set()
+    for result in reversed(report.tensors):
+        is_right = result.verdict in (Verdict.MATCH, Verdict.INHERITED) or result.name in vouched
+        if is_right and result.node.op not in ("Shape", "Size"):
+            vouched.update(missing.intersection(result.node.reads))
+    blamed: dict[str, str] = {}
+    for cause in report.causes:
+        suspects = {name for node in cause.region for name in node.outputs if name} - vouched
+        first = next((blamed[name] for name in sorted(suspects) if name in blamed), None)
+        if first is None:
+            blamed.update(dict.fromkeys(suspects, cause.name))
+        else:
+            reason = f"it is computed from undumped nodes that are blamed with {first}"
+            report.withdraw(cause, reason, successor=first)
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+    return f"{names[0]}{more}"

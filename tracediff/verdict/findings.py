@@ -1,0 +1,65 @@
+"""Writing causes and unchecked tensors into a report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tracediff.source import Unjudgeable
+from tracediff.verdict.judgement import Judgement
+from tracediff.verdict.low_precision import fitting_precision
+from tracediff.verdict.options import Options
+from tracediff.verdict.report import Evidence, Report, TensorResult, Verdict
+
+if TYPE_CHECKING:
+    from tracediff.verdict.case import Case
+    from tracediff.verdict.explain import Explainer
+
+_EVIDENCE_BYTES = 256 << 20
+
+
+class Findings:
+    def __init__(
+        self,
+        report: Report,
+        options: Options,
+        on_cause: Callable[[TensorResult, Case], None] | None,
+    ) -> None:
+        self._report = report
+        self._options = options
+        self._on_cause = on_cause
+        self._evidence_room = _EVIDENCE_BYTES
+        self._explainer: Explainer | None = None
+        self.damaged: list[str] = []
+        # Causes that a lower precision's rounding would explain, and that precision.
+        self.fitting_precisions: dict[str, str] = {}
+
+    def add_note(self, note: str | None) -> None:
+        if note and note not in self._report.notes:
+            self._report.notes.append(note)
+
+    def add_unchecked(self, result: TensorResult, error: Unjudgeable) -> None:
+        result.verdict, result.reason = Verdict.UNCHECKED, str(error)
+        if error.damaged:
+            self.damaged.append(str(error))
+
+    def add_cause(self, result: TensorResult, judgement: Judgement) -> None:
+        result.verdict, result.mismatch = Verdict.CAUSE, judgement.mismatch
+        residual, case = judgement.residual, judgement.case
+        if residual is not None and self._evidence_room > 0:
+            result.evidence = Evidence(residual.expected, residual.actual, residual.wrong)
+            self._evidence_room -= 2 * residual.expected.nbytes + residual.wrong.nbytes
+        if case is None:
+            return
+        region = (case.replay.nodes[step] for step in case.replay.region(case.index))
+        result.region = tuple(node for node in region if node.op != "Constant")
+        if precision := fitting_precision(case, judgement.local_error):
+            self.fitting_precisions[result.name] = precision
+        if self._options.explain:
+            from tracediff.verdict.explain import Explainer
+
+            self._explainer = self._explainer or Explainer()
+            if explanation := self._explainer.explain(case):
+                result.explanation, result.is_reproduced = explanation
+        if self._on_cause:
+            self._on_cause(result, case)

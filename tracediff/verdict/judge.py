@@ -1,0 +1,144 @@
+"""Whether one tensor is right, given the backend's own inputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.dtypes import Array, Value, computable, is_float
+from tracediff.errors import OperatorError
+from tracediff.reference.readings import other_readings
+from tracediff.source import Unjudgeable
+from tracediff.verdict.bounds import Bound
+from tracediff.verdict.case import Case
+from tracediff.verdict.forms import as_array, form_difference
+from tracediff.verdict.judgement import Judgement, Question
+from tracediff.verdict.options import Tolerance
+from tracediff.verdict.precision import EXACT, precision_of
+from tracediff.verdict.replay import Replay, Run
+from tracediff.verdict.report import Mismatch
+from tracediff.verdict.residual import Residual
+from tracediff.verdict.scan import scan
+
+# Rounding only the operands and the result uses a twentieth of the bound, on average.
+_SIGN_OF_FP16_SUMS = 0.1
+# Past this relative error, noise that explains a tensor would explain a fault too.
+_MOST_DOUBT = 0.25
+
+
+class Judge:
+    """Tries the cheap allowances first, and stops as soon as they explain every element."""
+
+    def __init__(self, replay: Replay, tolerance: Tolerance | None) -> None:
+        self.replay = replay
+        self.tolerance = tolerance
+        self._last: tuple[int, Run] | None = None
+
+    def judge(self, question: Question) -> Judgement:
+        """Raises Unjudgeable if the tensor is neither right nor wrong."""
+        try:
+            with np.errstate(all="ignore"):
+                return self._judge(question, self._run(question))
+        except OperatorError as error:
+            raise Unjudgeable(str(error)) from error
+
+    def _run(self, question: Question) -> Run:
+        if question.distrusted:
+            return self.replay.run(question.index, distrusted=question.distrusted)
+        if self._last is None or self._last[0] != question.index:
+            self._last = None
+            self._last = question.index, self.replay.run(question.index)
+        return self._last[1]
+
+    def _judge(self, question: Question, run: Run) -> Judgement:
+        shown, output = question.shown, run.node.outputs.index(question.name)
+        bound = self.replay.bound(run, output, shown.precision)
+        expected, actual = as_array(run.outputs[output]), as_array(shown.value)
+        if form := form_difference(run.outputs[output], shown.value):
+            case = Case(self.replay, question.index, output, run, shown.value, bound, None)
+            return Judgement(mismatch=Mismatch(expected.size, expected.size, form=form), case=case)
+        found = scan(expected, actual)
+        if found.identical or (not self.tolerance and found.peak <= bound.least_peak):
+            return Judgement(found.relative)
+        residual = Residual(expected, actual)
+        if question.poisoned:
+            _excuse_spreading(residual)
+        note = None
+        if self.tolerance:
+            residual.allow_tolerance(self.tolerance)
+        else:
+            self._allow_rounding(residual, bound, question.name)
+            if residual:
+                allow_noise(residual, residual.expected, self.replay, question, output)
+                if not residual and residual.is_float and _MOST_DOUBT < found.relative < np.inf:
+                    raise Unjudgeable("rounding alone could change it as much as a fault would")
+            note = self._accept_alternatives(residual, run, bound, output) if residual else None
+        if not residual:
+            return Judgement(found.relative, note=note)
+        case = Case(self.replay, question.index, output, run, shown.value, bound, residual)
+        return Judgement(found.relative, residual.mismatch(), residual, case)
+
+    def _allow_rounding(self, residual: Residual, bound: Bound, name: str) -> None:
+        residual.allow(bound.allowed())
+        residual.allow_resolution(self.replay.backend.source.resolution(name))
+        if bound.narrowed:
+            residual.excuse_masks()
+        if residual and (accumulator := bound.accumulator_allowance()) is not None:
+            # Only for a tensor that shows such sums all over: a lone wrong element does not.
+            used = np.minimum(residual.error / residual.allowed, 1)
+            if np.nanmean(used) > _SIGN_OF_FP16_SUMS:
+                residual.allow(accumulator)
+
+    def _accept_alternatives(
+        self, residual: Residual, run: Run, bound: Bound, output: int
+    ) -> str | None:
+        flushed = [_flushed(value, bound) for value in run.inputs]
+        if any(new is not old for new, old in zip(flushed, run.inputs, strict=True)):
+            residual.accept(bound.operation.rerun(flushed))
+        for sentence, outputs in other_readings(run.node, run.inputs, bound.operation.opset):
+            if residual and not form_difference(outputs[output], run.outputs[output]):
+                other = Residual(outputs[output], residual.actual)
+                other.allow(residual.allowed)
+                if not other:
+                    residual.excuse(True)
+                    return sentence
+        return None
+
+
+def allow_noise(
+    residual: Residual, exact: Array, replay: Replay, question: Question, output: int
+) -> None:
+    """Allow for the rounding of undumped or coarsely dumped inputs, if there is any."""
+    precision = question.shown.precision if question.shown.narrowed else EXACT
+
+    def worlds() -> Iterator[Array | None]:
+        for pair in itertools.count(1):
+            for world in (pair, -pair):
+                try:
+                    run = replay.run(question.index, world, precision, question.distrusted)
+                except OperatorError:  # The noise changed a size or an index.
+                    yield None
+                    continue
+                if not run.noisy:
+                    return
+                yield as_array(run.outputs[output])
+
+    residual.allow_spread(exact, worlds())
+
+
+def _excuse_spreading(residual: Residual) -> None:
+    """No standard says how a NaN spreads. What is finite on both sides is still checked."""
+    if residual.is_float:
+        residual.excuse(~(np.isfinite(residual.expected) & np.isfinite(residual.actual)))
+    else:
+        residual.excuse(True)
+
+
+def _flushed(value: Value, bound: Bound) -> Value:
+    if not isinstance(value, np.ndarray) or not is_float(value.dtype):
+        return value
+    size = np.abs(computable(value))
+    denormal = (size < max(precision_of(value.dtype).tiny, bound.precision.tiny)) & (size > 0)
+    return np.where(denormal, np.zeros((), value.dtype), value) if denormal.any() else value

@@ -1,0 +1,97 @@
+"""What each tensor passes on to the nodes that read it, and what that lets the scan clear."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tracediff.verdict.precision import Precision
+from tracediff.verdict.scan import Scan
+
+# All in eps. The scan never clears a tensor whose worst element is further off than this.
+_HIGHEST_CLEARED_PEAK = 256
+# How far the error may grow from a node's inputs to its output without having jumped.
+_GROWTH = 1.5
+_LEVEL_ADDED = 4
+# A tensor after a cause or a flip still matches if its peak is below this.
+_FAINT_PEAK = 64
+_FAINT_PEAK_NARROW = 8
+# With nothing wrong before it, a relative error past this is drift rather than rounding.
+_DRIFT_LEVEL = 8192
+_DRIFT_LEVEL_NARROW = 32
+
+
+class Origin(NamedTuple):
+    """Where a difference began. Causes sort before rounding flips, and earlier before later."""
+
+    is_rounding: bool
+    step: int
+    name: str
+
+
+class Lineage(NamedTuple):
+    # The piled-up error in eps: of the worst element, and in relative L2.
+    peak: float = 0.0
+    level: float = 0.0
+    origin: Origin | None = None
+    # A NaN, an infinity or a value near overflow that the reference does not have.
+    poisoned: bool = False
+    # Not in the dump, and rounded on its way from the tensors that are.
+    estimated: bool = False
+
+    @classmethod
+    def joined(cls, parents: Iterable[Lineage]) -> Lineage:
+        joined = CLEAN
+        for parent in parents:
+            if joined is CLEAN:
+                joined = parent
+            elif parent is not CLEAN:
+                joined = cls(
+                    max(joined.peak, parent.peak),
+                    max(joined.level, parent.level),
+                    min(filter(None, (joined.origin, parent.origin)), default=None),
+                    joined.poisoned or parent.poisoned,
+                    joined.estimated or parent.estimated,
+                )
+        return joined
+
+    @classmethod
+    def of(cls, found: Scan, precision: Precision, origin: Origin | None) -> Lineage:
+        if origin:
+            return cls(origin=origin, poisoned=found.largest > 1e18)
+        if found.identical or not precision.eps or precision.is_narrow:
+            return CLEAN
+        return cls(found.peak / precision.eps, found.relative / precision.eps)
+
+    def through_missing(self, limit: float) -> Lineage:
+        """The lineage of an undumped tensor, made by a node that may add `limit` eps."""
+        if not limit:
+            return self
+        return self._replace(
+            peak=self.peak + limit / 4, level=self.level + _LEVEL_ADDED / 2, estimated=True
+        )
+
+    def clears(self, found: Scan, precision: Precision, limit: float) -> bool:
+        """Whether the error is small, and has not jumped at this node, which may add `limit`."""
+        if not precision.eps or precision.is_narrow or not (limit or self.estimated):
+            return False
+        peak, level = found.peak / precision.eps, found.relative / precision.eps
+        if peak <= limit / 2:
+            return True
+        has_jumped = peak > _GROWTH * self.peak + limit / 2 or (
+            level > _GROWTH * self.level + _LEVEL_ADDED
+        )
+        return peak <= _HIGHEST_CLEARED_PEAK and not has_jumped
+
+    def differs(self, found: Scan, precision: Precision) -> bool:
+        """Whether a tensor that is right for its inputs is further off than rounding."""
+        if not precision.eps:
+            return not found.identical
+        if self.origin:
+            faint = _FAINT_PEAK_NARROW if precision.is_narrow else _FAINT_PEAK
+            return found.peak > faint * precision.eps
+        drift = (_DRIFT_LEVEL_NARROW if precision.is_narrow else _DRIFT_LEVEL) * precision.eps
+        return found.relative > drift and found.largest > precision.tiny
+
+
+CLEAN = Lineage()

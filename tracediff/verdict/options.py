@@ -1,0 +1,91 @@
+"""What a user can choose about a comparison."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from tracediff.errors import TracediffError
+
+if TYPE_CHECKING:
+    from tracediff.trace.reader import Trace
+
+PRECISION_NAMES = ("tf32", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The tensors to judge: those that pass every filter, and the graph's outputs."""
+
+    op_types: tuple[str, ...] = ()
+    # Patterns for a tensor's or its node's name.
+    only: tuple[str, ...] = ()
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        if self.every < 1:
+            raise TracediffError(f"--every is {self.every}. Give a number of 1 or more.")
+
+    def __bool__(self) -> bool:
+        return bool(self.op_types or self.only) or self.every > 1
+
+    def pick(self, trace: Trace) -> set[str]:
+        names = [
+            name
+            for name, node in trace.producers.items()
+            if (not self.op_types or node.op in self.op_types)
+            and (not self.only or self._is_named(name) or self._is_named(node.name))
+        ]
+        if self and not names:
+            ops = ", ".join(sorted({node.op for node in trace.nodes}))
+            raise TracediffError(
+                f"the selection matches no tensor. The model's operators are {ops}; "
+                "`tracediff show` lists its tensors."
+            )
+        return {*names[:: self.every], *trace.outputs}
+
+    def _is_named(self, name: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in self.only)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A fixed rule, with numpy's meaning: |actual - expected| <= atol + rtol * |expected|."""
+
+    atol: float
+    rtol: float
+
+    @classmethod
+    def of(cls, atol: float | None, rtol: float | None, decimal: int | None) -> Tolerance | None:
+        if decimal is not None:
+            if atol is not None or rtol is not None:
+                raise TracediffError("--decimal is a rule of its own. Drop --atol and --rtol.")
+            if abs(decimal) > 300:
+                raise TracediffError(f"--decimal is {decimal}. Give a number of digits.")
+            return cls(1.5 * 10.0**-decimal, 0.0)
+        if atol is None and rtol is None:
+            return None
+        if not all(0 <= (value or 0) < float("inf") for value in (atol, rtol)):
+            raise TracediffError("--atol and --rtol must be finite, and zero or more.")
+        return cls(atol or 0.0, rtol or 0.0)
+
+
+@dataclass(frozen=True)
+class Options:
+    on_failure: str = "terminate"
+    # What the backend computes in, where that is less than it dumps.
+    precision: str | None = None
+    tolerance: Tolerance | None = None
+    selection: Selection = field(default_factory=Selection)
+    allow_partial: bool = False
+    # Replay even what the scan clears, which gives every tensor its `local_error`.
+    replay_all: bool = False
+    statistics: bool = False
+    explain: bool = True
+
+    def __post_init__(self) -> None:
+        if self.on_failure not in ("terminate", "continue"):
+            raise TracediffError(f"on_failure is {self.on_failure!r}. Use terminate or continue.")
+        if self.precision not in (None, *PRECISION_NAMES):
+            raise TracediffError(f"precision is {self.precision!r}. Use fp16, bf16 or tf32.")

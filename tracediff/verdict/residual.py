@@ -1,0 +1,114 @@
+"""Element by element: which errors the allowances so far leave unexplained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tracediff.dtypes import Array, computable, is_float
+from tracediff.source import Resolution
+from tracediff.verdict.bounds import finite_or_zero
+from tracediff.verdict.options import Tolerance
+from tracediff.verdict.report import Element, Mismatch
+from tracediff.verdict.scan import is_mask, masks_agree
+
+_FEWEST_PAIRS = 3
+_MOST_PAIRS = 8
+# A few worlds can all miss one element; the whole tensor's spread does not.
+_POOLED_SPREAD = 2
+
+
+class Residual:
+    """Starts with no error allowed. Use it with numpy's warnings off."""
+
+    def __init__(self, expected: Array, actual: Array) -> None:
+        self.expected, self.actual = computable(expected), computable(actual)
+        self.is_float = is_float(expected.dtype) or expected.dtype.kind == "c"
+        self.error = distance(self.expected, self.actual)
+        self.allowed: Array = np.zeros((), np.float32)
+        self.wrong: Array = np.asarray(self.error > 0)
+
+    def __bool__(self) -> bool:
+        return bool(self.wrong.any())
+
+    def allow(self, error: Array | float) -> None:
+        self.allowed = self.allowed + finite_or_zero(np.asarray(error))
+        self.excuse(self.error <= self.allowed)
+
+    def allow_resolution(self, resolution: Resolution) -> None:
+        if resolution and self.expected.dtype.kind in "fciu":
+            self.allow(resolution.relative * np.abs(self.expected) + resolution.absolute)
+
+    def allow_tolerance(self, tolerance: Tolerance) -> None:
+        self.allow_resolution(Resolution(tolerance.rtol, tolerance.atol))
+
+    def excuse(self, elements: Array | bool) -> None:
+        self.wrong = np.asarray(self.wrong & ~np.asarray(elements))
+
+    def excuse_masks(self) -> None:
+        if self.is_float:
+            self.excuse(masks_agree(self.expected, self.actual))
+
+    def accept(self, alternative: Array) -> None:
+        """Excuse the elements that agree with another right result."""
+        if alternative.shape == self.actual.shape:
+            self.excuse(distance(computable(alternative), self.actual) <= self.allowed)
+
+    def allow_spread(self, exact: Array, worlds: Iterator[Array | None]) -> None:
+        """Allow what rounding noise does to `exact`, taking pairs of worlds while that helps."""
+        exact, fixed = computable(exact), self.allowed
+        spread: Array = np.zeros((), np.float32)
+        for pair in range(1, _MOST_PAIRS + 1):
+            results = list(islice(worlds, 2))
+            if not results:
+                return
+            for result in results:
+                if result is not None and result.shape == exact.shape:
+                    spread = np.maximum(spread, finite_or_zero(distance(exact, computable(result))))
+            before = np.count_nonzero(self.wrong)
+            self.allowed = fixed
+            self.allow(spread + _POOLED_SPREAD * self._pooled(spread))
+            left = np.count_nonzero(self.wrong)
+            if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before):
+                return
+
+    def _pooled(self, spread: Array) -> float:
+        if not self.is_float or self.expected.dtype.kind == "c":
+            return 0.0
+        unmasked = ~is_mask(finite_or_zero(self.expected))
+        plain = np.broadcast_to(spread, unmasked.shape)[unmasked].astype(np.float64)
+        return float(np.sqrt(np.mean(plain**2))) if plain.size else 0.0
+
+    def mismatch(self) -> Mismatch:
+        flat = int(np.argmax(np.where(self.wrong, self.error, -1)))
+        worst = element(self.expected, self.actual, flat)
+        allowed = float(np.broadcast_to(self.allowed, self.wrong.shape)[worst.index])
+        return Mismatch(int(np.count_nonzero(self.wrong)), self.wrong.size, worst, allowed)
+
+
+def distance(expected: Array, actual: Array) -> Array:
+    """|actual - expected|: zero for NaN against NaN, and infinite for NaN against a number."""
+    differs = np.asarray(expected != actual)
+    if expected.dtype.kind in "fc":
+        error = np.asarray(np.abs(actual - expected))
+        if np.isnan(error).any():
+            error[np.isnan(error)] = np.inf
+            error[~differs | (np.isnan(expected) & np.isnan(actual))] = 0
+        return error
+    if expected.dtype.kind in "iu":
+        # At least 1, since float64 cannot tell large integers apart.
+        return np.asarray(np.maximum(np.abs(actual.astype(np.float64) - expected), differs))
+    return differs.astype(np.float32)
+
+
+def element(expected: Array, actual: Array, flat: int) -> Element:
+    index = tuple(map(int, np.unravel_index(flat, expected.shape)))
+    return Element(index, _plain(expected[index]), _plain(actual[index]))
+
+
+def _plain(value: Any) -> float | int | str:
+    item = value.item() if isinstance(value, np.generic) else value
+    return item if isinstance(item, float | int) else str(item)

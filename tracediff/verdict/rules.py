@@ -1,0 +1,152 @@
+"""How much rounding each family of operators may show; docs/verdicts.md explains the numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tracediff.dtypes import Array
+from tracediff.graph import Node
+from tracediff.verdict import magnitudes
+from tracediff.verdict.magnitudes import Operation
+
+Shape = tuple[int, ...]
+# How many terms each element sums, given the shapes of the inputs and of the output.
+Terms = Callable[[Node, Sequence[Shape], Shape], float]
+
+
+@dataclass(frozen=True)
+class Rule:
+    # The allowed error, in units of eps * (magnitude + the result's typical size).
+    limit: float
+    magnitude: Callable[[Operation], Array] = magnitudes.of_result
+    # Long sums may err by `per_root_term * sqrt(terms)` more units of the result's size.
+    terms: Terms | None = None
+    per_root_term: float = 4
+    # A matrix product, which TF32 applies to.
+    is_product: bool = False
+    # For operators with no formula: replays with the inputs off by this many eps show their error.
+    nudge: float = 0
+    # Inputs from this one on are settings, such as sizes and exponents, and are never nudged.
+    first_setting: int | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        return self.limit == 0
+
+    def length_limit(self, node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+        if self.terms is None:
+            return 0.0
+        try:
+            return self.per_root_term * math.sqrt(self.terms(node, inputs, output))
+        except (IndexError, ZeroDivisionError):
+            return 0.0
+
+
+def _reduced(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return math.prod(inputs[0]) / math.prod(output)
+
+
+def _inner(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return inputs[0][-2 if node.attributes.get("transA") else -1]
+
+
+def _kernel(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return math.prod(inputs[1]) / output[1]
+
+
+def _window(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return math.prod(node.attributes.get("kernel_shape", ()))
+
+
+def _longest_axis(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return max(inputs[0], default=1)
+
+
+def _row(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return math.prod(inputs[0][node.attributes.get("axis", -1) :])
+
+
+def _group(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
+    return math.prod(inputs[0][1:]) / node.attributes.get("num_groups", inputs[0][1])
+
+
+MOVES = Rule(0)
+ARITHMETIC = Rule(16)
+_FUNCTION = Rule(32)
+_SUM = Rule(32, magnitudes.of_terms, _reduced)
+_PRODUCT = replace(_SUM, terms=_inner, is_product=True)
+_NORMALISATION = Rule(16, per_root_term=1)
+_QUANTISATION = Rule(16, nudge=8)
+_GENERAL = Rule(64, terms=_longest_axis, per_root_term=2, nudge=16)
+
+_FAMILIES: list[tuple[Rule, str]] = [
+    (
+        MOVES,
+        """ArgMax ArgMin BitCast Cast CastLike Ceil CenterCropPad Compress Concat ConcatFromSequence
+        Constant ConstantOfShape DepthToSpace Dropout Equal Expand EyeLike Flatten Floor Gather
+        GatherElements GatherND GlobalMaxPool Greater GreaterOrEqual Hardmax Identity IsInf IsNaN
+        Less LessOrEqual MaxPool MaxUnpool NonZero OneHot Optional OptionalGetElement
+        OptionalHasElement Pad ReduceMax ReduceMin Reshape ReverseSequence Round Scatter
+        ScatterElements ScatterND SequenceAt SequenceConstruct SequenceEmpty SequenceErase
+        SequenceInsert SequenceLength Shape Sign Size Slice SpaceToDepth Split SplitToSequence
+        Squeeze TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Where""",
+    ),
+    (
+        ARITHMETIC,
+        "Abs Clip DequantizeLinear Div LeakyRelu Max Min Mul Neg PRelu Relu Shrink ThresholdedRelu",
+    ),
+    (replace(ARITHMETIC, magnitude=magnitudes.of_operands), "Add Mean Sub Sum"),
+    (Rule(16, terms=lambda node, inputs, output: output[0], first_setting=0), "Range"),
+    (_FUNCTION, "Reciprocal Sqrt"),
+    (
+        replace(_FUNCTION, magnitude=magnitudes.of_one),
+        """Acos Acosh Asin Asinh Atan Atanh Celu Elu Erf Expm1 HardSigmoid Log Log1p Selu Sigmoid
+        Softplus Softsign Tanh""",
+    ),
+    (replace(_FUNCTION, magnitude=magnitudes.of_input), "FastGelu Gelu HardSwish Mish QuickGelu"),
+    (replace(_FUNCTION, magnitude=magnitudes.of_angle), "Cos Sin"),
+    (replace(_FUNCTION, magnitude=magnitudes.of_exponential, first_setting=1), "Exp Pow"),
+    (_SUM, "GlobalAveragePool ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare"),
+    (replace(_SUM, terms=_window), "AveragePool LpPool"),
+    (replace(_SUM, terms=_longest_axis), "CumSum"),
+    (_PRODUCT, "FusedMatMul Gemm MatMul"),
+    (replace(_PRODUCT, terms=_kernel), "Conv ConvTranspose"),
+    (replace(_PRODUCT, terms=_longest_axis), "Einsum"),
+    (Rule(32, magnitudes.of_softmax, _row, per_root_term=2), "Softmax"),
+    (Rule(32, magnitudes.of_log_softmax, _row, per_root_term=2), "LogSoftmax"),
+    (Rule(16, magnitudes.of_batch_normalisation), "BatchNormalization"),
+    (
+        replace(_NORMALISATION, magnitude=magnitudes.of_layer_normalisation, terms=_row),
+        "LayerNormalization",
+    ),
+    (
+        replace(_NORMALISATION, magnitude=magnitudes.of_channel_normalisation, terms=_group),
+        "GroupNormalization InstanceNormalization",
+    ),
+    (
+        replace(_NORMALISATION, terms=_row, nudge=4),
+        """EmbedLayerNormalization RMSNormalization SimplifiedLayerNormalization
+        SkipLayerNormalization SkipSimplifiedLayerNormalization""",
+    ),
+    (Rule(32, magnitudes.of_interpolation, first_setting=1), "Resize Upsample"),
+    (_QUANTISATION, "DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear"),
+    (
+        replace(_GENERAL, is_product=True),
+        """Attention DeformConv FusedConv FusedGemm GRU GroupQueryAttention LSTM MatMulNBits
+        MultiHeadAttention RNN""",
+    ),
+]
+_RULES = {op: rule for rule, ops in _FAMILIES for op in ops.split()}
+_KNOWN_DOMAINS = ("", "com.microsoft")
+
+
+def rule_for(node: Node) -> Rule:
+    rule = _RULES.get(node.op, _GENERAL) if node.domain in _KNOWN_DOMAINS else _GENERAL
+    attributes = node.attributes
+    if attributes.get("reduction", "none") != "none" or attributes.get("training_mode"):
+        return _GENERAL
+    if node.op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest":
+        return replace(MOVES, first_setting=1)
+    return rule

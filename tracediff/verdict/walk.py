@@ -1,0 +1,59 @@
+"""The one comparison: walk a trace against a source, then conclude on the whole run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tracediff.source import Source
+from tracediff.trace.reader import Trace
+from tracediff.verdict import conclusions
+from tracediff.verdict.low_precision import fold_low_precision
+from tracediff.verdict.options import Options, Selection
+from tracediff.verdict.report import Report, TensorResult
+from tracediff.verdict.walker import Walk
+
+if TYPE_CHECKING:
+    from tracediff.models.model import Model
+    from tracediff.verdict.case import Case
+
+
+def compare_tensors(
+    trace: Trace,
+    source: Source,
+    options: Options,
+    *,
+    model: Model | None = None,
+    on_cause: Callable[[TensorResult, Case], None] | None = None,
+) -> Report:
+    """Give every tensor its verdict.
+
+    `model` is that of a golden trace, if it is at hand. `on_cause` sees each cause as it is found.
+    """
+    if trace.header.weight_files:
+        _ = trace.weight_files  # Refuses changed weights, even if no replay would read them.
+    walk = Walk(trace, source, options, model, on_cause)
+    report = walk.run()
+
+    def walk_again(**changes: object) -> Report:
+        again = replace(options, explain=False, statistics=False, replay_all=False, **changes)  # type: ignore[arg-type]
+        return Walk(trace, source, again, model).run()
+
+    if report.causes:
+        conclusions.fold_shared_regions(report, trace)
+        if not options.precision and not options.tolerance:
+            fold_low_precision(report, walk.findings.fitting_precisions, walk_again)
+    conclusions.add_drift(report, trace)
+    if options.selection and not report.causes and any(drift.began_at for drift in report.drift):
+        for cause in walk_again(selection=Selection(), on_failure="terminate").causes:
+            report.failures.append(
+                f"A graph output is wrong because of {cause.node.label} ({cause.node.op}), which "
+                "the selection left out. Compare without a selection to see it."
+            )
+    conclusions.add_other_inputs(report, trace, walk.other_inputs, source)
+    conclusions.add_coverage(report, trace, options, walk.findings.damaged)
+    report.notes[:0] = source.notes
+    report.problems[:0] = source.problems
+    report.unpaired = source.unpaired
+    return report

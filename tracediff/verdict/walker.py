@@ -1,0 +1,232 @@
+"""The walk over a trace's tensors that gives each its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracediff.dtypes import Value
+from tracediff.graph import Node
+from tracediff.source import Source, Unjudgeable
+from tracediff.trace.reader import Trace
+from tracediff.verdict.backend import Backend, Shown
+from tracediff.verdict.findings import Findings
+from tracediff.verdict.forms import as_array, form_difference
+from tracediff.verdict.golden import GoldenJudge
+from tracediff.verdict.judgement import Judgement, Question
+from tracediff.verdict.lineage import CLEAN, Lineage, Origin
+from tracediff.verdict.options import Options
+from tracediff.verdict.report import Report, TensorResult, Verdict
+from tracediff.verdict.rules import rule_for
+from tracediff.verdict.scan import INCOMPARABLE, Scan, scan
+from tracediff.verdict.statistics import statistics
+
+if TYPE_CHECKING:
+    from tracediff.models.model import Model
+    from tracediff.verdict.case import Case
+    from tracediff.verdict.judge import Judge
+
+
+class Walk:
+    def __init__(
+        self,
+        trace: Trace,
+        source: Source,
+        options: Options,
+        model: Model | None = None,
+        on_cause: Callable[[TensorResult, Case], None] | None = None,
+    ) -> None:
+        self.trace, self.source, self.options, self.model = trace, source, options, model
+        self.backend = Backend(trace, source, options.precision, lambda: trace.model)
+        header = trace.header
+        self.report = Report(
+            model=trace.name,
+            expected=trace.label,
+            actual=source.label,
+            is_golden=header.outputs_only,
+            node_count=max((node.position + 1 for node in trace.nodes), default=0),
+            inputs={name: trace.info(name) for name in header.inputs},
+            weights=header.weights,
+        )
+        self.findings = Findings(self.report, options, on_cause)
+        # Dumped graph inputs that are not the trace's.
+        self.other_inputs: list[str] = []
+        self._lineages: dict[str, Lineage] = {}
+        self._causes: set[str] = set()
+
+    @cached_property
+    def judge(self) -> Judge | GoldenJudge:
+        if self.trace.header.outputs_only:
+            return GoldenJudge(self.backend, self.model, self.options)
+        from tracediff.verdict.judge import Judge
+        from tracediff.verdict.replay import Replay
+
+        return Judge(Replay(self.backend, self.trace.nodes), self.options.tolerance)
+
+    def run(self) -> Report:
+        nodes, report = self.trace.nodes, self.report
+        selection = self.options.selection
+        selected = selection.pick(self.trace) if selection else None
+        last_reader = {name: index for index, node in enumerate(nodes) for name in node.reads}
+        self._check_inputs()
+        # What the nodes inside a body pass on to its owner.
+        inner = CLEAN
+        for index, node in enumerate(nodes):
+            parents = [self._lineages.get(name, CLEAN) for name in node.reads]
+            lineage = Lineage.joined(parents if node.scope else [*parents, inner])
+            inner = inner if node.scope else CLEAN
+            for name in node.outputs:
+                if not name or name not in self.trace:
+                    continue
+                if self._causes and self.options.on_failure == "terminate":
+                    report.not_reached += not node.scope
+                elif selected is not None and name not in selected:
+                    report.not_selected += not node.scope
+                    self._pass_on(name, node, lineage)
+                else:
+                    self._visit(index, node, name, lineage)
+                    if node.scope and self._lineages[name].origin:
+                        inner = Lineage.joined([inner, self._lineages[name]])
+            for name in node.reads + node.outputs:
+                if last_reader.get(name, index) <= index:
+                    self.backend.forget(name)
+        return report
+
+    def _check_inputs(self) -> None:
+        for name in self.trace.header.inputs:
+            if shown := self.backend.find(name):
+                found = _scan(self.trace[name], shown.value)
+                allowed = shown.precision.eps * shown.narrowed
+                resolution = self.source.resolution(name)
+                if found.peak > allowed + resolution.relative and found.largest > np.max(
+                    resolution.absolute
+                ):
+                    self.other_inputs.append(name)
+                    self._lineages[name] = Lineage.of(
+                        found, shown.precision, Origin(False, -1, name)
+                    )
+
+    def _visit(self, index: int, node: Node, name: str, lineage: Lineage) -> None:
+        result = TensorResult(name, node, self.trace.info(name), Verdict.MISSING)
+        if name not in self.source:
+            self._pass_on(name, node, lineage)
+            if not node.scope:
+                self.report.tensors.append(result)
+            return
+        self.report.tensors.append(result)
+        try:
+            shown = self.backend.read(name)
+        except Unjudgeable as error:
+            self.findings.add_unchecked(result, error)
+            self._pass_on(name, node, lineage)
+            return
+        expected = self.trace[name]
+        found = _scan(expected, shown.value)
+        result.difference = found.difference
+        if self.options.statistics and not form_difference(expected, shown.value):
+            result.statistics = statistics(as_array(expected), as_array(shown.value), found)
+        question = Question(index, name, shown, lineage.poisoned)
+        origin = self._decide(result, question, found, lineage)
+        self._lineages[name] = Lineage.of(found, shown.precision, origin)
+
+    def _decide(
+        self, result: TensorResult, question: Question, found: Scan, lineage: Lineage
+    ) -> Origin | None:
+        """Set the verdict, and return where the tensor's difference began, if it has one."""
+        name, shown, node = result.name, question.shown, result.node
+        result.verdict = Verdict.MATCH
+        if self._is_cleared(node, name, shown, found, lineage):
+            return None
+        try:
+            judgement = self._judge(question, node)
+        except Unjudgeable as error:
+            if found.identical:
+                return None
+            self.findings.add_unchecked(result, error)
+            return lineage.origin or Origin(True, question.index, name)
+        result.local_error = judgement.local_error
+        self.findings.add_note(judgement.note)
+        if self.options.tolerance and not judgement.mismatch and not lineage.origin:
+            # A fixed rule fails the first tensor past it, however the error came about.
+            judgement = self._judge_by_tolerance(name, shown)
+        if judgement.mismatch and not found.identical:
+            self._causes.add(name)
+            self.findings.add_cause(result, judgement)
+            return Origin(False, question.index, name)
+        precision = (
+            max(shown.precision, self.backend.stated) if shown.precision.eps else shown.precision
+        )
+        is_coarse = self.source.resolution(name) and not lineage.origin
+        if not self.options.tolerance and (is_coarse or not lineage.differs(found, precision)):
+            return None
+        origin = lineage.origin or Origin(True, question.index, name)
+        result.verdict, result.origin = Verdict.INHERITED, origin.name
+        return origin
+
+    def _is_cleared(
+        self, node: Node, name: str, shown: Shown, found: Scan, lineage: Lineage
+    ) -> bool:
+        if self.options.tolerance:
+            return found.identical or not self._judge_by_tolerance(name, shown).mismatch
+        if self.options.replay_all:
+            return False
+        return found.identical or lineage.clears(found, shown.precision, self._limit(node, name))
+
+    def _judge(self, question: Question, node: Node) -> Judgement:
+        wrong_inputs = self._causes.intersection(node.reads)
+        try:
+            judgement = self.judge.judge(question)
+        except Unjudgeable:
+            if wrong_inputs and (retried := self._judge_without(question, wrong_inputs)):
+                return retried
+            raise
+        if judgement.mismatch and self._causes:
+            if judgement.case:
+                replay = judgement.case.replay
+                region = (replay.nodes[step] for step in replay.region(question.index))
+                wrong_inputs.update(*(self._causes.intersection(step.reads) for step in region))
+            if wrong_inputs and (retried := self._judge_without(question, wrong_inputs)):
+                return retried
+        return judgement
+
+    def _judge_without(self, question: Question, wrong_inputs: set[str]) -> Judgement | None:
+        """A cause may be wrong in the dump alone, the backend having used the right value."""
+        choices = [
+            wrong_inputs,
+            *({name} for name in sorted(wrong_inputs) if len(wrong_inputs) > 1),
+        ]
+        for distrusted in choices:
+            try:
+                judgement = self.judge.judge(
+                    replace(question, distrusted=distrusted, poisoned=False)
+                )
+            except Unjudgeable:
+                continue
+            if not judgement.mismatch:
+                return judgement
+        return None
+
+    def _judge_by_tolerance(self, name: str, shown: Shown) -> Judgement:
+        return GoldenJudge(self.backend, None, self.options).judge(Question(0, name, shown, False))
+
+    def _pass_on(self, name: str, node: Node, lineage: Lineage) -> None:
+        self._lineages[name] = lineage.through_missing(self._limit(node, name))
+
+    def _limit(self, node: Node, name: str) -> float:
+        """The least error, in eps, that a replay of the node would allow."""
+        rule, header = rule_for(node), self.trace.header
+        if rule.terms is None:
+            return rule.limit
+        infos = (header.tensors.get(read) or header.weights.get(read) for read in node.inputs)
+        shapes = [info.shape if info else () for info in infos]
+        return rule.limit + rule.length_limit(node, shapes, header.tensors[name].shape)
+
+
+def _scan(expected: Value, actual: Value) -> Scan:
+    if form_difference(expected, actual):
+        return INCOMPARABLE
+    return scan(as_array(expected), as_array(actual))
