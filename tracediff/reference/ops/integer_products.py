@@ -5,12 +5,17 @@ numpy multiplies integers without BLAS, so they run in a float type that holds e
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tracediff.dtypes import Array, is_integer
-from tracediff.reference.ops.quantisation import centred, round_steps
+from tracediff.reference.ops.convolution import conv
+from tracediff.reference.ops.matmul import matmul
+from tracediff.reference.ops.quantisation import centred, round_steps, spread
 from tracediff.reference.registry import operator
 
 
@@ -23,7 +28,7 @@ def matmul_integer(
     left, right = centred(a, a_zero_point), centred(b, b_zero_point)
     if not (is_integer(a.dtype) and is_integer(b.dtype)):  # QLinearMatMul also takes float8.
         return left.astype(np.float64) @ right
-    return _exactly(np.matmul, left, right, terms=a.shape[-1])
+    return _exactly(matmul, left, right, terms=a.shape[-1])
 
 
 @operator("QLinearMatMul")
@@ -39,6 +44,39 @@ def qlinear_matmul(
 ) -> Array:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     return requantise(sums, per_row(a_scale), b_scale, y_scale, y_zero_point)
+
+
+@operator("ConvInteger")
+def conv_integer(
+    x: Array,
+    w: Array,
+    x_zero_point: Array | None = None,
+    w_zero_point: Array | None = None,
+    **geometry: Any,
+) -> Array:
+    if w_zero_point is not None:
+        w_zero_point = spread(w_zero_point, w.shape, axis=0)
+    image, filters = centred(x, x_zero_point), centred(w, w_zero_point)
+    return _exactly(partial(conv, **geometry), image, filters, terms=math.prod(w.shape[1:]))
+
+
+@operator("QLinearConv")
+def qlinear_conv(
+    x: Array,
+    x_scale: Array,
+    x_zero_point: Array,
+    w: Array,
+    w_scale: Array,
+    w_zero_point: Array,
+    y_scale: Array,
+    y_zero_point: Array,
+    bias: Array | None = None,
+    **geometry: Any,
+) -> Array:
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, **geometry)
+    if bias is not None:
+        sums += spread(bias, sums.shape, axis=1)
+    return requantise(sums, x_scale, spread(w_scale, sums.shape, axis=1), y_scale, y_zero_point)
 
 
 def requantise(

@@ -1,0 +1,130 @@
+"""GroupQueryAttention: the attention of decoders, with its cache of keys and values."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracediff.dtypes import Array
+from tracediff.reference.contrib.domain import microsoft
+from tracediff.reference.contrib.heads import (
+    grouped_product,
+    join_heads,
+    scaled_scores,
+    split_heads,
+)
+from tracediff.reference.contrib.rotary import rotate
+from tracediff.reference.ops.normalization import standardize
+from tracediff.reference.ops.softmax import softmax
+
+
+@microsoft("GroupQueryAttention")
+def group_query_attention(
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    past_key: Array | None,
+    past_value: Array | None,
+    last_positions: Array,
+    total_length: Array,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    positions: Array | None = None,
+    score_bias: Array | None = None,
+    head_sink: Array | None = None,
+    key_scale: Array | None = None,
+    value_scale: Array | None = None,
+    query_norm: Array | None = None,
+    key_norm: Array | None = None,
+    query_lengths: Array | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    softcap: float = 0.0,
+    smooth_softmax: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
+    sliding_window_cache: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> tuple[Array | None, ...]:
+    """The result, the two caches, and the scores before or after softmax."""
+    if sliding_window_cache or (k_quant_type, v_quant_type) != ("NONE", "NONE"):
+        raise NotImplementedError("a windowed or quantised cache is not implemented")
+    if key is None or value is None:
+        packed = split_heads(query, num_heads + 2 * kv_num_heads)
+        query, key, value = np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
+    else:
+        query = split_heads(query, num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    length, total = query.shape[2], int(total_length.item())
+    if key.shape[2] != length:
+        raise NotImplementedError("keys of another length than the queries are not implemented")
+    # For each entry of the batch: the tokens cached after this step, and before it.
+    ends = last_positions.reshape(-1).astype(np.int64) + 1
+    starts = ends - (np.minimum(length, ends) if query_lengths is None else query_lengths)
+    places = starts[:, None] + np.arange(length)
+
+    if query_norm is not None and key_norm is not None:
+        query = standardize(
+            query, -1, q_norm_epsilon or qk_norm_epsilon, query_norm, centred=False
+        )[0]
+        key = standardize(key, -1, k_norm_epsilon or qk_norm_epsilon, key_norm, centred=False)[0]
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ValueError("do_rotary needs cos_cache and sin_cache")
+        if positions is None:
+            positions = places
+        query, key = (rotate(x, positions, cos, sin, rotary_interleaved) for x in (query, key))
+    key, value = (
+        _extended(past_key, key, starts, total),
+        _extended(past_value, value, starts, total),
+    )
+
+    scores = scaled_scores(query, key[:, :, :total], scale)
+    if softcap > 0:
+        scores = softcap * np.tanh(scores / softcap)
+    if score_bias is not None:
+        scores += score_bias[..., :total]
+    visible = _visible(places, ends, total, causal, local_window_size)
+    if head_sink is None and smooth_softmax == 1:
+        head_sink = np.zeros(num_heads, scores.dtype)
+    weights = _softmax_with_sink(np.where(visible, scores, -np.inf), head_sink)
+    y = join_heads(grouped_product(weights, value[:, :, :total]))
+    return y, key, value, np.where(visible, scores, 0) if qk_output == 1 else weights
+
+
+def _extended(past: Array | None, new: Array, starts: Array, total: int) -> Array:
+    """The cache after this step. Its unused rows are 0."""
+    batch, heads, length, size = new.shape
+    capacity = total if past is None else max(total, past.shape[2])
+    cache = np.zeros((batch, heads, capacity, size), new.dtype)
+    for entry, start in enumerate(starts):
+        if start:
+            if past is None:
+                raise ValueError(f"seqlens_k counts {start} earlier tokens, but there is no past")
+            cache[entry, :, :start] = past[entry, :, :start]
+        cache[entry, :, start : start + length] = new[entry]
+    return cache
+
+
+def _visible(places: Array, ends: Array, total: int, causal: int, window: int) -> Array:
+    """Which keys each query attends to. The window counts the query's own place."""
+    keys, ends = np.arange(total), ends[:, None, None, None]
+    stops = np.minimum(places[:, None, :, None] + 1, ends) if causal else ends
+    return (keys < stops) & (keys >= stops - window if window >= 0 else True)
+
+
+def _softmax_with_sink(scores: Array, sink: Array | None) -> Array:
+    """A sink is one more score for each head, which takes its share and has no value."""
+    if sink is None:
+        return softmax(scores)
+    column = np.broadcast_to(sink.reshape(-1, 1, 1), (*scores.shape[:3], 1))
+    return softmax(np.concatenate([scores, column], axis=-1))[..., :-1]
