@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tracediff.source import Unjudgeable
@@ -12,22 +11,15 @@ from tracediff.verdict.options import Options
 from tracediff.verdict.report import Evidence, Report, TensorResult, Verdict
 
 if TYPE_CHECKING:
-    from tracediff.verdict.case import Case
     from tracediff.verdict.explain import Explainer
 
 _EVIDENCE_BYTES = 256 << 20
 
 
 class Findings:
-    def __init__(
-        self,
-        report: Report,
-        options: Options,
-        on_cause: Callable[[TensorResult, Case], None] | None,
-    ) -> None:
+    def __init__(self, report: Report, options: Options) -> None:
         self._report = report
         self._options = options
-        self._on_cause = on_cause
         self._evidence_room = _EVIDENCE_BYTES
         self._explainer: Explainer | None = None
         self.damaged: list[str] = []
@@ -61,5 +53,5 @@ class Findings:
             self._explainer = self._explainer or Explainer()
             if explanation := self._explainer.explain(case):
                 result.explanation, result.is_reproduced = explanation
-        if self._on_cause:
-            self._on_cause(result, case)
+        if self._options.on_cause:
+            self._options.on_cause(result, case)

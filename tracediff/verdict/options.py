@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -10,6 +11,8 @@ from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.trace.reader import Trace
+    from tracediff.verdict.case import Case
+    from tracediff.verdict.report import TensorResult
 
 PRECISION_NAMES = ("tf32", "fp16", "bf16")
 
@@ -83,6 +86,8 @@ class Options:
     replay_all: bool = False
     statistics: bool = False
     explain: bool = True
+    # Sees each cause as it is found. The whole run may still withdraw it.
+    on_cause: Callable[[TensorResult, Case], None] | None = None
 
     def __post_init__(self) -> None:
         if self.on_failure not in ("terminate", "continue"):

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tracediff.source import Source
 from tracediff.trace.reader import Trace
 from tracediff.verdict import conclusions
 from tracediff.verdict.low_precision import fold_low_precision
 from tracediff.verdict.options import Options, Selection
-from tracediff.verdict.report import Report, TensorResult
+from tracediff.verdict.report import Report
 from tracediff.verdict.walker import Walk
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
-    from tracediff.verdict.case import Case
 
 
 def compare_tensors(
@@ -25,20 +23,16 @@ def compare_tensors(
     options: Options,
     *,
     model: Model | None = None,
-    on_cause: Callable[[TensorResult, Case], None] | None = None,
 ) -> Report:
-    """Give every tensor its verdict.
-
-    `model` is that of a golden trace, if it is at hand. `on_cause` sees each cause as it is found.
-    """
+    """Give every tensor its verdict. `model` is that of a golden trace, if it is at hand."""
     if trace.header.weight_files:
         _ = trace.weight_files  # Refuses changed weights, even if no replay would read them.
-    walk = Walk(trace, source, options, model, on_cause)
+    walk = Walk(trace, source, options, model)
     report = walk.run()
 
-    def walk_again(**changes: object) -> Report:
-        again = replace(options, explain=False, statistics=False, replay_all=False, **changes)  # type: ignore[arg-type]
-        return Walk(trace, source, again, model).run()
+    def walk_again(**changes: Any) -> Report:
+        plain = replace(options, explain=False, statistics=False, replay_all=False, on_cause=None)
+        return Walk(trace, source, replace(plain, **changes), model).run()
 
     if report.causes:
         conclusions.fold_shared_regions(report, trace)

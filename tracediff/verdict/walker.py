@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -27,7 +26,6 @@ from tracediff.verdict.statistics import statistics
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
-    from tracediff.verdict.case import Case
     from tracediff.verdict.judge import Judge
 
 
@@ -38,7 +36,6 @@ class Walk:
         source: Source,
         options: Options,
         model: Model | None = None,
-        on_cause: Callable[[TensorResult, Case], None] | None = None,
     ) -> None:
         self.trace, self.source, self.options, self.model = trace, source, options, model
         self.backend = Backend(trace, source, options.precision, lambda: trace.model)
@@ -52,7 +49,7 @@ class Walk:
             inputs={name: trace.info(name) for name in header.inputs},
             weights=header.weights,
         )
-        self.findings = Findings(self.report, options, on_cause)
+        self.findings = Findings(self.report, options)
         # Dumped graph inputs that are not the trace's.
         self.other_inputs: list[str] = []
         self._lineages: dict[str, Lineage] = {}
