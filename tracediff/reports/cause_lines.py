@@ -20,7 +20,9 @@ def finding_lines(findings: Findings, finding: Finding, layout: Layout) -> list[
         )
     name = [printable(node.name)] if node.name not in ("", cause.name) else []
     if name or node.attributes:
-        lines += layout.field("  node", name + attribute_words(node.attributes))
+        lines += layout.field(
+            "  node" if name else "  with", name + attribute_words(node.attributes)
+        )
     if cause.region:
         labels = [printable(other.label) for other in cause.region]
         start = words_of("with nodes whose outputs are missing, so any may be at fault:")

@@ -11,7 +11,7 @@ from tracediff.graph import Node
 from tracediff.reports.text import counted, printable, told_apart
 from tracediff.verdict.report import Report, TensorResult, Verdict
 
-SIGNS = {"match": "✓", "cause": "✗", "inherited": "≈", "missing": "-", "unchecked": "?"}
+SIGNS = {"match": "✓", "cause": "✗", "inherited": "≈", "missing": "○", "unchecked": "?"}
 _FEWEST_FOLDED = 3
 
 

@@ -32,7 +32,9 @@ def headline(report: Report) -> str:
         return counted(len(causes), "cause") + (" so far" if report.not_reached else "")
     if report.failures:
         return "the backend is wrong, though no tensor can be blamed"
-    return "this comparison is no pass" if report.problems else "no cause"
+    return (
+        f"no verdict, {counted(len(report.problems), 'problem')}" if report.problems else "no cause"
+    )
 
 
 def compared(report: Report) -> tuple[int, int]:
@@ -139,7 +141,7 @@ def _drift_words(drift: Drift) -> list[str]:
         cosine = number(difference.cosine, 6)
         text = f"is {ratio(difference.relative)} off (relative L2), cosine {cosine}"
     else:
-        text = "is off beyond measure"
+        text = "is off beyond measure, as after a NaN, an Inf or a wrong shape"
     words = [printable(drift.output), *words_of(text)]
     if drift.began_at:
         size = f"as {ratio(drift.began_with)} " if drift.began_with is not None else ""

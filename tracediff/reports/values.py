@@ -6,6 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -81,7 +82,7 @@ def take_slice(value: Value, text: str) -> Value:
     taken = value
     try:
         while index and isinstance(taken, list):
-            taken = taken[index.pop(0)]  # type: ignore[index]
+            taken = taken[index.pop(0)]
         if index and not isinstance(taken, np.ndarray):
             raise IndexError("it has no axes")
         # With an ellipsis, a single element comes back as an array too.
@@ -149,7 +150,7 @@ def _element(element: Value) -> str:
     return number(element.item() if isinstance(element, np.generic) else element)
 
 
-def _index_part(text: str) -> object:
+def _index_part(text: str) -> Any:
     if text == "...":
         return ...
     if ":" in text:

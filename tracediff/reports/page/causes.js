@@ -68,6 +68,15 @@ function goToCause(tensor) {
   cards[index].element.scrollIntoView();
 }
 
+function indexEntry(finding) {
+  const first = tensors[finding.causes[0].tensor];
+  const link = html("button", { type: "button", class: "name", onclick: () => goToCause(first) }, finding.title ?? first.name);
+  return html("li", {}, html("b", { class: "cause" }, report.signs.cause), link,
+    !finding.title && html("span", {}, first.op), html("span", { class: "soft" }, first.why ?? finding.causes[0].wrong));
+}
+
 function setUpCauses() {
+  byId("index").hidden = report.findings.length < 2;
+  byId("index").append(...report.findings.slice(0, CARDS_AT_ONCE).map(indexEntry));
   showCards([...report.findings.keys()].slice(0, CARDS_AT_ONCE));
 }

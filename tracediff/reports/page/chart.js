@@ -2,7 +2,8 @@
 const MARGIN = { left: 52, right: 14, top: 14, bottom: 40 };
 // Zero and infinity have no place on a log scale; each gets a rail this far outside it.
 const RAIL = 20;
-const MOST_DECADES = 16;
+// The powers of ten that the scale may span. It always reaches 1, so that rounding looks small.
+const [LOWEST, HIGHEST] = [-12, 6];
 
 function errorScale(top, bottom) {
   let least = Infinity, most = 0, infinite = false;
@@ -12,17 +13,17 @@ function errorScale(top, bottom) {
       else if (error) [least, most] = [Math.min(least, error), Math.max(most, error)];
     }
   }
-  const high = most ? Math.ceil(Math.log10(most)) : -5;
-  const low = clamp(Math.floor(Math.log10(least)), high - MOST_DECADES, high - 3);
+  const high = clamp(Math.ceil(Math.log10(most)), 0, HIGHEST);
+  const low = clamp(Math.floor(Math.log10(least)), LOWEST, -4);
   const [from, to] = [bottom - RAIL, infinite ? top + RAIL : top];
   const y = (error) => {
     if (!error) return bottom;
     if (error === Infinity) return top;
-    return from + (to - from) * Math.max(Math.log10(error) - low, 0) / (high - low);
+    return from + (to - from) * (clamp(Math.log10(error), low, high) - low) / (high - low);
   };
   const ticks = [[0, "exact"]];
   const step = Math.ceil((high - low) / 8);
-  for (let power = high; power >= low; power -= step) ticks.push([10 ** power, power ? `1e${power}` : "1"]);
+  for (let power = high - high % step; power >= low; power -= step) ticks.push([10 ** power, power ? `1e${power}` : "1"]);
   if (infinite) ticks.push([Infinity, "NaN/Inf"]);
   return { y, ticks };
 }
@@ -64,7 +65,8 @@ function setUpChart() {
       class: `strip ${verdict}`,
       d: tensors.filter((tensor) => tensor.verdict === verdict).map((tensor) => {
         const size = Math.max(slot > 5 ? slot - 1 : slot, verdict === "cause" ? 3 : 0);
-        return `M${(x(tensor) - size / 2).toFixed(2)} ${bottom + 10}h${size.toFixed(2)}v8h${-size.toFixed(2)}z`;
+        const tall = verdict === "cause" ? 14 : 6;
+        return `M${(x(tensor) - size / 2).toFixed(2)} ${bottom + 14 - tall / 2}h${size.toFixed(2)}v${tall}h${-size.toFixed(2)}z`;
       }).join(""),
     });
     const crowded = causes.length > 30;

@@ -46,8 +46,11 @@ function verdictLabel(verdict) {
   return html("span", { class: `verdict ${verdict}` }, `${report.signs[verdict]} ${verdict}`);
 }
 
+// A long name wraps after its separators.
+const wrappable = (name) => name.split(/(?<=[/._])/).flatMap((part) => [part, html("wbr")]);
+
 function tensorLink(tensor) {
-  return html("button", { type: "button", class: "name", onclick: () => goTo(tensor) }, tensor.name);
+  return html("button", { type: "button", class: "name", onclick: () => goTo(tensor) }, wrappable(tensor.name));
 }
 
 // Pairs of a label and its content; those with no content are left out.
@@ -62,13 +65,13 @@ function neighbourhood(tensor) {
   const tensorBox = (other) => box(tensorLink(other), verdictLabel(other.verdict), ` · ${other.op} · ${other.type}`);
   const inputBox = (input) => typeof input === "number"
     ? tensorBox(tensors[input])
-    : box(html("code", {}, input.name), `${input.state || "not compared"} ${input.shape}`);
+    : box(html("code", {}, wrappable(input.name)), `${input.state || "not compared"} ${input.shape}`);
   const column = (items, draw, otherwise) => html("div", {},
     items.slice(0, MOST_NEIGHBOURS).map(draw),
     items.length > MOST_NEIGHBOURS && html("span", { class: "soft" }, `and ${grouped(items.length - MOST_NEIGHBOURS)} more`),
     !items.length && html("span", { class: "soft" }, otherwise));
   const arrow = () => html("span", { class: "soft", "aria-hidden": true }, "→");
-  const own = box([html("b", {}, tensor.op, " "), html("code", {}, tensor.node)], tensor.attributes);
+  const own = box([html("b", {}, tensor.op, " "), html("code", {}, wrappable(tensor.node))], tensor.attributes);
   own.classList.toggle("own", tensor.verdict === "cause");
   return html("div", { class: "around" },
     column(tensor.inputs, inputBox, "no inputs"), arrow(), html("div", {}, own), arrow(),
