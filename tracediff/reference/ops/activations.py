@@ -1,4 +1,4 @@
-"""Activations that the stock evaluator computes slowly or to too few digits."""
+"""Activations that the stock evaluator computes slowly, roughly or not on scalars."""
 
 from __future__ import annotations
 
@@ -82,6 +82,21 @@ def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
         out += relu(piece)
 
     return map_elements(fill, x)
+
+
+@operator("HardSwish")
+def hard_swish(x: Array) -> Array:
+    def fill(piece: Array, out: Array) -> None:
+        np.add(piece, 3, out=out).clip(0, 6, out=out)
+        out /= 6
+        out *= piece
+
+    return map_elements(fill, x)
+
+
+@operator("Softsign")
+def softsign(x: Array) -> Array:
+    return x / (1 + np.abs(x))
 
 
 def _odd_polynomial(coefficients: Sequence[float], x: Array, out: Array) -> Array:

@@ -26,8 +26,10 @@ def max_pool(
 
 
 @operator("AveragePool")
-def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
-    """What ceil_mode lets a window hang over the padded input is never counted."""
+def average_pool(
+    x: Array, *, count_include_pad: int = 0, count_overhang: bool = False, **geometry: Any
+) -> Array:
+    """`count_overhang` is no attribute: it reads what ceil_mode adds as padding too."""
     axes = sweeps(x.shape[2:], **geometry)
     counts = []
     for axis in axes:
@@ -36,7 +38,7 @@ def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Ar
         )
         start, end = axis.before, axis.before + axis.size
         if count_include_pad:
-            start, end = 0, end + axis.after
+            start, end = 0, places.max(initial=0) + 1 if count_overhang else end + axis.after
         counts.append(np.count_nonzero((places >= start) & (places < end), axis=1))
     sums = window_sums(x, axes)
     sums /= np.maximum(functools.reduce(np.multiply.outer, counts), 1)

@@ -24,9 +24,9 @@ def power(base: Array, exponent: Array) -> Array:
     magnitude = np.power(np.abs(base, dtype=np.result_type(base, exponent)), exponent)
     negative = np.signbit(base)
     if negative.any():
-        remainder = np.abs(np.fmod(exponent, 2))
-        magnitude = np.where(negative & (remainder == 1), -magnitude, magnitude)
-        no_real_root = (base < 0) & np.isfinite(base) & (remainder % 1 > 0)
+        odd = np.abs(np.fmod(exponent, 2)) == 1
+        magnitude = np.where(negative & odd, -magnitude, magnitude)
+        no_real_root = (base < 0) & np.isfinite(base) & (exponent != np.floor(exponent))
         magnitude = np.where(no_real_root, np.nan, magnitude)
     return np.asarray(magnitude).astype(base.dtype, copy=False)
 

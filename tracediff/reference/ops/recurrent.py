@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracediff.dtypes import Array
+from tracediff.reference.ops.activations import softsign
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.registry import operator
 
@@ -25,7 +26,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
     "scaledtanh": (lambda x, alpha, beta: alpha * np.tanh(beta * x), (1, 1)),
     "hardsigmoid": (lambda x, alpha, beta: (alpha * x + beta).clip(0, 1), (0.2, 0.5)),
     "elu": (lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1,)),
-    "softsign": (lambda x: x / (1 + np.abs(x)), ()),
+    "softsign": (softsign, ()),
     "softplus": (lambda x: np.logaddexp(0, x), ()),
 }
 

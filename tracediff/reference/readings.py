@@ -1,0 +1,127 @@
+"""Where the specification allows two readings: the outputs under the one that we do not follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracediff.dtypes import Value, is_float
+from tracediff.graph import Node
+from tracediff.reference.ops.sliding import sweeps
+from tracediff.reference.precision import precision_of
+from tracediff.reference.registry import Call, find_kernel
+from tracediff.reference.schemas import attribute_values, default_attributes
+
+
+class _Reading(NamedTuple):
+    sentence: str
+    # Keywords for the kernel, over the node's attributes.
+    changes: dict[str, Any]
+    inputs: Sequence[Value] | None = None
+
+
+def other_readings(
+    node: Node, inputs: Sequence[Value], opset: int
+) -> list[tuple[str, list[Value]]]:
+    """A sentence and the node's outputs for each. They may equal the reference's own."""
+    find = None if node.domain else _FINDERS.get(node.op)
+    kernel = find and find_kernel("", node.op, opset)
+    if find is None or kernel is None:
+        return []
+    attributes = attribute_values(default_attributes("", node.op, opset)) | dict(node.attributes)
+    if node.op == "MaxPool":
+        attributes["call"] = Call(node.op, opset, node.outputs)
+    precision = precision_of("", node.op, opset)
+    prepared = precision.prepared(inputs)
+    found = []
+    with np.errstate(all="ignore"):
+        for reading in find(Call(node.op, opset, node.outputs), prepared, attributes):
+            result = kernel(*(reading.inputs or prepared), **attributes | reading.changes)
+            outputs = precision.finished(result if isinstance(result, tuple) else [result], inputs)
+            outputs += [None] * len(node.outputs)
+            found.append((reading.sentence, outputs[: len(node.outputs)]))
+    return found
+
+
+def _pool(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
+    (x,), auto_pad = inputs, attributes["auto_pad"]
+    if attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        yield _Reading(
+            "the part of a window that ceil_mode lets overhang is counted as padding",
+            {"count_overhang": True},
+        )
+    if attributes.get("ceil_mode") and auto_pad == "VALID":
+        yield _Reading("ceil_mode has no effect under auto_pad=VALID", {"ceil_mode": 0})
+    if auto_pad.startswith("SAME"):
+        steps = {name: attributes.get(name) for name in ("strides", "dilations")}
+        axes = sweeps(x.shape[2:], attributes["kernel_shape"], auto_pad=auto_pad, **steps)
+        totals = [(a.stops - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 - a.size for a in axes]
+        before = [int((total + (auto_pad == "SAME_LOWER")) / 2) for total in totals]
+        if min(before) < 0:
+            after = [total - first for total, first in zip(totals, before, strict=True)]
+            yield _Reading(
+                "SAME padding that comes out negative crops the input",
+                {"auto_pad": "NOTSET", "pads": before + after},
+            )
+    if call.op == "MaxPool" and np.isnan(x).any():
+        yield _Reading("the maximum passes over NaN", {}, [np.where(np.isnan(x), -np.inf, x)])
+
+
+def _conv_transpose(
+    call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
+) -> Iterator[_Reading]:
+    if call.opset < 11 and attributes.get("output_shape"):
+        other = "SAME_LOWER" if attributes["auto_pad"] == "SAME_UPPER" else "SAME_UPPER"
+        yield _Reading(
+            "odd padding goes to the side that the text before opset 11 names", {"auto_pad": other}
+        )
+
+
+def _resize(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
+    x, mode = inputs[0], attributes["mode"]
+    real = np.float32 if x.dtype == np.float64 else np.float64
+    yield _Reading(f"coordinates are computed in {real.__name__}", {"coordinate_type": real})
+    if mode != "nearest" and not is_float(x.dtype):
+        yield _Reading("interpolated integers are rounded, not truncated", {"round_integers": True})
+    if mode == "nearest" and call.opset < 11:
+        yield _Reading("shrinking takes the element before, not after", {"nearest_mode": "floor"})
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        _, roi, scales, *_ = *inputs, None, None
+        if all(value is not None and value.size for value in (roi, scales)):
+            starts, ends = roi.reshape(2, -1)
+            before = np.take(x.shape, attributes.get("axes", range(x.ndim)))
+            sizes = np.abs(before.astype(np.float32) * (ends - starts) * scales).astype(np.int64)
+            yield _Reading(
+                "the scales apply to the size of the region, not of the input",
+                {"keep_aspect_ratio_policy": "stretch"},
+                [x, roi, None, sizes],
+            )
+
+
+def _roi_align(
+    call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
+) -> Iterator[_Reading]:
+    if attributes["mode"] == "max":
+        yield _Reading(
+            "the maximum is over interpolated samples, not over their weighted corners",
+            {"interpolate_before_max": True},
+        )
+
+
+def _lstm(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
+    if "clip" in attributes:
+        yield _Reading("clip also bounds the cell state before its activation", {"clip_cell": True})
+
+
+_FINDERS: dict[str, Callable[[Call, Sequence[Value], dict[str, Any]], Iterator[_Reading]]] = {
+    "AveragePool": _pool,
+    "ConvTranspose": _conv_transpose,
+    "LSTM": _lstm,
+    "LpPool": _pool,
+    "MaxPool": _pool,
+    "Resize": _resize,
+    "RoiAlign": _roi_align,
+    "Upsample": _resize,
+}
