@@ -3,51 +3,59 @@
 from __future__ import annotations
 
 import os
+import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tracediff.cli import options
+from tracediff.cli.console import wants_colour
+from tracediff.cli.options import option
 from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.dtypes import Value
     from tracediff.trace.reader import Trace
 
+_LIST, _ONE = "Listing", "One tensor"
+
 
 def show(
     trace: Annotated[
         str | None,
-        typer.Argument(help="A trace file, or a model's name. Default: the newest in traces/."),
+        typer.Argument(
+            metavar="[TRACE]",
+            help="A trace file, or a model's name. Default: the newest in traces/.",
+            show_default=False,
+        ),
     ] = None,
     tensor: Annotated[
-        str | None, typer.Argument(help="A tensor, input or weight to look at.")
+        str | None,
+        typer.Argument(metavar="[TENSOR]", help="A tensor, input or weight.", show_default=False),
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="GLOB", help="List the tensors or nodes with such a name."),
+        option("--only", metavar="GLOB", help="Only tensors or nodes so named.", panel=_LIST),
     ] = None,
     op_type: Annotated[
-        list[str] | None, typer.Option(metavar="OP", help="List the outputs of this operator.")
+        list[str] | None,
+        option("--op-type", metavar="OP", help="Only nodes of this operator.", panel=_LIST),
     ] = None,
     unfit: Annotated[
-        bool,
-        typer.Option(
-            "--unfit", help="List the tensors with NaN, Inf or values too large for fp16."
-        ),
+        bool, option("--unfit", help="Only tensors with NaN, Inf or an fp16 overflow.", panel=_LIST)
     ] = False,
     stats: Annotated[
-        bool, typer.Option("--stats", help="Add each tensor's range, mean, NaN and Inf counts.")
+        bool, option("--stats", help="Add range, mean, NaN and Inf counts.", panel=_LIST)
     ] = False,
     index: Annotated[
-        str | None,
-        typer.Option("--slice", metavar="INDEX", help="A part of TENSOR, such as '0,3,:4,:4'."),
+        str | None, option("--slice", metavar="INDEX", help="A part, as in 0,3,:4,:4.", panel=_ONE)
     ] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save TENSOR, or its slice, as .npy.")
+        Path | None, option("--save", metavar="FILE", help="Write it as .npy.", panel=_ONE)
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Let --save replace a file.")] = False,
+    force: options.Force = False,
 ) -> None:
     """List a trace, or look at one tensor."""
     from tracediff.reports import trace_lines
@@ -55,31 +63,31 @@ def show(
     from tracediff.reports.text import counted, printable
     from tracediff.reports.values import is_unfit, save_npy, take_slice
 
-    layout = Layout.of_stdout()
+    layout = Layout(shutil.get_terminal_size().columns, wants_colour())
     opened, name = _open(trace, tensor)
+    is_filtered = bool(only or op_type or unfit)
     if name is None:
         if index is not None or save:
             raise TracediffError("--slice and --save need a tensor: `tracediff show TRACE TENSOR`.")
-        names = [name for name in opened.header.tensors if _is_listed(opened, name, op_type, only)]
+        ops = [op for ops in op_type or () for op in ops.split(",")]
+        names = [name for name in opened.header.tensors if _is_listed(opened, name, ops, only)]
         if unfit:
             names = [name for name in names if is_unfit(opened[name])]
         print("\n".join(trace_lines.header_lines(opened, layout)), end="\n\n")
         for line in trace_lines.listing_lines(opened, names, layout, statistics=stats or unfit):
             print(line)
-        if only or op_type or unfit:
+        if is_filtered:
             print("\n" * bool(names) + f"{counted(len(names), 'tensor')} listed")
         return
-    if only or op_type or unfit:
-        raise TracediffError(
-            "--only, --op-type and --unfit filter a listing. Drop them, or TENSOR."
-        )
+    if is_filtered:
+        raise TracediffError("--only, --op-type and --unfit filter a listing. Drop them or TENSOR.")
     whole = _read(opened, name)
     value = whole if index is None else take_slice(whole, index)
-    saved = save_npy(value, save, replace=force) if save else None
     lines = trace_lines.tensor_lines(opened, name, whole, layout)
-    print("\n".join(lines + trace_lines.content_lines(value, index, layout)))
-    if saved:
-        print("\n" + printable(f"saved {saved} to {save}"))
+    lines += trace_lines.content_lines(value, index, layout)
+    if save:
+        lines += ["", printable(f"saved {save_npy(value, save, replace=force)} to {save}")]
+    print("\n".join(lines))
 
 
 def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
@@ -87,7 +95,7 @@ def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     from tracediff.trace.find import default_path, find_trace
     from tracediff.trace.reader import is_trace
 
-    if first is None or second is not None or first.endswith(".h5"):
+    if first is None or second is not None or first.endswith((".h5", ".onnx")):
         return find_trace(first), second
     # Unlike Path.is_file, this takes a name that is too long for a path.
     if os.path.isfile(default_path(first)) or (os.path.isfile(first) and is_trace(Path(first))):
@@ -95,7 +103,7 @@ def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     return find_trace(None), first
 
 
-def _is_listed(trace: Trace, name: str, ops: list[str] | None, only: list[str] | None) -> bool:
+def _is_listed(trace: Trace, name: str, ops: list[str], only: list[str] | None) -> bool:
     node = trace.producers.get(name)
     if ops and not (node and node.op in ops):
         return False
@@ -104,16 +112,15 @@ def _is_listed(trace: Trace, name: str, ops: list[str] | None, only: list[str] |
 
 
 def _read(trace: Trace, name: str) -> Value:
-    import difflib
-
     if name in trace:
         return trace[name]
     if name in trace.header.weights:
         return trace.model.weights[name]
-    of_node = [out for node in trace.nodes if node.name == name for out in node.outputs]
-    if made := [output for output in of_node if output in trace]:
+    if made := [output for output, node in trace.producers.items() if node.name == name]:
         raise TracediffError(f"{name!r} is a node. Name its output: {_some(made)}.")
-    close = difflib.get_close_matches(name, [*trace.header.tensors, *trace.header.weights])
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, [*trace.header.tensors, *trace.header.weights])
     hint = f"Did you mean {_some(close)}?" if close else "`tracediff show` lists them."
     raise TracediffError(f"{trace.path} has no tensor named {name!r}. {hint}")
 

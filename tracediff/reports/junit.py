@@ -14,7 +14,7 @@ from tracediff.verdict.report import Report, TensorResult, Verdict
 
 def to_junit(report: Report) -> str:
     """One test case a tensor, and one for each failure or problem of the whole run."""
-    model, findings = printable(report.model), Findings(report)
+    model, findings = printable(report.model) or "tracediff", Findings(report)
     root = Element("testsuites", name="tracediff")
     suite = SubElement(root, "testsuite", name=model)
     for tensor in report.tensors:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
-import sys
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -35,14 +32,6 @@ class Layout:
 
     width: int = 80
     colour: bool = False
-
-    @classmethod
-    def of_stdout(cls) -> Layout:
-        """A pipe gets 80 columns and no colour."""
-        if not sys.stdout.isatty():
-            return cls()
-        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-        return cls(shutil.get_terminal_size().columns, colour=not plain)
 
     def paint(self, text: str, style: str) -> str:
         return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if self.colour and text else text

@@ -70,7 +70,7 @@ function goToCause(tensor) {
 
 function indexEntry(finding) {
   const first = tensors[finding.causes[0].tensor];
-  const link = html("button", { type: "button", class: "name", onclick: () => goToCause(first) }, finding.title ?? first.name);
+  const link = html("button", { type: "button", class: finding.title ? "name prose" : "name", onclick: () => goToCause(first) }, finding.title ?? first.name);
   return html("li", {}, html("b", { class: "cause" }, report.signs.cause), link,
     !finding.title && html("span", {}, first.op), html("span", { class: "soft" }, first.why ?? finding.causes[0].wrong));
 }

@@ -18,10 +18,11 @@ function themeColour(name) {
   return colour;
 }
 
-// Nearly the largest size among the values: an outlier or a mask would wash out all the rest.
+// Where the colours saturate. Outliers, masks and attention's peaks would wash out all the rest.
 function colourLimit(values) {
   const sizes = values.map(Math.abs).filter((size) => size > 0 && size < 1e30).sort();
-  return sizes[Math.floor(sizes.length * 0.98)];
+  const [median, high] = [0.5, 0.98].map((share) => sizes[Math.floor(sizes.length * share)]);
+  return sizes.length ? clamp(8 * median, high / 50, high) : null;
 }
 
 // The index of a channel's elements, with `row` and `column` as the text of the picture's axes.
@@ -40,7 +41,7 @@ function heatmaps(maps) {
   const Floats = maps.bytes === 8 ? Float64Array : Float32Array;
   const all = { expected: decoded(maps.expected, Floats), actual: decoded(maps.actual, Floats), state: decoded(maps.state, Uint8Array) };
   const [rows, columns] = maps.size.map((size, axis) => Math.ceil(size / maps.block[axis]));
-  const height = Math.round(CANVAS_WIDTH * clamp(maps.size[0] / maps.size[1], 0.15, 0.72));
+  const height = Math.round(CANVAS_WIDTH * clamp(Math.max(maps.size[0] / maps.size[1], rows / 200), 0.2, 0.72));
   const [cellWidth, cellHeight] = [CANVAS_WIDTH / columns, height / rows];
   const folded = maps.axes.length < 2;
   // With several channels, the first plane is the worst of them all at each place.
@@ -58,28 +59,33 @@ function heatmaps(maps) {
     }),
   }));
 
+  // In whole pixels, so that no seam shows between cells.
+  function rectangle(cell) {
+    const [row, column] = [Math.floor(cell / columns), cell % columns];
+    const [left, right] = [column, column + 1].map((edge) => Math.round(edge * cellWidth));
+    const [top, bottom] = [row, row + 1].map((edge) => Math.round(edge * cellHeight));
+    return [left, top, right - left, bottom - top];
+  }
+
   function paint({ kind, canvas, scale }, limit, colours) {
     const context = canvas.getContext("2d");
-    const corner = (cell) => [cell % columns * cellWidth, Math.floor(cell / columns) * cellHeight];
     context.clearRect(0, 0, canvas.width, canvas.height);
     shown[kind].forEach((value, cell) => {
       if (shown.state[cell] === PADDING || (kind === "error" && shown.state[cell] !== WRONG)) return;
-      const [left, top] = corner(cell);
       const strength = Math.min(Math.abs(value) / limit, 1);
       const finite = Number.isFinite(value);
       context.fillStyle = !finite ? colours.ink : kind === "error" ? colours.unchecked : value < 0 ? colours.match : colours.cause;
       context.globalAlpha = !finite ? 1 : kind === "error" ? 0.25 + 0.75 * strength : strength;
-      const [x, y] = [Math.round(left), Math.round(top)];
-      context.fillRect(x, y, Math.round(left + cellWidth) - x, Math.round(top + cellHeight) - y);
+      context.fillRect(...rectangle(cell));
     });
     Object.assign(context, { globalAlpha: 1, strokeStyle: colours.ink, lineWidth: 3 });
     for (const cell of shown.wrong.length <= MOST_RINGED && Math.min(cellWidth, cellHeight) < 40 ? shown.wrong : []) {
-      const [left, top] = corner(cell);
+      const [left, top] = rectangle(cell);
       context.beginPath();
       context.ellipse(left + cellWidth / 2, top + cellHeight / 2, cellWidth * 0.7 + 14, cellHeight * 0.7 + 14, 0, 0, 2 * Math.PI);
       context.stroke();
     }
-    if (current !== null) context.strokeRect(...corner(current), cellWidth, cellHeight);
+    if (current !== null) context.strokeRect(...rectangle(current));
     const signed = kind !== "error";
     scale.replaceChildren(signed ? figure(-limit, 2) : "0", html("i", { class: signed ? "signed" : "unsigned" }), figure(limit, 2));
   }
