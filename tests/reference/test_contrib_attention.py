@@ -14,10 +14,12 @@ from tests.reference.differential import (
     assert_model_agrees,
     assert_same,
     reference_outputs,
+    run_reference,
     shapes,
     single_node,
 )
 from tests.reference.quantised import BYTES, SEEDS, levels, maybe, scales, weight_levels
+from tests.support.backend import run_onnxruntime
 from tests.support.models import normal
 from tracediff.errors import OperatorError
 
@@ -122,6 +124,18 @@ def test_the_scores_of_multi_head_attention_hold_the_bias_and_the_masks():
     assert_model_agrees(model, feeds, atol=1e-5)
 
 
+@SETTINGS
+@given(st.data(), st.integers(1, 3), st.integers(0, 4), SEEDS)
+def test_a_buffer_shared_by_past_and_present(data, width, earlier, seed):
+    beams = np.random.default_rng(seed).integers(0, width, (2, width, 7), np.int32)
+    beams = maybe(data, beams)
+    length = data.draw(st.integers(1, 2)) if beams is None else 1
+    inputs = [*normal(3, 2 * width, length, 8, seed=seed), None, None, None]
+    inputs += [*normal(2, 2 * width, 2, 7, 4, seed=seed + 1), np.int32([earlier]), beams]
+    attributes = {"num_heads": 2, "unidirectional": data.draw(FLAGS)}
+    agrees("MultiHeadAttention", inputs, attributes, outputs=3)
+
+
 def test_packed_inputs_equal_separate_ones():
     packed, bias, attributes = normal(2, 3, 4, 3, 5), normal(60, seed=1), {"num_heads": 4}
     query, key, value = (packed[:, :, :, index].reshape(2, 3, 20) for index in range(3))
@@ -148,14 +162,13 @@ def test_rotary_embedding(data, sizes, interleaved, dtype, seed):
 
 
 @SETTINGS
-@given(st.data(), st.sampled_from(["prompt", "token", "chunk", "padded chunk"]), FLOATS, SEEDS)
+@given(st.data(), st.sampled_from(["prompt", "token", "chunk"]), FLOATS, SEEDS)
 def test_group_query_attention(data, step, dtype, seed):
     batch, shared, group, length = data.draw(shapes(4, 4, max_side=3))
     heads, size, random = shared * group, 32, np.random.default_rng(seed)
     values = partial(normal, dtype=dtype)
     batch, length = {"token": (batch, 1), "chunk": (1, length)}.get(step, (batch, length))
-    counts = random.integers(1, length + 1, batch, np.int32)
-    counts = counts if step in ("prompt", "padded chunk") else np.full(batch, length, np.int32)
+    counts = random.integers(1 if step == "prompt" else length, length + 1, batch, np.int32)
     starts = random.integers(1, 5, batch, np.int32) * (step != "prompt")
     total = int(starts.max()) + length
     past = values(2, batch, shared, total - length + data.draw(st.sampled_from([0, 5])), size)
@@ -164,7 +177,6 @@ def test_group_query_attention(data, step, dtype, seed):
     packed = values(batch, length, (heads + 2 * shared) * size, seed=seed)
     separate = [x.copy() for x in np.split(packed, [heads * size, (heads + shared) * size], 2)]
     rotary, causal, scores = data.draw(FLAGS), data.draw(FLAGS), data.draw(st.integers(0, 2))
-    causal = causal or int(step == "padded chunk")
     angles = normal(12, data.draw(st.sampled_from([8, 16])), seed=seed + 1)
     inputs = [
         *data.draw(st.sampled_from([separate, [packed, None, None]])),
@@ -173,8 +185,6 @@ def test_group_query_attention(data, step, dtype, seed):
         maybe(data, random.integers(0, 8, (batch, length))) if rotary else None,
         any_score_bias(data, batch, heads, length, total, dtype=dtype),
         maybe(data, values(heads, seed=seed + 2)),
-        *[None] * 4,
-        counts if step == "padded chunk" else None,
     ]
     attributes = {
         "num_heads": heads,
@@ -189,6 +199,66 @@ def test_group_query_attention(data, step, dtype, seed):
         "qk_output": scores,
     }
     agrees("GroupQueryAttention", inputs, attributes, outputs=3 + bool(scores))
+
+
+GROUPED = {"num_heads": 4, "kv_num_heads": 2}
+
+
+def decoder_step(seed, past, ends, length):
+    """GroupQueryAttention's first inputs, for heads of 8 features."""
+    new = [
+        normal(len(ends), length, 32, seed=seed),
+        *normal(2, len(ends), length, 16, seed=seed + 1),
+    ]
+    return [*new, *past, np.int32(ends) - 1, np.int32(max(ends))]
+
+
+@SETTINGS
+@given(shapes(2, 2, 1, 3), shapes(2, 2, 0, 4), SEEDS)
+def test_padded_chunks(counts, starts, seed):
+    inputs = decoder_step(seed, normal(2, 2, 2, 9, 8), np.add(starts, counts), 3)
+    inputs[6:] = [np.int32(9), *[None] * 9, np.int32(counts)]
+    model, feeds = single_node("GroupQueryAttention", inputs, GROUPED, 20, 3, "com.microsoft")
+    ours, theirs = run_reference(model, feeds), run_onnxruntime(model, feeds)
+    for entry, (count, start) in enumerate(zip(counts, starts, strict=True)):
+        for name, rows in ("y0", count), ("y1", start + count), ("y2", start + count):
+            # The other rows are unspecified.
+            assert_same(*(outputs[name][entry, ..., :rows, :] for outputs in (ours, theirs)))
+
+
+@SETTINGS
+@given(st.integers(1, 3), st.integers(0, 2), shapes(1, 6, 1, 5), SEEDS)
+def test_a_windowed_cache(window, slack, lengths, seed):
+    attributes = GROUPED | {"local_window_size": window, "sliding_window_cache": 1}
+    ours = theirs = np.zeros((2, 1, 2, window + slack, 8), np.float32)
+    for end, length in zip(np.cumsum(lengths), lengths, strict=True):
+        inputs = decoder_step(seed + end, ours, [end], length)
+        y, *ours = outputs_of("GroupQueryAttention", inputs, attributes, outputs=3)
+        inputs[3:5] = theirs
+        step = single_node("GroupQueryAttention", inputs, attributes, 20, 3, "com.microsoft")
+        expected, *theirs = run_onnxruntime(*step).values()
+        assert_same(y, expected)
+        held = ours[0][0, 0].any(axis=1)
+        assert held.sum() >= min(end, window)
+        assert_same(ours[0][:, :, held], theirs[0][:, :, held])
+
+
+@SETTINGS
+@given(st.sampled_from([4, 8]), st.booleans(), st.integers(0, 3), st.integers(1, 3), SEEDS)
+def test_a_quantised_cache(bits, per_channel, earlier, length, seed):
+    past = levels(seed, (2, 1, 2, earlier, bits), np.uint8 if bits == 4 else np.int8)
+    inputs = decoder_step(seed, past, [earlier + length], length) + [None] * 5
+    inputs += list(scales(seed, (2, 1, 2, 1, 8) if per_channel else (2, 1), 4 / 2**bits))
+    kind = "PER_CHANNEL" if per_channel else "PER_TENSOR"
+    attributes = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    agrees("GroupQueryAttention", inputs, GROUPED | attributes, outputs=3)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5])
+def test_a_layer_that_reads_the_cache_of_another(length):
+    inputs = decoder_step(0, normal(2, 1, 2, 5, 8), [5], length)
+    inputs[1:3] = np.zeros((2, 1, 0, 16), np.float32)
+    agrees("GroupQueryAttention", inputs, GROUPED, outputs=3)
 
 
 def test_group_query_attention_normalises_queries_and_keys_first():

@@ -94,15 +94,28 @@ def multi_head_attention(
     **attributes: Any,
 ) -> Outputs:
     """The result, the keys and the values so far, and the scores before softmax."""
-    if past_length is not None or beam_of_token is not None:
-        raise NotImplementedError("a buffer shared by past and present is not implemented")
     query, key, value = _heads(query, key, value, bias, num_heads)
-    offset = 0
+    offset, present = 0, [key, value]
     if past_key is not None and past_value is not None:
-        key, value = np.concatenate([past_key, key], 2), np.concatenate([past_value, value], 2)
-        offset = past_key.shape[2]
+        offset = past_key.shape[2] if past_length is None else int(past_length.item())
+        end = offset + key.shape[2]
+        present = [
+            np.concatenate([past[:, :, :offset], new, past[:, :, end:]], axis=2)
+            for past, new in ((past_key, key), (past_value, value))
+        ]
+        key, value = (_along_beams(x[:, :, :end], beam_of_token, offset) for x in present)
     y, scores = _attend(query, key, value, mask, score_bias, offset, **attributes)
-    return y, key, value, scores
+    return y, *present, scores
+
+
+def _along_beams(cache: Array, beam_of_token: Array | None, earlier: int) -> Array:
+    """In a beam search, each earlier token lies in the cache of the beam that it came from."""
+    if beam_of_token is None:
+        return cache
+    groups, width, _ = beam_of_token.shape
+    entries = beam_of_token[:, :, :earlier] + width * np.arange(groups).reshape(-1, 1, 1)
+    chosen = np.take_along_axis(cache[:, :, :earlier], entries.reshape(len(cache), 1, -1, 1), 0)
+    return np.concatenate([chosen, cache[:, :, earlier:]], axis=2)
 
 
 def _heads(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tracediff.dtypes import Array
+from tracediff.reference.contrib.caches import CacheStep
 from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.contrib.heads import (
     grouped_product,
@@ -56,8 +57,6 @@ def group_query_attention(
     kv_cache_bit_width: int = 0,
 ) -> tuple[Array | None, ...]:
     """The result, the two caches, and the scores before or after softmax."""
-    if sliding_window_cache or (k_quant_type, v_quant_type) != ("NONE", "NONE"):
-        raise NotImplementedError("a windowed or quantised cache is not implemented")
     if key is None or value is None:
         packed = split_heads(query, num_heads + 2 * kv_num_heads)
         query, key, value = np.split(packed, [num_heads, num_heads + kv_num_heads], axis=1)
@@ -65,30 +64,32 @@ def group_query_attention(
         query = split_heads(query, num_heads)
         key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     length, total = query.shape[2], int(total_length.item())
-    if key.shape[2] != length:
+    if key.shape[2] not in (length, 0):  # With none, the layer reads another layer's cache.
         raise NotImplementedError("keys of another length than the queries are not implemented")
     # For each entry of the batch: the tokens cached after this step, and before it.
     ends = last_positions.reshape(-1).astype(np.int64) + 1
     starts = ends - (np.minimum(length, ends) if query_lengths is None else query_lengths)
     places = starts[:, None] + np.arange(length)
 
-    if query_norm is not None and key_norm is not None:
-        query = standardize(
-            query, -1, q_norm_epsilon or qk_norm_epsilon, query_norm, centred=False
-        )[0]
-        key = standardize(key, -1, k_norm_epsilon or qk_norm_epsilon, key_norm, centred=False)[0]
+    query = _normalised(query, query_norm, q_norm_epsilon or qk_norm_epsilon)
+    key = _normalised(key, key_norm, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if cos is None or sin is None:
             raise ValueError("do_rotary needs cos_cache and sin_cache")
         if positions is None:
             positions = places
-        query, key = (rotate(x, positions, cos, sin, rotary_interleaved) for x in (query, key))
-    key, value = (
-        _extended(past_key, key, starts, total),
-        _extended(past_value, value, starts, total),
+        query, key = (
+            rotate(x, positions[:, : x.shape[2]], cos, sin, rotary_interleaved)
+            for x in (query, key)
+        )
+    window = local_window_size if sliding_window_cache else 0
+    step = CacheStep(starts if key.shape[2] else ends, ends, total, window, kv_cache_bit_width)
+    key, present_key = step.apply(past_key, key, None if k_quant_type == "NONE" else key_scale)
+    value, present_value = step.apply(
+        past_value, value, None if v_quant_type == "NONE" else value_scale
     )
 
-    scores = scaled_scores(query, key[:, :, :total], scale)
+    scores = scaled_scores(query, key, scale)
     if softcap > 0:
         scores = softcap * np.tanh(scores / softcap)
     if score_bias is not None:
@@ -97,22 +98,13 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = np.zeros(num_heads, scores.dtype)
     weights = _softmax_with_sink(np.where(visible, scores, -np.inf), head_sink)
-    y = join_heads(grouped_product(weights, value[:, :, :total]))
-    return y, key, value, np.where(visible, scores, 0) if qk_output == 1 else weights
+    y = join_heads(grouped_product(weights, value))
+    shown = np.where(visible, scores, 0) if qk_output == 1 else weights
+    return y, present_key, present_value, shown
 
 
-def _extended(past: Array | None, new: Array, starts: Array, total: int) -> Array:
-    """The cache after this step. Its unused rows are 0."""
-    batch, heads, length, size = new.shape
-    capacity = total if past is None else max(total, past.shape[2])
-    cache = np.zeros((batch, heads, capacity, size), new.dtype)
-    for entry, start in enumerate(starts):
-        if start:
-            if past is None:
-                raise ValueError(f"seqlens_k counts {start} earlier tokens, but there is no past")
-            cache[entry, :, :start] = past[entry, :, :start]
-        cache[entry, :, start : start + length] = new[entry]
-    return cache
+def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:
+    return x if weight is None else standardize(x, -1, epsilon, weight, centred=False)[0]
 
 
 def _visible(places: Array, ends: Array, total: int, causal: int, window: int) -> Array:
