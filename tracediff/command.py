@@ -62,9 +62,7 @@ def run_command(
     """
     if not command.strip():
         raise TracediffError('--exec has no command. Write it in quotes: --exec "cargo run".')
-    if timeout is not None and not timeout > 0:
-        raise TracediffError(f"--timeout is {timeout:g}. Give a number of seconds above 0.")
-    with _exiting_on_termination(), _scratch_folder() as scratch:
+    with _scratch_folder() as scratch:
         folder = scratch / "model"
         write_model_folder(folder, model or trace.model, trace.inputs, {})
         write_files(folder / DATA_SET, npy_files(trace.inputs)[0], force=False)
@@ -93,25 +91,6 @@ def _scratch_folder() -> Iterator[Path]:
         raise write_error(Path("$TMPDIR"), error) from error
     with scratch as path:
         yield Path(path).absolute()
-
-
-@contextmanager
-def _exiting_on_termination() -> Iterator[None]:
-    """The command has a session of its own, so it would outlive a tracediff that just died."""
-    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-
-    def leave(number: int, frame: object) -> None:
-        raise SystemExit(_SHELL_SIGNALS + number)
-
-    try:
-        for number in numbers:
-            signal.signal(number, leave)
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _watch(dump: Path) -> Callable[[Path], bool]:

@@ -1,29 +1,33 @@
-"""tracediff export."""
+"""`tracediff export`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tracediff.cli import options
+from tracediff.cli.console import say
 from tracediff.errors import TracediffError
 
 
 def export(
     trace: Annotated[
         str | None,
-        typer.Argument(help="A trace file, or a model's name. Default: the newest in traces/."),
+        typer.Argument(
+            metavar="[TRACE]",
+            help="A trace, or a model's name. Default: the newest in traces/.",
+            show_default=False,
+        ),
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
+        options.option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
     ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace files in DIR that hold something else.")
-    ] = False,
+    force: options.Force = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
     from tracediff.models.export import default_folder, write_model_folder
-    from tracediff.reports.text import counted, printable
+    from tracediff.reports.text import counted
     from tracediff.trace.find import find_trace
 
     with find_trace(trace) as found:
@@ -39,4 +43,4 @@ def export(
         }
         write_model_folder(folder, model, inputs, outputs, force)
     contents = f"{counted(len(inputs), 'input')} and {counted(len(outputs), 'expected output')}"
-    typer.echo(printable(f"Exported {found.path} to {folder}: the model, {contents}."))
+    say(f"Exported {found.path} to {folder}: the model, {contents}.")

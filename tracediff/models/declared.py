@@ -9,11 +9,13 @@ import numpy as np
 import onnx
 from onnx import TypeProto
 
-from tracediff.dtypes import Array, Value, describe, format_shape, is_string, type_name
+from tracediff.dtypes import Array, Value, describe, format_shape, is_float, is_string, type_name
 from tracediff.errors import TracediffError, first_line
 
 # Exporters write these for any unknown size, so two of them need not be equal.
 _NO_NAMES = ("", "?", "None", "-1")
+# The kinds of element, as numpy letters them, that Python's int and float may stand for.
+_FITTING_KINDS = {"i": "iuf", "f": "f"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Declared:
             text += format_shape("?" if dim is None else dim for dim in self.dims)
         return f"a sequence of {text}" if self.kind == "sequence" else text
 
+    @property
+    def holds_floats(self) -> bool:
+        return self.dtype is not None and is_float(self.dtype)
+
     def allows(self, shape: tuple[int, ...]) -> bool:
         if self.dims is None:
             return True
@@ -73,8 +79,8 @@ class Declared:
         try:
             array = np.asarray(value)
             # Python's own numbers and lists have no width to get wrong.
-            plain = not hasattr(value, "dtype") and self.dtype is not None
-            if plain and self.dtype.kind in {"i": "iuf", "f": "f"}.get(array.dtype.kind, ""):  # type: ignore[union-attr]
+            kinds = "" if hasattr(value, "dtype") else _FITTING_KINDS.get(array.dtype.kind, "")
+            if self.dtype is not None and self.dtype.kind in kinds:
                 array = np.asarray(value, self.dtype)
             if is_string(array.dtype):
                 array = np.array([_text(item) for item in array.flat], object).reshape(array.shape)

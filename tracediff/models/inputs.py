@@ -69,15 +69,20 @@ def expected_outputs(located: Located, feeds: Mapping[str, Value]) -> dict[str, 
     return (located.outputs or {}) if same else {}
 
 
-def input_infos(model: Model) -> dict[str, TensorInfo]:
-    """The inputs, then the initializers that may be given instead. -1 is an unknown size."""
+def input_infos(model: Model, request: InputRequest | None = None) -> dict[str, TensorInfo]:
+    """The inputs, then the initializers that may be given instead. -1 is an unknown size.
+
+    The request's sizes count as known, which gives a headerless file its shape.
+    """
+    request = request or InputRequest()
     infos = {}
     for declared in map(Declared.of, model.inputs + overridable_inputs(model)):
         if declared.kind in ("sequence", "map"):
             infos[declared.name] = TensorInfo(declared.kind, (-1,))
         else:
             dims = (None,) if declared.dims is None else declared.dims
-            shape = tuple(dim if isinstance(dim, int) else -1 for dim in dims)
+            shape = tuple(d if isinstance(d, int) else request.dims.get(d or "", -1) for d in dims)
+            shape = request.shapes.get(declared.name, shape)
             dtype = "float32" if declared.dtype is None else type_name(declared.dtype)
             infos[declared.name] = TensorInfo(dtype, shape)
     return infos
@@ -91,8 +96,11 @@ def _check_request(
         for name in names:
             if name not in declared:
                 raise _no_such_input(f"{flag} names", name, inputs)
-            if name in given:
-                raise TracediffError(f"{name!r} has both a given value and {flag}. Drop one.")
+            if name in given and names[name] != getattr(given[name], "shape", None):
+                raise TracediffError(
+                    f"{name!r} has both a given value, {describe(given[name])}, and a {flag} "
+                    "that says otherwise. Drop one."
+                )
     for name, shape in request.shapes.items():
         if not declared[name].allows(shape):
             raise TracediffError(

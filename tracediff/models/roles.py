@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tracediff.dtypes import is_float
 from tracediff.models.declared import Declared
 
 # The first pattern found in a dimension's words gives its role.
 _NAMED = {
-    "total": r"\b(total|mask)\b|\bpast\b.*\+|\+.*\bpast\b",
+    "total": r"\btotal\b|\bmask (seq|len)|\bpast\b.*\+|\+.*\bpast\b",
     "batch": r"\b(batch|batchsize|bs)\b|^[nb]$",
     "past": r"\b(past|cache|kv)\b(?!.*\bheads?\b)",
     "mel": r"\b(mels?|feature size)\b",
@@ -52,17 +51,18 @@ def words(name: str) -> str:
 
 
 def is_waveform(declared: Declared) -> bool:
-    return _holds_floats(declared) and bool(re.search(_WAVEFORM, words(declared.name)))
+    return declared.holds_floats and bool(re.search(_WAVEFORM, words(declared.name)))
 
 
 def axis_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
     """From each dimension's name, else from where the axis stands in such an input."""
     roles = _usual_roles(declared, rank, recurrent)
     for axis, dim in enumerate(declared.dims or ()):
-        text = words(dim) if isinstance(dim, str) else ""
+        # torch names a dimension after its input, `past_0_dynamic_axes_1`, if the user does not.
+        text = words(dim) if isinstance(dim, str) and "dynamic_axes" not in dim else ""
         named = next((role for role, pattern in _NAMED.items() if re.search(pattern, text)), None)
         # Exporters call every time axis a sequence, though its sizes differ widely.
-        vague = named in ("sequence", "source") and roles[axis] in ("samples", "frames")
+        vague = named in ("sequence", "source") and roles[axis] in ("samples", "frames", "total")
         if named and not vague:
             roles[axis] = named
     return roles
@@ -108,7 +108,7 @@ def _usual_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
     if re.search(r"\b(past|cache)\b", name) and rank in (4, 5):
         length = "source" if "encoder" in name else "past"
         return ["other", "batch", "heads", length, "head size"][-rank:]
-    if "mask" in name and "pixel" not in name:
+    if "mask" in name and (rank == 2 or re.search(r"\b(att\w*|causal)\b", name)):
         length = "source" if "encoder" in name else "total"
         return ["batch", *["batch", "sequence"][max(4 - rank, 0) :], *middle[2:], length]
     if rank == 3 and recurrent:
@@ -119,16 +119,14 @@ def _usual_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
         return ["batch", "sequence", "mel"] if bins_last else ["batch", "mel", "frames"]
     if is_waveform(declared):
         return ["batch", *["batch"] * (rank - 2), "samples"]
+    if rank == 3 and "pixel" in name:
+        return ["batch", "height", "width"]
     if rank == 4:
         channels_last = (declared.dims or (None,))[-1] in (1, 3, 4)
         image = (
             ["height", "width", "channels"] if channels_last else ["channels", "height", "width"]
         )
         return ["batch", *image]
-    if not _holds_floats(declared):
+    if not declared.holds_floats:
         return ["batch", *middle, "sequence"]
     return ["batch", "sequence", "hidden"] if rank == 3 else ["batch", *middle, "other"]
-
-
-def _holds_floats(declared: Declared) -> bool:
-    return declared.dtype is not None and is_float(declared.dtype)

@@ -84,12 +84,18 @@ class Sizes:
             for axis, dim in enumerate(dims[name])
         ]
         self._has_past = any(role == "past" for *_, role in axes)
+        # A fixed axis of floats may be a weight's or a state's, whatever its place suggests.
+        doubtful = {
+            (each.name, axis)
+            for each in inputs
+            for axis, dim in enumerate(each.dims or ())
+            if isinstance(dim, int) and each.holds_floats
+        }
         for name, axis, dim, role in axes:
             size = self._symbols.get(dim) if isinstance(dim, str) else dim
             if size is None and (size := usage.weight_sizes(name, len(dims[name])).get(axis)):
                 self._settle(name, axis, dim, size, " (from the weights)")
-            # A leading axis of a fixed size need not be a batch.
-            if size is not None and role != "other" and (role != "batch" or name in known):
+            if size is not None and (role == "past" or (name, axis) not in doubtful):
                 self._of_role.setdefault(role, size)
         self._fit_cache(inputs)
         # A mask's length is a sum of the others, and a formula needs its variables.

@@ -29,17 +29,27 @@ def write_npy_folder(
 
 
 def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, Contents], list[str]]:
-    """The files by name, and a sentence for each value that has none."""
+    """The files by name, and a sentence for each value that has none.
+
+    A sequence becomes `name.0`, `name.1`..., as dump folders hold one.
+    """
     files: dict[str, Contents] = {}
     left_out = []
     for name, value in values.items():
-        file_name = f"{quote(name, safe='')}.npy"
-        if not isinstance(value, np.ndarray):
-            left_out.append(f"{name} has no .npy file: it is no tensor ({describe(value)}).")
-        elif len(file_name) > _LONGEST_FILE_NAME:
-            left_out.append(f"{name} has no .npy file: its name is too long for one.")
+        arrays = {name: value}
+        if isinstance(value, list) and value:
+            arrays = {f"{name}.{index}": item for index, item in enumerate(value)}
+        named = {f"{quote(key, safe='')}.npy": array for key, array in arrays.items()}
+        if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+            reason = f"the format cannot hold it ({describe(value)})"
+        elif any(key != name and key in values for key in arrays):
+            reason = "other tensors have the names of its items"
+        elif max(map(len, named)) > _LONGEST_FILE_NAME:
+            reason = "its name is too long for one"
         else:
-            files[file_name] = partial(_npy_pieces, value)
+            files.update((file, partial(_npy_pieces, array)) for file, array in named.items())
+            continue
+        left_out.append(f"{name} has no .npy file: {reason}.")
     return files, left_out
 
 
