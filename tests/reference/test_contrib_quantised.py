@@ -160,6 +160,16 @@ def test_reordered_rows_take_the_packed_zero_point_of_their_group():
     assert y.ravel().tolist() == [-1, -20] * 16
 
 
+@SETTINGS
+@given(shapes(3, 3, max_side=21), FLAGS, st.sampled_from([16, 64]), SEEDS)
+def test_matmul_bnb4(sizes, kind, block_size, seed):
+    rows, depth, columns = sizes
+    count = depth * columns
+    weights = [levels(seed, -(-count // 2), np.uint8), scales(seed, -(-count // block_size))]
+    attributes = {"K": depth, "N": columns, "block_size": block_size, "quant_type": kind}
+    agrees("MatMulBnb4", [normal(rows, depth, seed=seed), *weights], attributes)
+
+
 def test_prepacked_weights_are_refused():
     inputs = [normal(1, 16), levels(0, (1, 1, 8), np.uint8), scales(0, 1)]
     attributes = {"K": 16, "N": 1, "block_size": 16, "weight_prepacked": 1}

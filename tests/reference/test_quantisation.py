@@ -181,6 +181,11 @@ def test_defects_of_the_stock_evaluator(defect):
     np.testing.assert_array_equal(reference_outputs(*arguments)[0], expected, strict=True)
 
 
+def test_an_empty_tensor_has_a_scale_of_one():
+    y, scale, zero_point = reference_outputs("DynamicQuantizeLinear", [normal(0)], outputs=3)
+    assert (y.shape, scale, zero_point) == ((0,), 1, 0)
+
+
 def test_output_types_follow_the_attribute_or_the_scale():
     inputs, attributes = [U8([3]), np.float16(0.1)], {"output_dtype": TensorProto.FLOAT}
     assert reference_outputs("DequantizeLinear", inputs, {}, 23)[0].dtype == np.float16

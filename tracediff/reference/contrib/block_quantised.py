@@ -13,6 +13,11 @@ from tracediff.reference.ops.quantisation import dequantise
 
 # Weights are dequantised this many at a time: a whole matrix would be eight times its file.
 _WEIGHT_ELEMENTS = 1 << 20
+# What the 16 codes of bitsandbytes' FP4 and NF4 stand for.
+_FP4 = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NF4_BELOW_ZERO = -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036
+_NF4_ABOVE_ZERO = 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1
+_CODES = np.array([[*_FP4, *-_FP4], [*_NF4_BELOW_ZERO, 0, *_NF4_ABOVE_ZERO]], np.float32)
 
 
 @microsoft("MatMulNBits")
@@ -53,6 +58,28 @@ def matmul_n_bits(
         )
         y[..., columns] = matmul(a, weights.T)
     return plus(y, bias)
+
+
+@microsoft("MatMulBnb4")
+def matmul_bnb4(
+    a: Array,
+    b: Array,
+    scales: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Array:
+    """The blocks run on across the rows of the weights, and a byte's high half comes first."""
+    if not transB:
+        raise NotImplementedError("transB=0 is not implemented")
+    codes = unpack(b.reshape(-1, 1), 4)[:, ::-1].reshape(-1)[: N * K]
+    weights = _CODES[quant_type][codes]
+    weights *= scales.repeat(block_size)[: N * K]
+    return matmul(a, weights.reshape(N, K).T)
 
 
 @microsoft("GatherBlockQuantized")
