@@ -31,15 +31,14 @@ def average_pool(
 ) -> Array:
     """`count_overhang` is no attribute: it reads what ceil_mode adds as padding too."""
     axes = sweeps(x.shape[2:], **geometry)
-    counts = []
-    for axis in axes:
-        places = np.add.outer(
-            np.arange(axis.stops) * axis.stride, np.arange(axis.kernel) * axis.dilation
-        )
-        start, end = axis.before, axis.before + axis.size
+    counts = [np.zeros(axis.stops) for axis in axes]
+    for count, axis in zip(counts, axes, strict=True):
         if count_include_pad:
-            start, end = 0, places.max(initial=0) + 1 if count_overhang else end + axis.after
-        counts.append(np.count_nonzero((places >= start) & (places < end), axis=1))
+            axis = axis._replace(size=axis.before + axis.size + axis.after, before=0)
+        for _, stops, _ in axis.taps():
+            count[stops] += 1
+        if count_overhang:
+            count[:] = axis.kernel
     sums = window_sums(x, axes)
     sums /= np.maximum(functools.reduce(np.multiply.outer, counts), 1)
     return sums.astype(x.dtype, copy=False)

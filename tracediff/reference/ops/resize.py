@@ -143,7 +143,8 @@ def _coordinates(axis: _Axis, transformation: str) -> Array:
 
 
 def _nearest(places: Array, nearest_mode: str, scale: float) -> Array:
-    places = places.astype(np.float64)
+    # float64 misses a tie by less than this, and float32 by more.
+    places = places.astype(np.float64).round(9)
     match nearest_mode:
         case "round_prefer_floor":
             return np.ceil(places - 0.5)

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from tests.reference.differential import assert_same, reference_outputs, single_node
+from tracediff.models.model import Model
+from tracediff.reference.readings import other_readings
+
+
+def readings_of(op, inputs, attributes, opset=20):
+    model, _ = single_node(op, inputs, attributes, opset)
+    return other_readings(Model.from_proto(model).nodes[0], inputs, opset)
+
+
+def row(*values, dtype="f4"):
+    return np.array([[values]], dtype)
+
+
+ONE = np.ones((1, 1, 1), "f4")
+CASES = {
+    "overhang": (
+        ("AveragePool", [row(1, 3, 8, dtype="f2")]),
+        {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "count_include_pad": 1},
+        (20, [2, 8], [2, 4]),
+    ),
+    "VALID": (
+        ("MaxPool", [row(1, 3, 8)]),
+        {"kernel_shape": [2], "strides": [2], "ceil_mode": 1, "auto_pad": "VALID"},
+        (20, [3, 8], [3]),
+    ),
+    "crops": (
+        ("LpPool", [row(1, 2, 3)]),
+        {"kernel_shape": [1], "strides": [3], "auto_pad": "SAME_UPPER"},
+        (20, [1], [2]),
+    ),
+    "NaN": (("MaxPool", [row(1, np.nan)]), {"kernel_shape": [2]}, (20, [np.nan], [1])),
+    "odd padding": (
+        ("ConvTranspose", [row(1, 2), row(1, 10)]),
+        {"output_shape": [2]},
+        (10, [12, 20], [1, 12]),
+    ),
+    "float64": (
+        ("Resize", [np.arange(14, dtype="f4"), None, None, np.array([2])]),
+        {"nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"},
+        (20, [0, 6], [0, 7]),
+    ),
+    "rounded": (
+        ("Resize", [np.uint8([0, 1]), None, np.float32([2])]),
+        {"mode": "linear"},
+        (20, [0, 0, 0, 1], [0, 0, 1, 1]),
+    ),
+    "shrinking": (("Resize", [row(1, 2, 3, 4), np.float32([1, 1, 0.6])]), {}, (10, [1, 3], [1, 2])),
+    "region": (
+        ("Resize", [np.float32([0, 1, 2, 3]), np.float32([0, 0.5]), np.float32([1])]),
+        {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize"},
+        (20, [0, 0.5, 1, 1.5], [0, 1.5]),
+    ),
+    "corners": (
+        ("RoiAlign", [np.full((1, 1, 2, 2), 4, "f4"), np.float32([[0, 0, 1, 1]]), np.array([0])]),
+        {"mode": "max"},
+        (10, [1], [4]),
+    ),
+    "cell state": (
+        (
+            "LSTM",
+            [ONE, np.ones((1, 4, 1), "f4"), np.zeros((1, 4, 1), "f4"), None, None, None, 9 * ONE],
+        ),
+        {"hidden_size": 1, "clip": 2.0, "activations": ["Relu"] * 3},
+        (20, [10], [2]),
+    ),
+}
+
+
+@pytest.mark.parametrize("words", CASES)
+def test_both_readings(words):
+    (op, inputs), attributes, (opset, ours, other) = CASES[words]
+    (y,) = reference_outputs(op, inputs, attributes, opset)
+    ((z,),) = [z for sentence, z in readings_of(op, inputs, attributes, opset) if words in sentence]
+    assert_same([y.ravel(), z.ravel()], [np.array(v, inputs[0].dtype) for v in (ours, other)])
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("Relu", {}),
+        ("AveragePool", {"kernel_shape": [2], "count_include_pad": 1, "pads": [1, 1]}),
+        ("AveragePool", {"kernel_shape": [2], "ceil_mode": 1}),
+        ("MaxPool", {"kernel_shape": [2], "auto_pad": "SAME_UPPER"}),
+    ],
+)
+def test_a_clear_specification_has_no_other_reading(op, attributes):
+    assert readings_of(op, [row(1, 2, 3)], attributes) == []
