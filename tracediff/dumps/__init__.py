@@ -1,1 +1,1 @@
-"""Reading dumps as backends write them, and pairing their names with a trace."""
+"""Reading what a backend wrote; docs/dumps.md describes the formats, names and conventions."""

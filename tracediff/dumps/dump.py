@@ -1,0 +1,197 @@
+"""A paired dump as the source of a comparison."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from functools import cached_property
+
+import ml_dtypes
+import numpy as np
+
+from tracediff.dtypes import Array, Value, is_float
+from tracediff.dumps.collisions import REMEDY, Settlement, settle
+from tracediff.dumps.entry import Entry, Items
+from tracediff.dumps.evidence import distance
+from tracediff.dumps.formats.memory import MappingItem
+from tracediff.dumps.headerless import Headerless
+from tracediff.dumps.listing import Listing
+from tracediff.dumps.pairing import Group, Pairing
+from tracediff.dumps.shapes import AmbiguousLayout, Shapes
+from tracediff.dumps.types import Types, as_written
+from tracediff.dumps.witnesses import Witnesses
+from tracediff.graph import TensorInfo
+from tracediff.source import EXACT, Resolution, Source, Unjudgeable
+from tracediff.trace.reader import Trace
+
+# The error that a backend piles up, in units of its type's precision.
+_ROUNDINGS = 8
+# A difference has reached an output if that is at least this fraction as far from the trace's.
+_FAINTEST_ECHO = 1 / 30
+_MOST_MEASURED = 64
+
+
+class Dump(Source):
+    def __init__(
+        self, listing: Listing, pairing: Pairing, trace: Trace, layout: str | None
+    ) -> None:
+        used = {entry.label for entry in pairing.used()}
+        _leave_out_weights(pairing, trace)
+        self._groups = pairing.groups
+        names = (name for name in trace.header.tensors if name in self._groups)
+        super().__init__(dict.fromkeys(names), listing.label)
+        self.notes += pairing.notes
+        self.problems += listing.problems
+        self.unpaired += [entry.label for entry in listing.entries if entry.label not in used]
+        self._trace = trace
+        self._settlements: dict[int, Settlement] = {}
+        self._witnesses = Witnesses(trace, pairing, self.notes)
+        self._headerless = Headerless(self._witnesses)
+        self._types = Types(self._witnesses)
+        # Looking at a mapping's value can mean computing it; a file's header is nearly free.
+        looks_ahead = not isinstance(listing.entries[0], MappingItem)
+        self._shapes = Shapes(self._witnesses, self._stored, layout, looks_ahead)
+        self._note_collisions()
+
+    def __getitem__(self, name: str) -> Value:
+        try:
+            return self._fitted(name, self._entry(name))
+        except AmbiguousLayout:
+            self._add_problem("The layout of headerless files is unclear. Give it with --layout.")
+            raise
+
+    def resolution(self, name: str) -> Resolution:
+        group = self._groups.get(name)
+        if group is None or all(entry.has_header for entry in group.entries):
+            return EXACT
+        with suppress(Unjudgeable):
+            return self._headerless.resolution(name, self._entry(name))
+        return EXACT
+
+    def distance_from_trace(self) -> float:
+        """The largest among the graph's outputs, or without them among the last tensors."""
+        plain = [name for name, _, _ in self._witnesses.entries(lambda info: True)]
+        names = [name for name in plain if name in self._outputs] or plain[-_MOST_MEASURED:]
+        return max((self._distance(name) for name in names), default=0.0)
+
+    @cached_property
+    def _outputs(self) -> set[str]:
+        return set(self._trace.outputs)
+
+    @cached_property
+    def _drift(self) -> float:
+        return self.distance_from_trace()
+
+    def _distance(self, name: str) -> float:
+        try:
+            return self._measure(name, self._groups[name].entries[0])[0]
+        except Unjudgeable:
+            return 1.0
+
+    def _entry(self, name: str) -> Entry:
+        group = self._groups[name]
+        if len(group.tensors) == len(group.entries) == 1:
+            return group.entries[0]
+        if id(group) not in self._settlements:
+            self._settlements[id(group)] = self._settle(group)
+        settlement = self._settlements[id(group)]
+        if name not in settlement.held:
+            raise Unjudgeable(settlement.reason)
+        return settlement.held[name]
+
+    def _settle(self, group: Group) -> Settlement:
+        settlement = settle(group, self._measure)
+        # A difference that reaches an output is judged there. Any other would be lost.
+        if settlement.unexplained and settlement.unexplained * _FAINTEST_ECHO > self._drift:
+            self._add_problem(f"A fault may hide where {settlement.reason}.")
+        return settlement
+
+    def _measure(self, name: str, entry: Entry) -> tuple[float, float]:
+        info = self._trace.header.tensors.get(name)
+        if info is None:
+            weight = self._trace.model.weights[name]
+            stored = entry.read(self._trace.header.weights[name])
+            return distance(weight, as_written(stored, weight.dtype, entry)), 0.0
+        if not info.is_tensor:
+            return 1.0, 0.0
+        form = entry.form(info) if entry.has_header else None
+        if form and math.prod(form.shape) != math.prod(info.shape):
+            entry.read(info)  # Raises if it is damaged.
+            return 1.0, 0.0
+        try:
+            value = self._fitted(name, entry)
+        except Unjudgeable:
+            if entry.has_header:
+                raise
+            return 1.0, 0.0  # The size of another tensor.
+        if not isinstance(value, np.ndarray):
+            return 1.0, 0.0
+        coarseness = 0.0 if entry.has_header else self._headerless.resolution(name, entry).relative
+        if is_float(value.dtype):
+            coarseness += float(ml_dtypes.finfo(value.dtype).eps)
+        return distance(self._trace[name], value), min(_ROUNDINGS * coarseness, 0.02)
+
+    def _fitted(self, name: str, entry: Entry) -> Value:
+        if not self._trace.info(name).is_tensor:
+            return self._container(name, entry)
+        value = self._stored(name, entry)
+        if not isinstance(value, np.ndarray):
+            return value
+        return self._shapes.fit(name, value, entry)
+
+    def _stored(self, name: str, entry: Entry) -> Value:
+        """A tensor in the trace's type where a convention allows, but shaped as it is stored."""
+        if entry.has_header:
+            value = entry.read(self._trace.info(name))
+        else:
+            value = self._headerless.read(name, entry)
+        return self._types.fit(name, value, entry) if isinstance(value, np.ndarray) else value
+
+    def _container(self, name: str, entry: Entry) -> Value:
+        info = self._trace.info(name)
+        if not isinstance(entry, Items):
+            value = entry.read(info)
+            if isinstance(value, np.ndarray) and not isinstance(entry, MappingItem):
+                raise Unjudgeable(
+                    f"{entry.label} holds one tensor, not a {info.dtype}. Write a sequence as "
+                    "NAME.0, NAME.1 and so on"
+                )
+            return value
+        expected = self._trace[name]
+        likes = (
+            expected + expected[-1:] * len(entry.items) if expected else [None] * len(entry.items)
+        )
+        return [_item(item, like) for item, like in zip(entry.items, likes, strict=False)]
+
+    def _note_collisions(self) -> None:
+        groups = {id(g): g for g in self._groups.values() if len(g.tensors) + len(g.entries) > 2}
+        if groups:
+            tensors = sum(len(group.tensors) for group in groups.values())
+            files = sum(len(group.entries) for group in groups.values())
+            largest = max(groups.values(), key=lambda group: len(group.tensors))
+            self.notes.append(
+                f"Names collide: {tensors:,} tensor{'s' * (tensors != 1)} and {files:,} "
+                f"file{'s' * (files != 1)}, such as {largest.entries[0].label}, pair only where "
+                f"values tell them apart. {REMEDY}."
+            )
+
+    def _add_problem(self, sentence: str) -> None:
+        if sentence not in self.problems:
+            self.problems.append(sentence)
+
+
+def _item(entry: Entry, like: Value) -> Array:
+    if not entry.has_header:
+        raise Unjudgeable(f"{entry.label} has no header, which the items of a sequence need")
+    dtype = like.dtype if isinstance(like, np.ndarray) else None
+    return as_written(entry.read(TensorInfo("sequence", ())), dtype, entry)
+
+
+def _leave_out_weights(pairing: Pairing, trace: Trace) -> None:
+    """A weight stays in a collision only if a file there could be it."""
+    tensors, weights = trace.header.tensors, trace.header.weights
+    for name in [name for name in pairing.groups if name not in tensors]:
+        group = pairing.groups.pop(name)
+        forms = (entry.form(weights[name]) for entry in group.entries if entry.has_header)
+        if len(group.tensors) > 1 and all(not f or f.shape != weights[name].shape for f in forms):
+            group.tensors.remove(name)

@@ -1,0 +1,52 @@
+"""Weighing what a dump's tensors say about how it was written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tracediff.dtypes import Array, is_string
+
+_SAMPLE = 4096
+# A prime, so that the sample does not keep to one row or channel.
+_SCATTER = 2_654_435_761
+
+
+def holds(votes: Iterable[bool]) -> bool | None:
+    """Whether a convention holds, given its witnesses in execution order. None without any.
+
+    A faulty node hands its wrong form on to all that follow, so a majority is not enough:
+    the convention must also win two of the first three.
+    """
+    ayes = noes = 0
+    for vote in votes:
+        ayes += vote
+        noes += not vote
+        if noes == 2 and ayes < 2:
+            return False
+    return ayes > noes if ayes or noes else None
+
+
+def sample(array: Array) -> Array:
+    """A few elements, from the same places in any array of this size, as float64."""
+    if array.size > _SAMPLE:
+        array = array.flat[np.sort(np.arange(_SAMPLE, dtype=np.int64) * _SCATTER % array.size)]
+    with np.errstate(invalid="ignore"):
+        return (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).reshape(-1)
+
+
+def distance(expected: Array, actual: Array) -> float:
+    """From 0 for equal tensors to 1 for unrelated ones. No one element weighs much."""
+    if expected.size != actual.size:
+        return 1.0
+    if is_string(expected.dtype) or is_string(actual.dtype):
+        return float(expected.ravel().tolist() != actual.ravel().tolist())
+    if not expected.size:
+        return 0.0
+    right, stored = sample(expected), sample(actual)
+    with np.errstate(all="ignore"):
+        typical = np.median(np.nan_to_num(np.abs(right), posinf=0.0))
+        errors = np.abs(right - stored) / (np.abs(right) + np.abs(stored) + typical)
+    errors[(right == stored) | (np.isnan(right) & np.isnan(stored))] = 0.0
+    return float(np.nan_to_num(errors, nan=1.0).mean())

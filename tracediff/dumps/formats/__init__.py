@@ -1,0 +1,1 @@
+"""One reader a format. Each reads nothing until it is asked for a tensor."""

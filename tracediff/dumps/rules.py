@@ -1,0 +1,242 @@
+"""The rules by which backends name their files, and finding the one that a dump follows."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations, product
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from tracediff.graph import Node
+
+
+class Step(NamedTuple):
+    """One change to names, and the words for it. It acts on many names at once, one a line."""
+
+    words: str
+    apply: Callable[[str], str]
+
+
+def _substitute(words: str, pattern: str, replacement: str) -> Step:
+    return Step(words, lambda lines: re.sub(pattern, replacement, lines, flags=re.M | re.A))
+
+
+def _replace(characters: Sequence[str], replacement: str) -> Step:
+    table = str.maketrans(dict.fromkeys(characters, replacement))
+    words = " ".join(f"`{character}`" for character in characters)
+    return Step(f"{words} as `{replacement}`", lambda lines: lines.translate(table))
+
+
+_KEEP = Step("", lambda lines: lines)
+
+# Steps from a tensor's or node's name to a file's. Within a list, the earlier wins a tie.
+_STARTS = (_KEEP, _substitute("no leading `/`", "^/+", ""))
+_SPELLINGS = (
+    _KEEP,
+    *(_replace(some, "_") for count in (1, 2, 3) for some in combinations("/.:", count)),
+    _substitute("all but letters and digits as `_`", r"[^\w\n]", "_"),
+    _substitute("all but letters, digits, `.` and `-` as `_`", r"[^\w\n.-]", "_"),
+    _substitute("all but letters, digits and `-` as `_`", r"[^\w\n-]", "_"),
+    _substitute("what Windows forbids as `_`", r'[/\\:*?"<>|]', "_"),
+    *(_replace("/", replacement) for replacement in ("-", ".", "__")),
+)
+_ENDS = (
+    _KEEP,
+    _substitute("cut at the last dot", r"(?<=[^/\n])\.[^./\n]*$", ""),
+    _substitute("`_` before a leading digit", r"^(?=\d)", "_"),
+)
+# Steps from a file's name back towards a tensor's.
+_READINGS = (
+    _KEEP,
+    Step("percent-encoded", lambda lines: unquote(lines.replace("%0A", "\0"))),
+    _substitute("an index in front", r"^\d+[-_. ]", ""),
+    _substitute("an index in front", r"^\d+__", ""),
+)
+
+
+class Subject(NamedTuple):
+    """What files are named after."""
+
+    by_node: bool = False
+    # What stands before the output's number, if there is one.
+    separator: str = ""
+    first_is_numbered: bool = True
+
+    @property
+    def words(self) -> str:
+        which = "the output's number" if self.first_is_numbered else "later outputs' numbers"
+        behind = f", `{self.separator}` and {which} behind" if self.separator else ""
+        return ("node names" if self.by_node else "tensor names") + behind
+
+
+_SUBJECTS = (
+    Subject(),
+    Subject(by_node=True),
+    *(Subject(True, separator, first_is_numbered=False) for separator in ":_.-"),
+    *(Subject(by_node, separator) for by_node in (False, True) for separator in "_:.-"),
+)
+
+
+@dataclass
+class Targets:
+    """The names that a dump can hold."""
+
+    # The graph's, in order.
+    inputs: Sequence[str]
+    outputs: Sequence[str] = ()
+    weights: Sequence[str] = ()
+    nodes: Sequence[Node] = ()
+    # Sequences, which a folder holds as `name.0`, `name.1`...
+    sequences: frozenset[str] = frozenset()
+
+    @cached_property
+    def made(self) -> dict[str, None]:
+        return dict.fromkeys(name for node in self.nodes for name in node.outputs if name)
+
+    def names(self, subject: Subject) -> list[tuple[str, str]]:
+        """Each name that a tensor can go by, before spelling, with that tensor."""
+        named = [(name, name) for name in (*self.weights, *self.inputs)]
+        if subject == Subject():
+            named += [(name, name) for name in self.made]
+        else:
+            named += (pair for node in self.nodes for pair in _output_names(node, subject))
+        return named + self._inner_names(named, subject)
+
+    def _inner_names(self, named: list[tuple[str, str]], subject: Subject) -> list[tuple[str, str]]:
+        """Names inside bodies and functions without their scope, where they stay unique."""
+        inner: dict[str, list[str]] = {}
+        for node in self.nodes:
+            if node.scope:
+                for name, tensor in _output_names(node, subject):
+                    inner.setdefault(name.removeprefix(node.scope), []).append(tensor)
+        taken = {name for name, _ in named} if inner else set()
+        return [(name, one[0]) for name, one in inner.items() if not (one[1:] or name in taken)]
+
+
+def _output_names(node: Node, subject: Subject) -> Iterator[tuple[str, str]]:
+    for index, tensor in enumerate(node.outputs):
+        if not tensor:
+            continue
+        by_node = subject.by_node and node.name
+        name = node.scope + node.name.removeprefix(node.scope) if by_node else tensor
+        if not subject.separator or not (index or subject.first_is_numbered):
+            yield name, tensor
+            continue
+        yield f"{name}{subject.separator}{index}", tensor
+        if index and not by_node:
+            # A node that has no name of its own goes by its first output's.
+            yield f"{node.outputs[0]}{subject.separator}{index}", tensor
+            yield f"{name}{subject.separator}0" if subject.first_is_numbered else name, tensor
+
+
+class Rule(NamedTuple):
+    subject: Subject = Subject()
+    steps: tuple[Step, ...] = ()
+    reading: Step = _KEEP
+
+    @property
+    def words(self) -> str:
+        steps = (step.words for step in (*self.steps, self.reading) if step.words)
+        return ", ".join((self.subject.words, *steps))
+
+    def keys_of_tensors(self, names: Sequence[str]) -> list[str]:
+        lines = _lines(names)
+        for step in self.steps:
+            lines = step.apply(lines)
+        return lines.split("\n") if names else []
+
+    def keys_of_entries(self, names: Sequence[str]) -> list[str]:
+        keys = _normalised(self.reading.apply(_lines(names))).split("\n")
+        # A name can decode to a line break.
+        return keys if len(keys) == len(names) else list(names)
+
+
+def find_rule(entry_names: Sequence[str], targets: Targets, *, lossy: bool) -> Rule:
+    """The rule under which the most entries pair.
+
+    With `lossy` names, of two rules that pair equally many, the one that puts more tensors on
+    them wins: `input.npy` beside tensors `input` and `input.4` may hold either.
+    """
+    readings: dict[frozenset[str], Step] = {}
+    for reading in _READINGS:
+        readings.setdefault(frozenset(Rule(reading=reading).keys_of_entries(entry_names)), reading)
+    entries = len(set(entry_names))
+    best = _Candidate(Rule(), 0, 0)
+    for subject in _SUBJECTS:
+        if subject.separator and not _any_numbered(entry_names, subject.separator):
+            continue
+        winner = _Candidate(Rule(), 0, 0)
+        for candidate in _candidates(subject, readings, targets):
+            if candidate.score(lossy) > winner.score(lossy):
+                winner = candidate
+            if winner.entries == entries and (not lossy or entries >= len(targets.made) > 0):
+                break
+        if winner.entries > best.entries:
+            best = winner
+        # The rest are strays, once there is an entry for every tensor.
+        if best.entries >= entries or best.is_complete(targets):
+            break
+    return best.rule
+
+
+class _Candidate(NamedTuple):
+    rule: Rule
+    # How many of each the rule pairs.
+    entries: int
+    tensors: int
+
+    def score(self, lossy: bool) -> tuple[int, int]:
+        return self.entries, self.tensors if lossy else 0
+
+    def is_complete(self, targets: Targets) -> bool:
+        return min(self.entries, self.tensors) >= len(targets.made) + len(targets.inputs)
+
+
+def _candidates(
+    subject: Subject, readings: dict[frozenset[str], Step], targets: Targets
+) -> Iterator[_Candidate]:
+    named = targets.names(subject)
+    names = [name for name, _ in named]
+    names += [f"{name}.0" for name, tensor in named if tensor in targets.sequences]
+    # Most dumps hold no weights, so landing on a file's name says nothing for a weight.
+    weights = len(targets.weights)
+    for steps, keys in _spellings(names):
+        for entry_keys, reading in readings.items():
+            if found := entry_keys.intersection(keys):
+                tensors = sum(map(found.__contains__, keys[weights:]))
+                yield _Candidate(Rule(subject, steps, reading), len(found), tensors)
+
+
+def _spellings(names: Sequence[str]) -> Iterator[tuple[tuple[Step, ...], list[str]]]:
+    """Each distinct way to spell the names."""
+    whole = _lines(names)
+    stems: set[str] = set()
+    seen: set[int] = set()
+    for start, spelling in product(_STARTS, _SPELLINGS):
+        stem = spelling.apply(start.apply(whole))
+        if stem in stems:
+            continue
+        stems.add(stem)
+        for end in _ENDS:
+            lines = end.apply(stem)
+            if hash(lines) not in seen:
+                seen.add(hash(lines))
+                yield (start, spelling, end), lines.split("\n")
+
+
+def _any_numbered(names: Sequence[str], separator: str) -> bool:
+    # Spelling can turn any separator into `_`, which is a subject of its own.
+    return re.search(rf"{re.escape(separator)}\d+$", _lines(names), re.M) is not None
+
+
+def _lines(names: Sequence[str]) -> str:
+    return _normalised("\n".join(name.replace("\n", "\0") for name in names))
+
+
+def _normalised(text: str) -> str:
+    """macOS stores an accented letter as the letter and its accent."""
+    return unicodedata.normalize("NFC", text)
