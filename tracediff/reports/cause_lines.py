@@ -5,6 +5,7 @@ from __future__ import annotations
 from tracediff.reports.findings import SIGNS, Finding, Findings, Input, fused_ops, what_is_wrong
 from tracediff.reports.layout import LABEL_WIDTH, Layout, words_of
 from tracediff.reports.text import attribute_words, counted, printable, some_of
+from tracediff.verdict.report import TensorResult
 
 _MOST_NAMES = 12
 
@@ -12,25 +13,13 @@ _MOST_NAMES = 12
 def finding_lines(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
     """The first cause in full; the others of a folded finding by name."""
     cause, *others = finding.causes
-    node = cause.node
     lines = title_lines(findings, finding, layout)
     if others:
         lines += layout.field(
             "  first", _subject(findings, Finding([cause], None, 0), layout), "  "
         )
-    name = [printable(node.name)] if node.name not in ("", cause.name) else []
-    if name or node.attributes:
-        lines += layout.field(
-            "  node" if name else "  with", name + attribute_words(node.attributes)
-        )
-    if cause.region:
-        labels = [printable(other.label) for other in cause.region]
-        start = words_of("with nodes whose outputs are missing, so any may be at fault:")
-        lines += layout.field("  fused", start + some_of(labels, _MOST_NAMES))
-    if inputs := [marked_input(read, layout) for read in findings.inputs(cause)]:
-        if len(inputs) > _MOST_NAMES + 1:
-            inputs[_MOST_NAMES:] = [f"and {len(inputs) - _MOST_NAMES:,} more"]
-        lines += layout.field("  inputs", inputs, "   ")
+    if not findings.report.is_golden:
+        lines += _node_lines(findings, cause, layout)
     if wrong := what_is_wrong(cause):
         lines += layout.field("  wrong", wrong if len(wrong) > 1 else words_of(wrong[0]))
     if cause.explanation:
@@ -57,9 +46,28 @@ def marked_input(read: Input, layout: Layout) -> str:
     return f"{read.name} {layout.paint(read.shape, 'dim')}" if read.shape else read.name
 
 
+def _node_lines(findings: Findings, cause: TensorResult, layout: Layout) -> list[str]:
+    node, lines = cause.node, []
+    name = [printable(node.name)] if node.name not in ("", cause.name) else []
+    if name or node.attributes:
+        lines += layout.field(
+            "  node" if name else "  with", name + attribute_words(node.attributes)
+        )
+    if cause.region:
+        labels = [printable(other.label) for other in cause.region]
+        start = words_of("with nodes whose outputs are missing, so any may be at fault:")
+        lines += layout.field("  fused", start + some_of(labels, _MOST_NAMES))
+    if inputs := [marked_input(read, layout) for read in findings.inputs(cause)]:
+        if len(inputs) > _MOST_NAMES + 1:
+            inputs[_MOST_NAMES:] = [f"and {len(inputs) - _MOST_NAMES:,} more"]
+        lines += layout.field("  inputs", inputs, "   ")
+    return lines
+
+
 def _subject(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
     cause = finding.causes[0]
     if finding.title:
         return [layout.paint(finding.title, "bold")]
     place = layout.paint(f"({findings.place(cause.node)})", "dim")
-    return [layout.paint(printable(cause.name), "bold"), fused_ops(cause), place]
+    ops = "" if findings.report.is_golden else fused_ops(cause)
+    return [layout.paint(printable(cause.name), "bold"), ops, place]

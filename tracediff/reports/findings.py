@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from tracediff.verdict.report import Report, TensorResult, Verdict
 
 SIGNS = {"match": "✓", "cause": "✗", "inherited": "≈", "missing": "○", "unchecked": "?"}
 _FEWEST_FOLDED = 3
+_FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Findings:
         findings = []
         for cause in causes:
             group = alike[_kind(cause)]
-            if len(group) < _FEWEST_FOLDED:
+            if len(group) < _FEWEST_FOLDED or self.report.is_golden:
                 findings.append(Finding([cause], None, self.heirs[cause.name]))
             elif cause is group[0]:
                 inherited = sum(self.heirs[member.name] for member in group)
@@ -86,7 +88,9 @@ class Findings:
         return Input(printable(name), state, format_shape(info.shape) if info else "")
 
     def place(self, node: Node) -> str:
-        """Such as "node 14 of 49"."""
+        """Such as "node 14 of 49". A golden trace cannot tell which node is wrong."""
+        if self.report.is_golden:
+            return "a graph output"
         place = f"node {node.position + 1:,}"
         if self.report.node_count:
             place += f" of {self.report.node_count:,}"
@@ -132,8 +136,10 @@ def fused_ops(tensor: TensorResult, most: int = 8) -> str:
 
 
 def _kind(cause: TensorResult) -> object:
-    node = cause.node
-    return node.domain, node.op, cause.explanation, tuple(other.op for other in cause.region)
+    """A pattern's figures vary from node to node; a hypothesis's are what it says."""
+    node, why = cause.node, cause.explanation or ""
+    why = why if cause.is_reproduced else _FIGURE.sub("", why)
+    return node.domain, node.op, why, tuple(other.op for other in cause.region)
 
 
 def _identity(node: Node) -> tuple[str, int, str, bytes]:

@@ -25,6 +25,7 @@ def to_json(report: Report) -> str:
         "model": report.model,
         "expected": report.expected,
         "actual": report.actual,
+        "golden": report.is_golden,
         "counts": report.counts,
         "coverage": {
             "compared": compared,
@@ -62,6 +63,7 @@ def _tensor(tensor: TensorResult) -> dict[str, Any]:
         "op": node.op,
         "verdict": tensor.verdict.value,
         "explanation": tensor.explanation,
+        "reproduced": tensor.is_reproduced,
         "domain": node.domain,
         "position": node.position,
         "scope": node.scope,

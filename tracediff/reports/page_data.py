@@ -22,6 +22,7 @@ def page_data(findings: Findings, cells: int) -> dict[str, Any]:
     drawn = _pictures(findings, cells)
     return {
         "signs": SIGNS,
+        "isGolden": report.is_golden,
         "notReached": report.not_reached,
         "tensors": [_tensor(tensor, findings, places) for tensor in report.tensors],
         "findings": [
@@ -56,7 +57,7 @@ def _tensor(tensor: TensorResult, findings: Findings, places: dict[str, int]) ->
             places[name] if name in places else findings.input(name)
             for name in findings.reads(tensor)
         ],
-        "attributes": " ".join(attribute_words(tensor.node.attributes)),
+        "attributes": attribute_words(tensor.node.attributes),
         "origin": places.get(tensor.origin) if tensor.origin else None,
         "why": printable(tensor.explanation or tensor.reason or ""),
         "region": ", ".join(printable(node.label) for node in tensor.region),

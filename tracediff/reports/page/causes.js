@@ -19,7 +19,7 @@ function causeDetails(finding, { tensor: place, place: where, wrong, pictures })
       ["fused", tensor.region && `with nodes whose outputs are missing, so any may be at fault: ${tensor.region}`],
       ["spread", finding.inherited && `inherited by ${counted(finding.inherited, "tensor")}${finding.title ? " in all" : ""}`],
     ]),
-    html("div", { class: "part" }, neighbourhood(tensor)),
+    !report.isGolden && html("div", { class: "part" }, neighbourhood(tensor)),
     pictures ? [
       heatmaps(pictures.maps),
       html("div", { class: "part pair" }, histogram(pictures.histogram), worstElements(pictures.worst)),
@@ -39,7 +39,7 @@ function findingCard(finding) {
   }
   const title = finding.title ? html("span", {}, finding.title) : [
     html("span", { class: "name" }, first.name),
-    html("span", { class: "soft" }, `${first.op} · ${first.type} · ${finding.causes[0].place}`),
+    html("span", { class: "soft" }, [!report.isGolden && first.op, first.type, finding.causes[0].place].filter(Boolean).join(" · ")),
   ];
   const element = html("section", { class: "card finding", tabindex: -1 },
     html("div", { class: "bar" }, html("h2", {}, verdictLabel("cause"), title), finding.title && select), details);

@@ -61,7 +61,7 @@ function factList(pairs) {
 
 // A node between what it reads and what reads it.
 function neighbourhood(tensor) {
-  const box = (title, ...details) => html("div", { class: "box" }, title, html("small", {}, details));
+  const box = (title, ...details) => html("div", { class: "box" }, title, html("small", {}, ...details));
   const tensorBox = (other) => box(tensorLink(other), verdictLabel(other.verdict), ` · ${other.op} · ${other.type}`);
   const inputBox = (input) => typeof input === "number"
     ? tensorBox(tensors[input])
@@ -71,7 +71,8 @@ function neighbourhood(tensor) {
     items.length > MOST_NEIGHBOURS && html("span", { class: "soft" }, `and ${grouped(items.length - MOST_NEIGHBOURS)} more`),
     !items.length && html("span", { class: "soft" }, otherwise));
   const arrow = () => html("span", { class: "soft", "aria-hidden": true }, "→");
-  const own = box([html("b", {}, tensor.op, " "), html("code", {}, wrappable(tensor.node))], tensor.attributes);
+  const own = box([html("b", {}, tensor.op, " "), html("code", {}, wrappable(tensor.node))],
+    ...tensor.attributes.map((attribute) => [html("span", {}, attribute), " "]));
   own.classList.toggle("own", tensor.verdict === "cause");
   return html("div", { class: "around" },
     column(tensor.inputs, inputBox, "no inputs"), arrow(), html("div", {}, own), arrow(),

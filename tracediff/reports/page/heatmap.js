@@ -112,7 +112,8 @@ function heatmaps(maps) {
     return [
       folded ? `Folded into rows of ${grouped(maps.size[1])}.` : `${maps.size.map(grouped).join(" × ")}: axis ${maps.axes[0]} down, axis ${maps.axes[1]} across.`,
       high * wide > 1 && `Each cell shows the worst of ${high} × ${wide} elements.`,
-      "Expected is the right result for the backend's own inputs; the error is blank where they agree.",
+      !report.isGolden && "Expected is the right result for the backend's own inputs.",
+      "Right elements show no error.",
       odd && "NaN and Inf have the colour of the text.",
     ].filter(Boolean).join(" ");
   }
