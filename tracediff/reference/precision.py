@@ -25,7 +25,7 @@ _MOVES = frozenset(
 # What these compute, or the type that they give, depends on the types of their inputs.
 _READS_TYPES = frozenset(
     """
-    Bernoulli BitCast Cast CastLike DequantizeLinear DequantizePacked EyeLike QLinearMatMul
+    Bernoulli BitCast Cast CastLike Clip DequantizeLinear DequantizePacked EyeLike QLinearMatMul
     QuantizeLinear RandomNormalLike RandomUniformLike Range
     """.split()  # noqa: SIM905
 )

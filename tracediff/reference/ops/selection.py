@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 
-from tracediff.dtypes import Array, is_float
+from tracediff.dtypes import Array, computable, is_float
 from tracediff.reference.registry import Call, operator
 
 
@@ -16,10 +17,10 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 @operator("Clip", since=11)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # An omitted bound is the type's finite limit, which the infinities exceed.
-    limits = np.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
-    least = limits.min if low is None else low.reshape(())
-    most = limits.max if high is None else high.reshape(())
-    return np.clip(x, least, most)
+    limits = ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
+    least = np.array(limits.min, x.dtype) if low is None else low.reshape(())
+    most = np.array(limits.max, x.dtype) if high is None else high.reshape(())
+    return np.clip(computable(x), computable(least), computable(most))
 
 
 @operator("TopK")

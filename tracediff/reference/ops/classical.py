@@ -1,4 +1,4 @@
-"""The operators of ai.onnx.ml that make or read maps."""
+"""Operators of the domain ai.onnx.ml."""
 
 from __future__ import annotations
 
@@ -45,3 +45,17 @@ def category_mapper(
         return np.array([numbers.get(v, default_int64) for v in x.flat], np.int64).reshape(x.shape)
     texts = dict(zip(cats_int64s, cats_strings, strict=True))
     return np.array([texts.get(v, default_string) for v in x.flat], object).reshape(x.shape)
+
+
+@operator("Scaler", domain=ML)
+def scaler(x: Array, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Array:
+    return (x - np.array(offset, np.float32)) * np.array(scale, np.float32)
+
+
+@operator("Normalizer", domain=ML)
+def normalizer(x: Array, norm: str) -> Array:
+    if norm == "MAX":
+        divisor = x.max(axis=-1, keepdims=True)
+    else:
+        divisor = np.linalg.norm(x, {"L1": 1, "L2": 2}[norm], axis=-1, keepdims=True)
+    return x / np.where(divisor == 0, 1, divisor)
