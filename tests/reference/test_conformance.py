@@ -17,6 +17,10 @@ EXCEPTIONS = {
         "The case is at fault. It expects the values of the unexpanded operator, which "
         "log(sum(exp(x))) rounds to 0 in any runtime."
     ),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "The spec allows two readings. The case counts what ceil_mode lets overhang as padding; "
+        "onnxruntime and the reference do not."
+    ),
     "test_attention_4d_causal_fp16_expanded": (
         "The case is at fault. Its values come from float16 sums, and it allows less than two "
         "units in the last place."

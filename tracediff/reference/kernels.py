@@ -84,7 +84,7 @@ def stock_computation(stock: type[OpRun], proto: NodeProto, opsets: dict[str, in
 
     def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
         try:
-            return runner.run(*inputs)  # type: ignore[no-any-return]
+            return runner.run(*inputs)
         except TypeError as error:  # It hides the cause behind a list of Python types.
             raise error.__cause__ or error from None
 

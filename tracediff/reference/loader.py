@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-import onnx
 from onnx import FunctionProto, NodeProto
-from onnx.defs import OpSchema
 
 from tracediff.dtypes import Value
 from tracediff.graph import Node
@@ -20,7 +18,7 @@ from tracediff.reference.limits import DEEPEST_NESTING, too_deep
 from tracediff.reference.precision import precision_of
 from tracediff.reference.program import Computation, Program, Run, Runner, Site, Tensor
 from tracediff.reference.registry import find_kernel
-from tracediff.reference.schemas import default_attributes, find_schema
+from tracediff.reference.schemas import default_attributes, has_function, schema_function
 from tracediff.reference.scopes import has_bodies, scope_names
 
 # An inner node's definition notes under this key each opset that is not the model's.
@@ -120,9 +118,8 @@ class Loader:
             return partial(kernels.our_computation, kernel, proto, opset)
         if stock := kernels.stock_class(*key):
             return partial(kernels.stock_computation, stock, proto, {domain: opset} | self._opsets)
-        schema = find_schema(*key)
-        if schema and (schema.has_function or schema.has_context_dependent_function):
-            return lambda: partial(self._expand, schema, proto)
+        if has_function(*key):
+            return lambda: partial(self._expand, proto, opset)
         return None
 
     def _call(self, function: FunctionProto, protos: list[NodeProto], name: str) -> Computation:
@@ -140,25 +137,10 @@ class Loader:
         return compute
 
     def _expand(
-        self, schema: OpSchema, proto: NodeProto, inputs: Sequence[Value], site: Site
+        self, proto: NodeProto, opset: int, inputs: Sequence[Value], site: Site
     ) -> Sequence[Value]:
         """Run an operator as the function that its schema defines, unseen by the visitor."""
-        opset = max(self.opset(proto.domain), schema.since_version)
-        if schema.has_function:
-            body = schema.get_function_with_opset_version(opset)
-        else:
-            types = [_type_of(value).SerializeToString() for value in inputs]
-            body = schema.get_context_dependent_function_with_opset_version(
-                opset, proto.SerializeToString(), types
-            )
-        function = FunctionProto.FromString(body)
+        function = schema_function(proto, opset, inputs)
         defaults = default_attributes(proto.domain, proto.op_type, opset)
         compute = self._call(function, bound_nodes(function, proto, defaults), site.node.label)
         return compute(inputs, site._replace(run=Run(None)))
-
-
-def _type_of(value: Value) -> onnx.TypeProto:
-    if value is None:
-        return onnx.TypeProto()
-    element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-    return onnx.helper.make_tensor_type_proto(element, value.shape)

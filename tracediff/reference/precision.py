@@ -81,7 +81,7 @@ class Precision:
                 return source
             for position in source:
                 if position < len(inputs) and isinstance(inputs[position], np.ndarray):
-                    return inputs[position].dtype  # type: ignore[no-any-return]
+                    return inputs[position].dtype
             if not source:
                 return None
         if self._exact or value.dtype.char not in "fd" or index in _STATISTICS.get(self._op, ()):

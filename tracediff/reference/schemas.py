@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, TensorProto
 from onnx.defs import OpSchema
 
+from tracediff.dtypes import Value
 from tracediff.models.weights import densify
 
 
@@ -40,6 +41,29 @@ def attributes_of(proto: NodeProto, opset: int) -> dict[str, Any]:
 
 def attribute_values(attributes: Iterable[AttributeProto]) -> dict[str, Any]:
     return {a.name: _converted(onnx.helper.get_attribute_value(a)) for a in attributes}
+
+
+def has_function(domain: str, op: str, opset: int) -> bool:
+    schema: Any = find_schema(domain, op, opset)
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
+def schema_function(proto: NodeProto, opset: int, inputs: Sequence[Value]) -> FunctionProto:
+    """The operator's definition in terms of others, for inputs like these."""
+    schema: Any = find_schema(proto.domain, proto.op_type, opset)
+    opset = max(opset, schema.since_version)
+    if schema.has_function:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(opset))
+    types = [_type_of(value).SerializeToString() for value in inputs]
+    expand = schema.get_context_dependent_function_with_opset_version
+    return FunctionProto.FromString(expand(opset, proto.SerializeToString(), types))
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
+    return onnx.helper.make_tensor_type_proto(element, value.shape)
 
 
 def _converted(value: Any) -> Any:

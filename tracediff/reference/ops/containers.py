@@ -15,7 +15,7 @@ def identity(value: Value = None, **_: Any) -> Value:
 
 @operator("SequenceAt")
 def sequence_at(sequence: list[Array], position: Array) -> Array:
-    return sequence[position.item()]  # type: ignore[no-any-return]
+    return sequence[position.item()]
 
 
 @operator("SequenceInsert")

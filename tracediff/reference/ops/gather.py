@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from tracediff.dtypes import Array
 from tracediff.reference.registry import operator
@@ -14,8 +15,9 @@ def gather(data: Array, indices: Array, axis: int = 0) -> Array:
     if data.flags.aligned and data.flags.c_contiguous and indices.ndim:
         return data.take(indices, axis)
     # `take` would first copy the whole of a mapped embedding table.
-    before = (slice(None),) * normalize_axis_index(axis, data.ndim)
-    return data[(*before, indices, ...)]
+    index: list[Any] = [slice(None)] * data.ndim
+    index[axis] = indices
+    return data[(*index, ...)]
 
 
 @operator("GatherND")

@@ -54,7 +54,7 @@ def slice_(
     ):
         # Going backwards from before the first element, ONNX starts at it; Python takes nothing.
         slices[axis] = slice(max(start, -data.shape[axis]), end, step)
-    return data[(*slices, ...)]
+    return _window(data, slices)
 
 
 @operator("Pad", since=2)
@@ -69,7 +69,7 @@ def pad(
     amounts = np.zeros((data.ndim, 2), np.int64)
     amounts[slice(None) if axes is None else axes] = np.reshape(pads, (2, -1)).T
     crops = zip(np.maximum(-amounts, 0), data.shape, strict=True)
-    kept = data[(*(slice(before, max(size - after, 0)) for (before, after), size in crops), ...)]
+    kept = _window(data, [slice(before, max(size - after, 0)) for (before, after), size in crops])
     added = np.maximum(amounts, 0)
     if mode != "constant":
         return np.pad(kept, added, mode) if added.any() else kept
@@ -78,8 +78,13 @@ def pad(
     y = np.full(amounts.sum(axis=1) + np.array(data.shape, np.int64), filler, data.dtype)
     if kept.size:
         places = zip(added[:, 0], kept.shape, strict=True)
-        y[(*(slice(start, start + size) for start, size in places), ...)] = kept
+        _window(y, [slice(start, start + size) for start, size in places])[...] = kept
     return y
+
+
+def _window(data: Array, slices: Sequence[slice]) -> Array:
+    """A view, also at rank 0."""
+    return data[tuple(slices) or ...]
 
 
 def _listed(values: Integers | None) -> list[int]:

@@ -89,7 +89,7 @@ def dropout(
     if not drops(ratio, training_mode):
         return x, np.ones(x.shape, bool)
     dropped = 0.5 if ratio is None else ratio.item()
-    mask = _generator(call, seed).uniform(size=x.shape) >= dropped
+    mask = np.asarray(_generator(call, seed).uniform(size=x.shape) >= dropped)
     return x * mask / (1 - dropped), mask
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from tracediff.dtypes import Array, is_float
 from tracediff.reference.registry import operator
@@ -20,8 +19,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 def scatter_elements(
     data: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none"
 ) -> Array:
-    targets = list(np.indices(indices.shape, sparse=True))
-    targets[normalize_axis_index(axis, data.ndim)] = indices
+    targets: list[Array] = list(np.indices(indices.shape, sparse=True))
+    targets[axis] = indices
     return _scattered(data, tuple(targets), updates, reduction)
 
 
@@ -35,7 +34,7 @@ def scatter_nd(data: Array, indices: Array, updates: Array, reduction: str = "no
 def tensor_scatter(
     cache: Array, update: Array, starts: Array | None = None, *, axis: int, mode: str
 ) -> Array:
-    positions = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
+    positions: Array = np.arange(update.shape[axis]) + (0 if starts is None else starts[:, None])
     if mode == "circular":
         positions %= cache.shape[axis]
     y = cache.copy()
