@@ -59,6 +59,8 @@ class Row:
     # For all the steady runs together.
     wall: float
     wrong_runs: int
+    # Whether a wrong result was the very one of the warm-up.
+    stale: bool
     report: Report
     notes: list[str] = field(default_factory=list)
 
@@ -86,7 +88,6 @@ def bench_runtime(
     model: Model, batcher: Batcher, runtime: Runtime, plan: Plan, options: Options
 ) -> Iterator[Row]:
     """A row for each batch size, each from a fresh load, judged against `model` unconverted."""
-    batcher.check(plan.batches)
     options = for_outputs(options)
     timed = convert_to_fp16(model) if plan.fp16 else model
     if plan.fp16 and options.precision != "bf16":
@@ -106,7 +107,7 @@ def bench_runtime(
 def _measure(
     session: Session, batch: int, feeds: Mapping[str, Value], plan: Plan, runs: Runs, size: int
 ) -> Row:
-    first_runs, on_decoys = session.warm_up(feeds, plan.warmup)
+    warm_up = session.warm_up(feeds, plan.warmup)
     total = max(plan.runs, 2 * plan.concurrency if plan.concurrency > 1 else 1)
     wave = max(_MOST_HELD_BYTES // max(size, 1), plan.concurrency)
     latencies: list[float] = []
@@ -122,10 +123,11 @@ def _measure(
                 latencies.append(seconds)
                 runs.add(outputs)
     notes = []
-    if not on_decoys:
+    if warm_up.outputs is None:
         notes.append(
             "The runtime failed on other values, so it warmed up on the checked inputs. "
             "Stale inputs would not show."
         )
-    load = session.load_seconds
-    return Row(batch, load, first_runs, latencies, wall, runs.wrong, runs.report, notes)
+    stale = bool(runs.wrong) and warm_up.outputs is not None and runs.repeats(warm_up.outputs)
+    times = session.load_seconds, warm_up.seconds, latencies, wall
+    return Row(batch, *times, runs.wrong, stale, runs.report, notes)

@@ -36,11 +36,11 @@ class Runs:
 
     def add(self, tensors: Mapping[str, Value]) -> None:
         self.count += 1
-        digests = digests_of(tensors)
+        digests = _digests(tensors)
         if self.count == 1:
             self._first = digests
         self.varying.update(name for name, _ in digests.items() ^ self._first.items())
-        key = hashlib.sha256(repr(sorted(digests.items())).encode()).digest()
+        key = _key(digests)
         if key not in self._statuses:
             report = self.judge(tensors)
             self._statuses[key] = report.exit_status
@@ -50,8 +50,16 @@ class Runs:
             self.wrong += 1
             self.first_wrong = self.first_wrong or self.count
 
+    def repeats(self, tensors: Mapping[str, Value]) -> bool:
+        """Whether a wrong run gave these very tensors."""
+        return self._statuses.get(_key(_digests(tensors))) == 1
 
-def digests_of(tensors: Mapping[str, Value]) -> dict[str, bytes]:
+
+def _key(digests: Mapping[str, bytes]) -> bytes:
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).digest()
+
+
+def _digests(tensors: Mapping[str, Value]) -> dict[str, bytes]:
     return {name: _digest(value) for name, value in tensors.items()}
 
 

@@ -36,12 +36,13 @@ def compare_conversion(
     tensors = run_exposed(runtime, converted, feeds) if runtime else _run(converted, feeds)
     original = {*trace.header.tensors, *trace.header.weights}
     label = str(converted.path or converted.name) + (f" on {runtime.name}" if runtime else "")
-    source = ConvertedSource(trace, Converted(converted, feeds | tensors, original), names, label)
+    seen = Converted(converted, feeds | tensors, original)
+    source = ConvertedSource(trace, seen, names, label)
     source.notes += _pairing_notes(trace, names, source.pairing.moved)
     report = compare_tensors(trace, source, replace(options, replay_all=True))
     _explain_ranges(report, source.ranges.faults)
     report.ranking = rank(report)
-    kept = keep_float32(report, source)
+    kept = keep_float32(report, source) if seen.is_quantised or seen.is_narrowed else []
     report.keep_float32 = [node.name for node in kept if node.name]
     if unnamed := [node.label for node in kept if not node.name]:
         report.notes.append(

@@ -47,6 +47,10 @@ class Converted:
         self._readers = readers_of(model.nodes)
         self._original = original
         self._outputs = set(model.outputs)
+        self.is_quantised = any("quantize" in node.op.lower() for node in model.nodes)
+        self.is_narrowed = any(
+            is_floats(value) and value.itemsize < 4 for value in tensors.values()
+        )
 
     def find(self, name: str) -> Stored | None:
         """The form of `name` that the rest of the model works on."""
@@ -82,14 +86,15 @@ class Converted:
                 forms.append(Stored(read, self._grid(node), name))
         return forms
 
-    def dynamic_step(self, name: str) -> float:
-        """The step to which nodes quantise `name` as they run, or 0."""
+    def dynamic_error(self, name: str) -> Array | None:
+        """What quantising adds to `name`, if a node quantises it to uint8 as it runs."""
         value: Value = self.values.get(name)
         for node in self._readers.get(name, ()):
             is_new = node.op == "DynamicQuantizeLinear" and node.outputs[0] not in self._original
             if (is_new or node.op in _QUANTISING) and node.inputs[0] == name and is_floats(value):
-                return (float(np.max(value, initial=0)) - float(np.min(value, initial=0))) / 255
-        return 0.0
+                step = (value.max(initial=0) - value.min(initial=0)) / 255
+                return np.rint(value / step) * step - value if 0 < step < np.inf else None
+        return None
 
     def read(self, stored: Stored) -> Value:
         value = self.values[stored.name]

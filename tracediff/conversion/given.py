@@ -27,7 +27,7 @@ class Given:
         self._pairing, self._ranges = pairing, ranges
 
     def errors(self, name: str, own_name: str) -> Iterator[Array]:
-        """For each rounded copy of `name`, as much of its error as rounding accounts for."""
+        """For each rounded copy of `name`, as much of its signed error as rounding accounts for."""
         if name not in self._trace.header.weights and name not in self._trace.header.inputs:
             return
         original = self._ranges.original(name)
@@ -36,7 +36,8 @@ class Given:
         if folded := self._folded(name, original):
             factors = _channel_factors(original, self._converted.read(folded))
             error = self._error(name, original * factors, folded)
-            yield np.minimum(error / np.maximum(np.abs(factors), 1e-30), np.abs(original))
+            # A channel that was quantised to zeros has lost all of its weights.
+            yield np.where(factors == 0, -original, error / np.where(factors == 0, 1, factors))
             return
         forms = [self._converted.find(own_name), *self._converted.read_forms(own_name)]
         for form in {form.name: form for form in forms if form}.values():
@@ -65,7 +66,7 @@ class Given:
                 most = np.where(masks_agree(original, as_float32(value)), 0, most)
         else:
             return np.zeros((), np.float32)
-        return np.minimum(distance(original, value), most) if same_shape else most
+        return np.clip(difference(original, value), -most, most) if same_shape else most
 
     def _most_quantisation_error(self, name: str, original: Array, grid: Grid) -> Array:
         rounding, fair = grid.rounding(original), grid.fair_rounding(original)
@@ -77,11 +78,11 @@ class Given:
         return rounding + grid.excess(original)
 
 
-def distance(one: Array, other: Array) -> Array:
-    """Zero where either is not finite: an overflow is no rounding."""
+def difference(one: Array, other: Array) -> Array:
+    """`other - one`, but zero where either is not finite: an overflow is no rounding."""
     with np.errstate(all="ignore"):
-        difference = np.abs(as_float32(one) - as_float32(other))
-    return np.where(np.isfinite(difference), difference, np.float32(0))
+        error = as_float32(other) - as_float32(one)
+    return np.where(np.isfinite(error), error, np.float32(0))
 
 
 def _channel_factors(original: Array, folded: Array) -> Array:

@@ -11,10 +11,13 @@ import numpy as np
 from tracediff.dtypes import Array, is_float
 from tracediff.verdict.scan import is_mask
 
-# Calibration clips outliers on purpose. A scale is too small when clipping costs this share of
-# the tensor's norm, and the values also reach this far past the range.
-_MOST_CLIPPED = 0.1
+# Calibration clips on purpose. A scale is too small when the values reach this far past its
+# range, and clipping also costs this share of the tensor's norm...
 _MOST_OVERSHOOT = 1.5
+_MOST_LOST = 0.1
+# ...or this larger one, if so few elements are clipped that they are outliers.
+_MOST_LOST_TO_OUTLIERS = 0.3
+_OUTLIERS = 0.001
 # A scale is not too large while the tensor has this many levels, whatever it leaves unused.
 _ENOUGH_LEVELS = 32
 # Fewer elements than this may all be small by chance.
@@ -94,23 +97,28 @@ class Grid:
         """Why the scale is wrong for these float values, if it is."""
         if not values.size or not np.isfinite(values).all():
             return None
-        span = f"{_span(values, values)}, and the scale covers {_span(self.low, self.high)}"
-        excess = self.excess(values).astype(np.float64)
-        reach = np.maximum(np.abs(self.low), np.abs(self.high))
-        if (
-            np.linalg.norm(excess) > _MOST_CLIPPED * np.linalg.norm(values.astype(np.float64))
-            and (excess > (_MOST_OVERSHOOT - 1) * reach).any()
-        ):
-            clipped = np.count_nonzero(excess > self.rounding(values))
-            return f"saturates {self.codes.name} in {clipped:,} elements: its values span {span}"
+        span = f"it spans {_span(values, values)}, and the scale {_span(self.low, self.high)}"
+        if clipped := self._saturated(values):
+            return f"saturates {self.codes.name} in {clipped:,} of {values.size:,} elements: {span}"
         share = self.share_used(values)
         if (
             values.size >= _FEWEST_TO_JUDGE
             and not is_float(self.codes)
             and 0 < share < min(least_share, _ENOUGH_LEVELS / self.levels)
         ):
-            return f"has a scale about {1 / share:.0f} times too large: its values span {span}"
+            return f"has a scale about {1 / share:.0f} times too large: {span}"
         return None
+
+    def _saturated(self, values: Array) -> int:
+        """The number of elements that are clipped, if that is more than calibration would do."""
+        excess = self.excess(values).astype(np.float64)
+        reach = np.maximum(np.abs(self.low), np.abs(self.high))
+        if not (excess > (_MOST_OVERSHOOT - 1) * reach).any():
+            return 0
+        clipped = int(np.count_nonzero(excess > self.rounding(values)))
+        most = _MOST_LOST_TO_OUTLIERS if clipped < _OUTLIERS * values.size else _MOST_LOST
+        lost = np.linalg.norm(excess) / np.linalg.norm(values.astype(np.float64))
+        return clipped if lost > most else 0
 
 
 def _largest(values: Array) -> float:

@@ -72,8 +72,12 @@ class Pairing:
     def _has_form_of(self, name: str, stored: Stored) -> bool:
         """An optimiser may reuse an inner name for another layout. Later tensors show a bug."""
         value, info = self._converted.values[stored.name], self._trace.info(name)
+        readers = self.readers.get(name, ())
         if not isinstance(value, np.ndarray):
             return not info.is_tensor
+        if any(node.op == "Reshape" and node.inputs[1:] == (name,) for node in readers):
+            # An optimiser spells the same shape with 0 and -1.
+            return np.array_equal(value, self._trace[name])
         floats = bool(stored.grid) or is_float(value.dtype)
         return value.shape == info.shape and floats == is_floats(self._trace[name])
 

@@ -20,7 +20,7 @@ from tracediff.verdict.precision import precision_of
 
 # Calibration data covers more than one input does, so some of each range goes unused. A scale is
 # too large if its tensor uses this much less of it than the model's typical tensor does...
-LESS_THAN_TYPICAL = 8
+LESS_THAN_TYPICAL = 6
 # ...or less than this in any case.
 _LEAST_SHARE = 1 / 32
 # Quantisers give these their whole range, however little of it an input uses.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
+from tracediff.conversion.converted import is_floats
 from tracediff.conversion.source import ConvertedSource
 from tracediff.graph import Node
 from tracediff.verdict.report import Report, TensorResult
@@ -39,7 +40,16 @@ def keep_float32(report: Report, source: ConvertedSource) -> list[Node]:
     if report.causes:
         nodes += _around_bad_ranges(report, source)
     nodes += (node for tensor in outliers for node in (tensor.node, *tensor.region))
-    return list({node.position: node for node in nodes if not node.scope}.values())
+    return list({node.position: node for node in nodes if _is_converted(node, source)}.values())
+
+
+def _is_converted(node: Node, source: ConvertedSource) -> bool:
+    """Whether a converter would touch the node: shape arithmetic stays as it is."""
+    if node.scope or node.op == "Shape":
+        return False
+    return any(
+        is_floats(source.ranges.original(name)) for name in node.reads + node.outputs if name
+    )
 
 
 def _around_bad_ranges(report: Report, source: ConvertedSource) -> Iterator[Node]:
@@ -51,7 +61,7 @@ def _around_bad_ranges(report: Report, source: ConvertedSource) -> Iterator[Node
         made = (name for node in source.pairing.nodes for name in node.outputs if name)
         faulty.update(name for name in made if ranges.overflow(name, ranges.overflowed))
     for node in source.pairing.nodes:
-        if node.op != "Shape" and faulty.intersection(node.reads + node.outputs):
+        if faulty.intersection(node.reads + node.outputs):
             yield node
 
 

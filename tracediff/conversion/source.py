@@ -6,20 +6,23 @@ A good scale is allowed its rounding and clipping; a bad one, only the rounding 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
 from tracediff.conversion.converted import Converted, Stored, as_float32, is_floats
-from tracediff.conversion.given import SMALLEST_FP16_CONSTANT, Given, distance
+from tracediff.conversion.given import SMALLEST_FP16_CONSTANT, Given, difference
 from tracediff.conversion.grid import Grid
 from tracediff.conversion.pairing import Pairing
 from tracediff.conversion.ranges import CLIPPING, Ranges
+from tracediff.conversion.shift import shifted
 from tracediff.dtypes import Array, Value, is_integer
+from tracediff.graph import Node
 from tracediff.source import EXACT, Resolution, Source
 from tracediff.trace.reader import Trace
 
-# By this share of the range, error from earlier nodes may push a value further out of it.
-_DRIFT = 0.1
+# The walk asks about one node's tensors many times over.
+_KEPT = 8
 
 
 class ConvertedSource(Source):
@@ -31,108 +34,105 @@ class ConvertedSource(Source):
         self._names = self.pairing.names | inputs
         self.ranges = Ranges(trace, self.pairing)
         self._given = Given(trace, converted, self.pairing, self.ranges)
+        self._read_error = lru_cache(_KEPT)(self._find_read_error)
+        self._resolution = lru_cache(1)(self._find_resolution)
 
     def __getitem__(self, name: str) -> Value:
         stored = self.pairing.tensors[name]
         value = self._converted.read(stored)
         if stored.grid:
-            shown_raw = self._shown_raw(name, stored)
-            if shown_raw is not None:
-                return np.where(shown_raw, self._converted.values[stored.raw or ""], value)
-        elif is_floats(value):
+            return self._before_clipping(name, stored, stored.grid, value)
+        if is_floats(value):
             self.ranges.check_overflow(name, value.dtype)
         elif isinstance(value, np.ndarray) and self._trace.info(name).is_tensor:
             return _widened(value, self._trace[name])
         return value
 
     def resolution(self, name: str) -> Resolution:
-        stored = self.pairing.tensors.get(name)
-        if stored is None:
-            return EXACT
-        value = self._converted.read(stored)
-        if stored.grid is None:
-            constant = stored.name not in self._converted.producers
-            constant = constant or self._trace.producers[name].op == "Constant"
-            if constant and is_floats(value) and value.dtype == np.float16:
-                return Resolution(absolute=SMALLEST_FP16_CONSTANT)
-            return EXACT
-        grid = stored.grid
-        rounding = grid.rounding(value)
-        if self.ranges.is_faulty(name, grid):
-            return _absolute(np.minimum(rounding, grid.fair_rounding(self.ranges.original(name))))
-        clipping = self._mild_clipping(name, grid)
-        raw = self._raw(name, stored)
-        if raw is not None:
-            return _absolute(rounding + np.minimum(grid.excess(raw), clipping))
-        at_end = (value >= grid.high - rounding) | (value <= grid.low + rounding)
-        # A range that ends at zero stands for a Relu, which the replay applies too.
-        return _absolute(rounding + np.where(at_end & (value != 0), clipping, 0))
+        return self._resolution(name) if name in self else EXACT
 
     def read_resolution(self, name: str) -> Resolution:
-        stored = self.pairing.tensors.get(name)
-        own_name = self._names.get(name, name)
-        errors = (
-            self._reading_errors(name, stored) if stored else self._given.errors(name, own_name)
-        )
-        step = self._converted.dynamic_step(own_name)
-        return _absolute(_largest([*errors, np.float32(step / 2)]))
+        error = self._read_error(name)
+        return EXACT if error is None else _absolute(np.abs(error))
 
-    def _reading_errors(self, name: str, stored: Stored) -> Iterator[Array]:
-        """Between a tensor as shown, and the copies of it that other nodes read."""
-        forms = self._converted.read_forms(self._names[name])
-        if stored.grid and stored not in forms:
-            forms.append(stored)
-        shown = as_float32(self[name]) if forms else None
-        for form in forms:
-            assert shown is not None
-            error = distance(shown, self._converted.read(form))
-            if form.grid and self.ranges.is_faulty(name, form.grid) and not stored.grid:
-                error = np.minimum(error, form.grid.fair_rounding(shown))
+    def _find_resolution(self, name: str) -> Resolution:
+        stored = self.pairing.tensors[name]
+        value = self._converted.read(stored)
+        if not is_floats(value) or value.shape != self._trace.info(name).shape:
+            return EXACT
+        error: Array | float = 0.0
+        if value.dtype == np.float16 and not self._trace.producers[name].reads:
+            error = SMALLEST_FP16_CONSTANT
+        if self._converted.is_quantised:
+            error = error + self._quantisation_error(name, stored, value)
+        return _absolute(error)
+
+    def _quantisation_error(self, name: str, stored: Stored, value: Array) -> Array:
+        """That of the tensor's own grid, and that which its node's quantised operands bring."""
+        error_of = partial(self._operand_error, self._converted.maker(stored))
+        before, after = shifted(name, self._trace, self, error_of) or (value, value)
+        error, grid = np.abs(difference(before, after)), stored.grid
+        if grid is None:
+            return error
+        rounding = grid.rounding(value)
+        if self.ranges.is_faulty(name, grid):
+            return error + np.minimum(rounding, grid.fair_rounding(self.ranges.original(name)))
+        return error + rounding + grid.excess(after)
+
+    def _operand_error(self, maker: Node | None, name: str) -> Array | None:
+        """A node that reads a tensor itself is spared the rounding of the copy that others read."""
+        if maker and name in self and self.pairing.tensors[name] == Stored(self._names[name]):
+            return None if self._names[name] in maker.reads else self._read_error(name)
+        return self._read_error(name)
+
+    def _find_read_error(self, name: str) -> Array | None:
+        """What the converted nodes read, less the tensor as the walk knows it."""
+        own_name = self._names.get(name, name)
+        found = self._copy_errors(name) if name in self else self._given.errors(name, own_name)
+        errors = [*found, self._converted.dynamic_error(own_name)]
+        known = [error for error in errors if error is not None and error.any()]
+        return reduce(_larger, known) if known else None
+
+    def _copy_errors(self, name: str) -> Iterator[Array]:
+        stored = self.pairing.tensors[name]
+        forms = {form.name: form for form in self._converted.read_forms(self._names[name])}
+        for form in (forms | {stored.name: stored} if stored.grid else forms).values():
+            shown = as_float32(self[name])
+            error = difference(shown, self._converted.read(form))
+            if form.grid is None:
+                self.ranges.check_overflow(name, self._converted.values[form.name].dtype)
+            elif form.name != stored.name and self.ranges.is_faulty(name, form.grid):
+                fair = form.grid.fair_rounding(shown)
+                error = np.clip(error, -fair, fair)
             yield error
 
-    def _mild_clipping(self, name: str, grid: Grid) -> Array:
-        return grid.excess(self.ranges.mattering(name)) + _DRIFT * (grid.high - grid.low)
-
-    def _raw(self, name: str, stored: Stored) -> Array | None:
-        """The value before quantisation, if the converted model computes that very thing."""
-        raw = self._converted.values.get(stored.raw or "")
-        op, maker = self._trace.producers[name].op, self._converted.maker(stored)
-        if raw is None or op not in CLIPPING or (maker and maker.op == op):
-            return raw
-        return np.maximum(raw, 0) if op == "Relu" else None
-
-    def _shown_raw(self, name: str, stored: Stored) -> Array | None:
-        """Where to show the unclipped value: a good scale is not to blame for a wild input."""
-        raw, grid = self._raw(name, stored), stored.grid
-        if raw is None or grid is None or name in self._trace.outputs:
-            return None
-        wild = grid.excess(raw) > self._mild_clipping(name, grid)
-        reader = self.pairing.sole_reader(name)
-        if reader and reader.op in CLIPPING:
-            wild |= (raw < grid.low) & (grid.low <= 0) & (self.ranges.mattering(name) >= grid.low)
-        return wild if wild.any() and not self.ranges.is_faulty(name, grid) else None
+    def _before_clipping(self, name: str, stored: Stored, grid: Grid, value: Array) -> Array:
+        """A quantiser clips early what a Relu or Clip is about to drop. That is no error."""
+        reader, raw = self.pairing.sole_reader(name), self._converted.values.get(stored.raw or "")
+        if raw is None or reader is None or reader.op not in CLIPPING:
+            return value
+        return (
+            value if self.ranges.is_faulty(name, grid) else np.where(grid.excess(raw), raw, value)
+        )
 
 
 def _widened(value: Array, original: Array) -> Array:
     """int32 in place of int64. A limit of the one type, as in a Slice's end, is the other's."""
-    if (
-        not (is_integer(value.dtype) and is_integer(original.dtype))
-        or value.itemsize >= original.itemsize
-    ):
+    integers = is_integer(value.dtype) and is_integer(original.dtype)
+    if not integers or value.itemsize >= original.itemsize:
         return value
     wide = value.astype(original.dtype)
     if value.shape == original.shape and value.dtype == np.int32 and original.dtype == np.int64:
-        limits = np.iinfo(np.int32)
         no_end = (original >= 2**62) | (original <= -(2**62))
-        return np.where(no_end & (np.abs(wide) >= limits.max), original, wide)
+        return np.where(no_end & (np.abs(wide) >= np.iinfo(np.int32).max), original, wide)
     return wide
 
 
-def _largest(errors: list[Array]) -> Array:
-    return np.maximum.reduce(np.broadcast_arrays(*errors)) if len(errors) > 1 else errors[0]
+def _larger(one: Array, other: Array) -> Array:
+    return np.where(np.abs(other) > np.abs(one), other, one)
 
 
-def _absolute(error: Array) -> Resolution:
+def _absolute(error: Array | float) -> Resolution:
     if not np.any(error):
         return EXACT
     return Resolution(absolute=float(error) if np.ndim(error) == 0 else error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,11 +20,10 @@ class Batcher:
     """Generated inputs are generated at each size; given ones are repeated to fill it."""
 
     def __init__(
-        self, located: Located, given: Mapping[str, Value] | None, request: InputRequest
+        self, located: Located, feeds: dict[str, Value], request: InputRequest, given: bool
     ) -> None:
-        self._located, self._request = located, request
-        self._base, self.notes = make_feeds(located, given, request)
-        self._generated = given is None and (bool(request) or not located.inputs)
+        self._located, self._base, self._request = located, feeds, request
+        self._generated = not given and (bool(request) or not located.inputs)
         self._inputs = [Declared.of(value) for value in located.model.inputs]
         self._axes = _batch_axes(self._inputs)
         sizes = [self._base[name].shape[axis] for name, axis in self._axes.items()]

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from onnx import GraphProto, ModelProto, ValueInfoProto
@@ -29,6 +30,12 @@ class RuntimeFailure(TracediffError):
     """A runtime could not load or run a model."""
 
 
+class WarmUp(NamedTuple):
+    seconds: list[float]
+    # Those of the last run on other values. None if the model ran on no such values.
+    outputs: dict[str, Value] | None
+
+
 class Session:
     """One loaded model. `run` may be called from several threads if the runtime allows it."""
 
@@ -45,17 +52,18 @@ class Session:
                 "It must return a function `run(feeds)`."
             )
 
-    def warm_up(self, feeds: Mapping[str, Value], runs: int = 0) -> tuple[list[float], bool]:
-        """Run on other values than `feeds`: `runs` times, or as often as the runtime needs.
-
-        Returns the seconds of each run, and False if the model took nothing but `feeds` itself.
-        """
+    def warm_up(self, feeds: Mapping[str, Value], runs: int = 0) -> WarmUp:
+        """Run on other values than `feeds`: `runs` times, or as often as the runtime needs."""
         count = max(runs, self.runtime.warm_runs)
         decoys = decoy_feeds(feeds) if count else {}
+        seconds, outputs = [], None
         try:
-            return [self.timed_run(decoys)[1] for _ in range(count)], True
+            for _ in range(count):
+                outputs, took = self.timed_run(decoys)
+                seconds.append(took)
         except RuntimeFailure:  # Shapes and lengths cannot be changed at will.
-            return [self.timed_run(feeds)[1] for _ in range(count)], False
+            return WarmUp([self.timed_run(feeds)[1] for _ in range(count)], None)
+        return WarmUp(seconds, outputs)
 
     def run(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
         return self.timed_run(feeds)[0]

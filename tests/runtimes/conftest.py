@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import onnx
+import pytest
+
+import tracediff
+from tests.support.models import small_cnn
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def with_faulty_runtimes(monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+
+
+@pytest.fixture
+def cnn():
+    """The trace of the small CNN, which is also saved as cnn.onnx with an open batch size."""
+    model, feeds = small_cnn()
+    del model.graph.value_info[:]
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, "cnn.onnx")
+    return tracediff.record("cnn.onnx", inputs=feeds, path="traces/cnn.h5")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """A function from a file's name to its path, or a skip where the hub cannot be reached."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(name):
+        try:
+            return hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}")
+        except Exception as error:
+            pytest.skip(f"MiniLM cannot be had from the hub: {type(error).__name__}")
+
+    return download

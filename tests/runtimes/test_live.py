@@ -1,0 +1,180 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+import tracediff
+from tests.support.cli import tracediff_command
+from tests.support.models import make_model, node, normal, small_cnn
+from tracediff import TracediffError
+
+FAULTY = "tests.runtimes.faulty:"
+RUNTIMES = ["onnxruntime", "tract", "openvino", "tinygrad", "tinygrad-jit"]
+
+
+def need(runtime):
+    pytest.importorskip(runtime.removesuffix("-jit"))
+    if runtime.startswith("tinygrad") and not shutil.which("clang"):
+        pytest.skip("tinygrad's CPU device needs clang")
+
+
+def assert_all_match(report):
+    assert report.passed, str(report)
+    assert report.counts["match"] == len(report.tensors), str(report)
+    assert any("untouched model" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_built_in_runtime_passes_with_weights_in_another_file(runtime):
+    need(runtime)
+    model, feeds = small_cnn()
+    Path("m").mkdir()
+    onnx.save(model, "m/cnn.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    trace = tracediff.record("m/cnn.onnx", inputs=feeds, path="cnn.h5")
+    assert_all_match(tracediff.compare(trace, runtime=runtime))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_built_in_runtime_passes_on_resnet(runtime):
+    need(runtime)
+    assert_all_match(tracediff.compare("resnet", runtime=runtime))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_a_built_in_runtime_passes_on_minilm(runtime, minilm):
+    need(runtime)
+    assert_all_match(tracediff.compare(minilm("model.onnx"), runtime=runtime))
+
+
+def test_a_wrong_operator_is_the_one_cause(cnn):
+    report = tracediff.compare(cnn, runtime=FAULTY + "bad_tanh", on_failure="continue")
+    assert [cause.node.name for cause in report.causes] == ["tanh"]
+
+
+def test_a_fault_that_vanishes_when_exposed_fails_and_points_to_bisect(cnn):
+    result = tracediff_command("compare", "--runtime", FAULTY + "bad_fusion", "--json", "r.json")
+    report = json.loads(Path("r.json").read_text())
+    assert (result.returncode, report["passed"], report["counts"]["cause"]) == (1, False, 0)
+    assert "tracediff bisect" in result.stdout
+
+
+def test_a_selection_exposes_only_its_nodes(cnn):
+    from tests.runtimes import faulty
+
+    faulty.loaded.clear()
+    result = tracediff.compare(cnn, runtime=FAULTY + "bad_tanh", op_types=["Tanh"])
+    assert [cause.node.name for cause in result.causes] == ["tanh"]
+    exposed = {value.name for value in faulty.loaded[0].graph.output}
+    assert exposed == {"add_out", "tanh_out", "dense_out", "softmax_out"}
+
+
+def test_repeat_counts_the_wrong_runs_and_names_the_first(cnn):
+    assert tracediff.compare(cnn, runtime=FAULTY + "flaky").passed
+    report = tracediff.compare(cnn, runtime=FAULTY + "flaky", repeat=120)
+    assert [cause.node.name for cause in report.causes] == ["tanh"]
+    assert "2 of 120 runs went wrong; the first is run 50" in report.failures[0]
+    assert "varies is 'tanh_out'" in report.failures[0]
+
+
+def test_repeat_checks_the_untouched_model_too(cnn):
+    report = tracediff.compare(cnn, runtime=FAULTY + "flaky_fusion", repeat=60)
+    assert not report.passed and not report.causes
+    assert "1 of 60 runs went wrong; the first is run 50" in report.failures[0]
+
+
+def test_runs_that_vary_by_rounding_pass_and_say_where(cnn):
+    report = tracediff.compare(cnn, runtime=FAULTY + "jittery", repeat=4)
+    assert report.passed
+    assert any("varies is 'conv1_out'" in note for note in report.notes)
+
+
+def test_a_runtime_may_overwrite_inputs_and_reuse_outputs(cnn):
+    assert_all_match(tracediff.compare(cnn, runtime=FAULTY + "vandal", repeat=3))
+
+
+def test_a_runtime_that_exposes_nothing_is_judged_on_its_outputs(cnn):
+    report = tracediff.compare(cnn, runtime=FAULTY + "no_inner_tensors")
+    assert (report.counts["match"], report.counts["missing"]) == (1, 9)
+    assert any("one output only" in note for note in report.notes)
+
+
+def test_a_type_that_onnxruntime_cannot_return_is_missing():
+    feeds = {"x": normal(4)}
+    nodes = [
+        node("Cast", ["x"], ["narrow"], to=TensorProto.BFLOAT16),
+        node("Cast", ["narrow"], ["y"], to=TensorProto.FLOAT),
+    ]
+    trace = tracediff.record(make_model(nodes, feeds), inputs=feeds, path="t.h5")
+    report = tracediff.compare(trace, runtime="onnxruntime")
+    assert [tensor.verdict for tensor in report.tensors] == ["missing", "match"]
+
+
+def test_golden_outputs_are_checked_on_the_untouched_model(cnn):
+    tracediff_command("record", "-m", "cnn.onnx", "--outputs-only", "-o", "golden.h5")
+    assert tracediff.compare("golden.h5", runtime="onnxruntime").passed
+    assert tracediff.compare("golden.h5", runtime=FAULTY + "bad_fusion").exit_status == 1
+
+
+def test_record_takes_a_runtime_as_the_expected_side(cnn):
+    for name in ("bad_tanh", "withholds_tanh"):
+        tracediff.record("cnn.onnx", inputs=cnn.inputs, path=f"{name}.h5", runtime=FAULTY + name)
+    wrong, filled = (tracediff.open_trace(f"{n}.h5") for n in ("bad_tanh", "withholds_tanh"))
+    np.testing.assert_allclose(wrong["tanh_out"], cnn["tanh_out"] * 1.01, atol=1e-5)
+    np.testing.assert_allclose(filled["tanh_out"], cnn["tanh_out"], atol=1e-5)
+    assert list(wrong) == list(cnn)
+
+
+def test_a_plug_in_is_found_in_the_current_folder_and_by_entry_point(cnn):
+    Path("vendor.py").write_text("from tests.runtimes.faulty import bad_tanh as load\n")
+    Path("vendor-1.dist-info").mkdir()
+    Path("vendor-1.dist-info/METADATA").write_text("Name: vendor\nVersion: 1\n")
+    Path("vendor-1.dist-info/entry_points.txt").write_text(
+        "[tracediff.runtimes]\nnpu = vendor:load\n"
+    )
+    for spec in ("vendor:load", "npu"):
+        result = tracediff_command("compare", "--runtime", spec)
+        assert result.returncode == 1 and "tanh_out" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("trakt", "no runtime 'trakt'. Choose from onnxruntime, tract"),
+        ("no_such_module:load", "cannot import the runtime"),
+        ("os:sep", "is no function"),
+        ("onnxruntime,provider=NoSuchProvider", "has no NoSuchProvider"),
+        ("onnxruntime,optimize=max", "none, basic, extended, all"),
+        ("onnxruntime,level=1", "settings are: provider, optimize"),
+        ("onnxruntime,basic", "KEY=VALUE"),
+        (FAULTY + "crashes", "device 0 is on fire"),
+        (FAULTY + "by_position", "must return a dict"),
+        (FAULTY + "by_other_names", "none of the graph's outputs"),
+    ],
+)
+def test_a_bad_runtime_is_an_error_that_says_why(cnn, spec, message):
+    with pytest.raises(TracediffError, match=message):
+        tracediff.compare(cnn, runtime=spec)
+
+
+def test_a_missing_extra_gives_the_install_command(cnn, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tract", None)
+    with pytest.raises(TracediffError, match=r'pip install "\.\[tract\]"'):
+        tracediff.compare(cnn, runtime="tract")
+
+
+def test_telemetry_is_off_before_a_runtime_loads(cnn, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    Path("probe.py").write_text(
+        "import os, sys\n"
+        "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'\n"
+        "assert sys.modules['openvino_telemetry'] is None\n"
+        "from tests.runtimes.faulty import correct\n"
+    )
+    assert tracediff_command("compare", "--runtime", "probe:correct").returncode == 0

@@ -1,0 +1,147 @@
+"""`tracediff bench`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tracediff.cli import options
+from tracediff.cli.console import say, say_error
+from tracediff.cli.options import option
+from tracediff.cli.report_files import ReportFiles, write_text
+from tracediff.errors import TracediffError
+
+if TYPE_CHECKING:
+    from tracediff.bench import Row
+
+_HEADINGS = ("batch", "load", "first run", "median", "p95", "spread", "samples/s")
+_VERDICTS = ("match", "wrong", "unchecked")
+
+
+def _timing(name: str, help: str, metavar: str | None = "N") -> Any:
+    return option(name, metavar=metavar, help=help, panel="Timing")
+
+
+def bench(
+    model: options.Model,
+    runtime: options.RequiredRuntime,
+    batch: Annotated[str | None, _timing("--batch", "A row for each size.", "1,8,64")] = None,
+    runs: Annotated[int, _timing("--runs", "Steady runs for each row. Default: 20.")] = 20,
+    warmup: Annotated[int, _timing("--warmup", "First runs, on other inputs. Default: 3.")] = 3,
+    concurrency: Annotated[int, _timing("--concurrency", "Requests in flight at once.")] = 1,
+    fp16: Annotated[bool, _timing("--fp16", "Convert the model to fp16 first.", None)] = False,
+    json: Annotated[Path | None, option("--json", metavar="FILE", help="Write JSON.")] = None,
+    operators: options.Operators = None,
+    precision: options.Precision = None,
+    atol: options.Atol = None,
+    rtol: options.Rtol = None,
+    decimal: options.Decimal = None,
+    inputs: options.GivenInputs = None,
+    data_set: options.DataSet = None,
+    seed: options.Seed = None,
+    shape: options.Shapes = None,
+    dim: options.Dims = None,
+    fill: options.Fills = None,
+) -> None:
+    """Measure latency and throughput, and check every timed run against the reference.
+
+    Exit status: 0 all results right, 1 a wrong result, 2 could not tell.
+    """
+    from tracediff.bench import Plan, bench_runtime
+    from tracediff.models.locate import locate_model
+    from tracediff.reports.json_report import strict_json
+    from tracediff.runtimes.batches import Batcher
+    from tracediff.runtimes.registry import find_runtime
+    from tracediff.verdict.options import Options, Tolerance
+
+    with ReportFiles(json=json).recording_errors():
+        plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
+        chosen = Options(precision=precision, tolerance=Tolerance.of(atol, rtol, decimal))
+        options.load_operators(operators)
+        found_runtime = find_runtime(runtime)
+        wanted = options.inputs_of(inputs, data_set, seed, shape, dim, fill)
+        located = locate_model(model, data_set)
+        feeds, guesses = wanted.feeds(located)
+        batcher = Batcher(located, feeds, wanted.request, given=inputs is not None)
+        batcher.check(plan.batches)
+        for note in (*located.notes, *guesses):
+            say(note)
+        converted = " in fp16" if fp16 else ""
+        say(f"{runtime} on {located.description}{converted}, {concurrency} in flight:")
+        rows: list[Row] = []
+        for row in bench_runtime(located.model, batcher, found_runtime, plan, chosen):
+            if not rows:
+                say(_line(_HEADINGS, "verdict"))
+            rows.append(row)
+            say(_line(_cells(row), _VERDICTS[row.report.exit_status]))
+    statuses = {row.report.exit_status for row in rows}
+    status = 1 if 1 in statuses else max(statuses)
+    for sentence in dict.fromkeys(sentence for row in rows for sentence in _remarks(row)):
+        say(sentence)
+    if json:
+        fields = {
+            "format": 1,
+            "passed": status == 0,
+            "model": located.model.name,
+            "runtime": runtime,
+            "fp16": fp16,
+            "concurrency": concurrency,
+            "rows": list(map(_fields, rows)),
+        }
+        write_text(json, strict_json(fields, indent=2) + "\n")
+    for problem in dict.fromkeys(problem for row in rows for problem in row.report.problems):
+        say_error(problem)
+    raise typer.Exit(status)
+
+
+def _sizes(text: str | None) -> list[int]:
+    try:
+        return [] if text is None else [int(size) for size in text.split(",")]
+    except ValueError as error:
+        raise TracediffError(f"cannot read --batch {text!r}. Write --batch 1,8,64.") from error
+
+
+def _line(cells: tuple[str, ...], verdict: str) -> str:
+    return cells[0].rjust(5) + "".join(cell.rjust(11) for cell in cells[1:]) + f"  {verdict}"
+
+
+def _cells(row: "Row") -> tuple[str, ...]:
+    times = (row.load, row.first_runs[0], row.median, row.p95, row.spread)
+    shown = (f"{_digits(t)} s" if t >= 1 else f"{_digits(t * 1000)} ms" for t in times)
+    return str(row.batch), *shown, _digits(row.throughput)
+
+
+def _digits(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 1 else 3}f}"
+
+
+def _remarks(row: "Row") -> Iterator[str]:
+    from tracediff.live import what_is_wrong
+
+    yield from row.notes
+    for found in (*map(what_is_wrong, row.report.causes[:1]), *row.report.failures):
+        yield f"✗ batch {row.batch}: {row.wrong_runs} of {len(row.latencies)} runs: {found}."
+    if row.stale:
+        yield "The result is the one for the warm-up's inputs: the runtime keeps stale inputs."
+    elif row.wrong_runs:
+        yield "`tracediff compare` with this model and --runtime looks for the cause."
+
+
+def _fields(row: "Row") -> dict[str, Any]:
+    return {
+        "batch": row.batch,
+        "verdict": _VERDICTS[row.report.exit_status],
+        "passed": row.report.passed,
+        "runs": len(row.latencies),
+        "wrong_runs": row.wrong_runs,
+        "stale_inputs": row.stale,
+        "load_ms": row.load * 1000,
+        "first_runs_ms": [seconds * 1000 for seconds in row.first_runs],
+        "median_ms": row.median * 1000,
+        "p95_ms": row.p95 * 1000,
+        "spread_ms": row.spread * 1000,
+        "throughput": row.throughput,
+        "drift": row.report.drift,
+        "remarks": [*_remarks(row), *row.report.problems],
+    }
