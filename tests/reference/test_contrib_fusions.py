@@ -14,8 +14,9 @@ from tests.reference.differential import (
     reference_outputs,
     shapes,
 )
-from tests.reference.quantised import SEEDS, levels, maybe, scales
+from tests.reference.quantised import SEEDS, levels, maybe, scales, weight_levels
 from tests.support.models import normal
+from tracediff.dtypes import HALVES
 from tracediff.errors import OperatorError
 
 agrees = partial(assert_agrees_with_onnxruntime, domain="com.microsoft")
@@ -145,3 +146,26 @@ def test_fusions_that_onnxruntime_runs_only_on_a_gpu_equal_their_parts():
     (y,) = outputs_of("BiasSplitGelu", [x, bias])
     assert_same(y, (x + bias)[..., :2] * standard("Gelu", (x + bias)[..., 2:]))
     assert_same(outputs_of("BiasAdd", [x, bias, x])[0], 2 * x + bias)
+
+
+def cast(values, source, target):
+    return [v.astype(target) if v is not None and v.dtype == source else v for v in values]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_narrow_floats_are_computed_in_float32_and_rounded_once(dtype):
+    x, w, ids = normal(1, 4, 4), normal(4, 12, seed=1), np.int32([[0, 3]])
+    bias, levels8 = x[0, 0], weight_levels(0, (4, 4), np.uint8)
+    for op, inputs, attributes, outputs in [
+        ("FastGelu", [x, bias], {}, 1),
+        ("FusedMatMul", [x, w], {"alpha": 0.3}, 1),
+        ("Attention", [x, w, w[0]], {"num_heads": 2}, 2),
+        ("MultiHeadAttention", [x, x, x], {"num_heads": 2}, 3),
+        ("EmbedLayerNormalization", [ids, None, x[0], x[0], None, bias, bias], {}, 3),
+        ("MatMulIntegerToFloat", [levels8, levels8, scales(0), scales(1)], {}, 1),
+    ]:
+        narrow = cast(inputs, np.float32, dtype)
+        wide = outputs_of(op, cast(narrow, dtype, np.float32), attributes, outputs=outputs)
+        actual = outputs_of(op, narrow, attributes, outputs=outputs)
+        for ours, expected in zip(actual, cast(wide, np.float32, dtype), strict=True):
+            assert_same(ours, expected, rtol=0)

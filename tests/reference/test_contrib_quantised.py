@@ -92,7 +92,10 @@ def test_elementwise(data, dtype, shape, seed):
 @given(st.data(), BYTES, shapes(2, min_side=2), st.sampled_from([11, 13]), SEEDS)
 def test_softmax(data, dtype, shape, opset, seed):
     attributes = {"axis": data.draw(st.integers(-len(shape), len(shape) - 1)), "opset": opset}
-    y = [np.float32(1 / 256), dtype(np.iinfo(dtype).min)]
+    y = [
+        np.float32(data.draw(st.sampled_from([1 / 256, 1 / 255, 0.0059]))),
+        dtype(np.iinfo(dtype).min),
+    ]
     nearly_agrees("QLinearSoftmax", [*quantised(seed, shape, dtype), *y], attributes)
 
 
@@ -107,7 +110,8 @@ def test_pools(data, dtype, shape, channels_last, seed):
         "kernel_shape": data.draw(shapes(rank, rank, 2, 3)),
         "strides": data.draw(shapes(rank, rank, 1, 2)),
         "pads": data.draw(shapes(2 * rank, 2 * rank, 0, 1)),
-        data.draw(st.sampled_from(["count_include_pad", "ceil_mode"])): data.draw(FLAGS),
+        "count_include_pad": data.draw(FLAGS),
+        "ceil_mode": data.draw(FLAGS),
     }
     nearly_agrees("QLinearAveragePool", inputs, attributes)
 

@@ -20,6 +20,8 @@ class CacheStep(NamedTuple):
     total: int
     # Above 0 if the cache need only keep that many recent tokens.
     window: int
+    # Whether a chunk's padding is cached too, after its tokens.
+    keeps_padding: bool
     bits: int
 
     def apply(self, past: Array | None, new: Array, scale: Array | None) -> tuple[Array, Array]:
@@ -49,7 +51,8 @@ class CacheStep(NamedTuple):
             if held > capacity:
                 raise ValueError(f"seqlens_k counts {start} earlier tokens, the past {capacity}")
             tokens[entry, :, start - held : start] = past[entry, :, :held]
-            tokens[entry, :, start : start + length] = new[entry]
+            count = length if self.keeps_padding else self.ends[entry] - start
+            tokens[entry, :, start : start + count] = new[entry, :, :count]
         if not self.window:
             return tokens[:, :, : self.total], tokens[:, :, : max(self.total, capacity)]
         present = np.zeros_like(past)

@@ -83,7 +83,14 @@ def group_query_attention(
             for x in (query, key)
         )
     window = local_window_size if sliding_window_cache else 0
-    step = CacheStep(starts if key.shape[2] else ends, ends, total, window, kv_cache_bit_width)
+    step = CacheStep(
+        starts if key.shape[2] else ends,
+        ends,
+        total,
+        window,
+        query_lengths is None,
+        kv_cache_bit_width,
+    )
     key, present_key = step.apply(past_key, key, None if k_quant_type == "NONE" else key_scale)
     value, present_value = step.apply(
         past_value, value, None if v_quant_type == "NONE" else value_scale

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,12 +58,16 @@ def qlinear_leaky_relu(*inputs: Array, alpha: float = 0.01) -> Array:
 def qlinear_softmax(*inputs: Array, opset: int, axis: int = -1) -> Array:
     x = _real(*inputs[:3])
     y = softmax(x, axis=axis) if opset >= 13 else softmax(as_matrix(x, axis)).reshape(x.shape)
-    return _quantised_like(inputs[0], y, *inputs[3:])
+    # onnxruntime divides the range from 0 to 1 into a whole number of steps.
+    steps = np.floor(1 / inputs[3].astype(np.float32))
+    return _quantised_like(inputs[0], y, 1 / steps, *inputs[4:])
 
 
 @microsoft("QLinearAveragePool", "QLinearGlobalAveragePool")
 def qlinear_pool(*inputs: Array, channels_last: int = 0, call: Call, **geometry: Any) -> Array:
-    pool: Any = average_pool if call.op == "QLinearAveragePool" else global_average_pool
+    pool: Any = global_average_pool
+    if call.op == "QLinearAveragePool":
+        pool = partial(average_pool, count_overhang=bool(geometry.get("count_include_pad")))
     channels = -1 if channels_last else 1
     y = pool(np.moveaxis(_real(*inputs[:3]), channels, 1), **geometry)
     return _quantised_like(inputs[0], np.moveaxis(y, 1, channels), *inputs[3:])
