@@ -21,7 +21,6 @@ from tracediff.verdict.walk import compare_tensors
 if TYPE_CHECKING:
     from tracediff.models.model import Model
     from tracediff.recording import Progress
-    from tracediff.runtimes.runtime import Load
 
 OUTPUTS = Path("outputs")
 
@@ -32,7 +31,7 @@ class Actual:
 
     # A dump's path, a mapping of tensors, or a converted model; by default outputs/<name>/.
     place: Any = None
-    runtime: str | Load | None = None
+    runtime: str | None = None
     repeat: int = 1
     command: str | None = None
     timeout: float | None = None

@@ -19,7 +19,6 @@ from tracediff.verdict.report import Report
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from tracediff.runtimes.runtime import Load
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -34,7 +33,7 @@ def record(
     dims: Mapping[str, int] | None = None,
     fills: Mapping[str, str] | None = None,
     data_set: int | None = None,
-    runtime: str | Load | None = None,
+    runtime: str | None = None,
     outputs_only: bool = False,
     force: bool = False,
 ) -> Trace:
@@ -71,7 +70,7 @@ def compare(
     actual: Mapping[str, Any] | PathLike | ModelProto | None = None,
     on_failure: str = "terminate",
     *,
-    runtime: str | Load | None = None,
+    runtime: str | None = None,
     repeat: int = 1,
     precision: str | None = None,
     atol: float | None = None,

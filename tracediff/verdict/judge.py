@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,12 +22,16 @@ from tracediff.verdict.precision import EXACT, precision_of
 from tracediff.verdict.replay import Replay, Run
 from tracediff.verdict.report import Mismatch
 from tracediff.verdict.residual import Residual
+from tracediff.verdict.rules import rule_for
 from tracediff.verdict.scan import scan
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
 _SIGN_OF_FP16_SUMS = 0.1
 # Past this relative error, noise that explains a tensor would explain a fault too.
 _MOST_DOUBT = 0.25
+# Gelu, written out, is five nodes deep.
+_LONGEST_FUSED_CHAIN = 5
+_MOST_FUSION_ERROR = 0.05
 
 
 class Judge:
@@ -38,6 +44,54 @@ class Judge:
 
     def judge(self, question: Question) -> Judgement:
         """Raises Unjudgeable if the tensor is neither right nor wrong."""
+        try:
+            first = self._attempt(question)
+        except Unjudgeable:
+            if second := self._second_opinion(question, may_be_fused=False):
+                return second
+            raise
+        if first.mismatch is None:
+            return first
+        is_gross = first.residual is None or (
+            first.residual.is_float and (first.local_error or 0) > _MOST_FUSION_ERROR
+        )
+        return self._second_opinion(question, may_be_fused=not is_gross) or first
+
+    def _second_opinion(self, question: Question, may_be_fused: bool) -> Judgement | None:
+        """The backend's node may not have read the tensors that were dumped as its inputs.
+
+        A cause may be wrong in the dump alone, and a fused kernel computes its inputs again.
+        """
+        nodes = self.replay.nodes
+        steps = [*self.replay.region(question.index), question.index] if question.causes else []
+        wrong = {name for step in steps for name in nodes[step].reads if name in question.causes}
+        choices = [wrong, *({name} for name in sorted(wrong) if len(wrong) > 1)]
+        if may_be_fused and not self.tolerance:
+            choices.append(self._fusible_inputs(question))
+        for distrusted in filter(None, choices):
+            with suppress(Unjudgeable):
+                judgement = self._attempt(replace(question, distrusted=distrusted, poisoned=False))
+                if judgement.mismatch is None:
+                    return judgement
+        return None
+
+    def _fusible_inputs(self, question: Question) -> set[str]:
+        """The tensors of the elementwise chain that ends in this node."""
+        nodes, producer = self.replay.nodes, self.replay.producer
+        found: set[str] = set()
+        last = [nodes[question.index]] if rule_for(nodes[question.index]).is_elementwise else []
+        for _ in range(_LONGEST_FUSED_CHAIN):
+            names = {name for node in last for name in node.reads if name in producer} - found
+            names = {
+                name
+                for name in names
+                if name not in question.causes and rule_for(nodes[producer[name]]).is_elementwise
+            }
+            found |= names
+            last = [nodes[producer[name]] for name in names]
+        return found
+
+    def _attempt(self, question: Question) -> Judgement:
         try:
             with np.errstate(all="ignore"):
                 return self._judge(question, self._run(question))

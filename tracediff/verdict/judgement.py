@@ -21,6 +21,8 @@ class Question:
     shown: Shown
     # Whether a NaN, an infinity or an overflowing value has reached the node from a cause.
     poisoned: bool
+    # The causes found so far.
+    causes: Collection[str] = ()
     # Dumped tensors to replay instead of reading.
     distrusted: Collection[str] = ()
 

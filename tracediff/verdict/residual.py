@@ -72,8 +72,12 @@ class Residual:
             self.allowed = fixed
             self.allow(spread + _POOLED_SPREAD * self._pooled(spread))
             left = np.count_nonzero(self.wrong)
-            if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before):
+            if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before) or self._is_hopeless():
                 return
+
+    def _is_hopeless(self) -> bool:
+        """More worlds fill gaps in the spread. They do not widen much of it many times over."""
+        return self.is_float and np.mean(self.wrong & (self.error > 20 * self.allowed)) > 0.05
 
     def _pooled(self, spread: Array) -> float:
         if not self.is_float or self.expected.dtype.kind == "c":

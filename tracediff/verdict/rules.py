@@ -35,6 +35,10 @@ class Rule:
     def is_exact(self) -> bool:
         return self.limit == 0
 
+    @property
+    def is_elementwise(self) -> bool:
+        return not self.is_exact and self.terms is None and not self.nudge
+
     def length_limit(self, node: Node, inputs: Sequence[Shape], output: Shape) -> float:
         if self.terms is None:
             return 0.0

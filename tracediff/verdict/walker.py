@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -126,7 +125,7 @@ class Walk:
         result.difference = found.difference
         if self.options.statistics and not form_difference(expected, shown.value):
             result.statistics = statistics(as_array(expected), as_array(shown.value), found)
-        question = Question(index, name, shown, lineage.poisoned)
+        question = Question(index, name, shown, lineage.poisoned, self._causes)
         origin = self._decide(result, question, found, lineage)
         self._lineages[name] = Lineage.of(found, shown.precision, origin)
 
@@ -139,7 +138,7 @@ class Walk:
         if self._is_cleared(node, name, shown, found, lineage):
             return None
         try:
-            judgement = self._judge(question, node)
+            judgement = self.judge.judge(question)
         except Unjudgeable as error:
             if found.identical:
                 return None
@@ -172,40 +171,6 @@ class Walk:
         if self.options.replay_all:
             return False
         return found.identical or lineage.clears(found, shown.precision, self._limit(node, name))
-
-    def _judge(self, question: Question, node: Node) -> Judgement:
-        wrong_inputs = self._causes.intersection(node.reads)
-        try:
-            judgement = self.judge.judge(question)
-        except Unjudgeable:
-            if wrong_inputs and (retried := self._judge_without(question, wrong_inputs)):
-                return retried
-            raise
-        if judgement.mismatch and self._causes:
-            if judgement.case:
-                replay = judgement.case.replay
-                region = (replay.nodes[step] for step in replay.region(question.index))
-                wrong_inputs.update(*(self._causes.intersection(step.reads) for step in region))
-            if wrong_inputs and (retried := self._judge_without(question, wrong_inputs)):
-                return retried
-        return judgement
-
-    def _judge_without(self, question: Question, wrong_inputs: set[str]) -> Judgement | None:
-        """A cause may be wrong in the dump alone, the backend having used the right value."""
-        choices = [
-            wrong_inputs,
-            *({name} for name in sorted(wrong_inputs) if len(wrong_inputs) > 1),
-        ]
-        for distrusted in choices:
-            try:
-                judgement = self.judge.judge(
-                    replace(question, distrusted=distrusted, poisoned=False)
-                )
-            except Unjudgeable:
-                continue
-            if not judgement.mismatch:
-                return judgement
-        return None
 
     def _judge_by_tolerance(self, name: str, shown: Shown) -> Judgement:
         return GoldenJudge(self.backend, None, self.options).judge(Question(0, name, shown, False))
