@@ -154,16 +154,7 @@ def test_a_calibrated_model_has_no_cause(cnn, setting):
     [("conv2_out", "conv2"), ("add_out", "add"), ("relu1_out", "relu1"), ("image", "relu1")],
 )
 def test_a_bad_scale_is_blamed_on_its_node(cnn, tensor, culprit, factor, why):
-    converted = quantize("cnn.onnx")
-    if tensor == "relu1_out":  # MaxPool shares this scale, and has its own copy of the fault.
-        pool = [each for each in converted.graph.node if each.name.startswith("pool_out_")]
-        scale = next(t for t in converted.graph.initializer if t.name == "relu1_out_scale")
-        converted.graph.initializer.append(
-            numpy_helper.from_array(numpy_helper.to_array(scale), "s")
-        )
-        for each in pool:
-            each.input[1] = "s"
-    report = compare(cnn, rescale(converted, f"{tensor}_scale", factor))
+    report = compare(cnn, rescale(quantize("cnn.onnx"), f"{tensor}_scale", factor))
     assert blamed(report) == [culprit] and why in report.causes[0].explanation
     assert culprit in report.keep_float32
 

@@ -41,6 +41,8 @@ def compare_conversion(
     source.notes += _pairing_notes(trace, names, source.pairing.moved)
     report = compare_tensors(trace, source, replace(options, replay_all=True))
     _explain_ranges(report, source.ranges.faults)
+    if report.causes and seen.is_quantised and source.ranges.faults:
+        report.notes.append("Scales are judged on these inputs. Use some like the calibration's.")
     report.ranking = rank(report)
     kept = keep_float32(report, source) if seen.is_quantised or seen.is_narrowed else []
     report.keep_float32 = [node.name for node in kept if node.name]
@@ -81,11 +83,9 @@ def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, s
 
 
 def _explain_ranges(report: Report, faults: Mapping[str, str]) -> None:
-    told = set()
     for cause in report.causes:
         if name := next((name for name in touched(cause) if name in faults), None):
             cause.explanation = f"{'the output' if name == cause.name else name} {faults[name]}"
-            told.add(name)
     if not report.causes:
         report.notes += [
             f"{name} {fault}. That made no node wrong on these inputs."

@@ -20,6 +20,8 @@ _MOST_LOST_TO_OUTLIERS = 0.3
 _OUTLIERS = 0.001
 # A scale is not too large while the tensor has this many levels, whatever it leaves unused.
 _ENOUGH_LEVELS = 32
+# Quantising and dequantising each round in float32, which shows at a tie.
+_FLOAT32_ROUNDING = 2.0**-22
 # Fewer elements than this may all be small by chance.
 _FEWEST_TO_JUDGE = 8
 
@@ -74,7 +76,7 @@ class Grid:
     def rounding(self, values: Array) -> Array:
         """The most that rounding to the grid moves each value."""
         if not is_float(self.codes):
-            return np.abs(self.scale) / 2
+            return np.abs(self.scale) / 2 + _FLOAT32_ROUNDING * np.abs(values)
         smallest = float(self._limits.smallest_subnormal) * self.scale
         return np.maximum(np.abs(values) * float(self._limits.eps), smallest) / 2
 

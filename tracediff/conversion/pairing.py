@@ -34,10 +34,20 @@ class Pairing:
                 self.tensors[name], self.names[name] = stored, own_name
         for name in list(self.tensors):
             self._follow_fusion(name)
+        for name, stored in list(self.tensors.items()):
+            # Codes alone cannot show what a quantiser has clipped ahead of a Relu.
+            if stored.grid and not stored.raw and self.clipped_into(name) in self.tensors:
+                del self.tensors[name], self.names[name]
 
     def sole_reader(self, name: str) -> Node | None:
         readers = self.readers.get(name, ())
         return readers[0] if len(readers) == 1 and name not in self._trace.outputs else None
+
+    def clipped_into(self, name: str) -> str | None:
+        """The output of the Relu or Clip that is the tensor's only reader."""
+        reader = self.sole_reader(name)
+        clips = reader is not None and reader.op in ("Relu", "Clip") and reader.inputs[0] == name
+        return reader.outputs[0] if reader and clips else None
 
     def is_rescaled(self, node: Node) -> bool:
         """Whether a factor after the node has vanished, and so may be folded into its weight."""

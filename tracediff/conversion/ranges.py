@@ -25,7 +25,6 @@ LESS_THAN_TYPICAL = 6
 _LEAST_SHARE = 1 / 32
 # Quantisers give these their whole range, however little of it an input uses.
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "HardSigmoid")
-CLIPPING = ("Relu", "Clip")
 
 
 class Ranges:
@@ -43,10 +42,7 @@ class Ranges:
 
     def mattering(self, name: str) -> Array:
         """The original's values, less what a Relu or Clip after them drops anyway."""
-        reader = self._pairing.sole_reader(name)
-        if reader and reader.op in CLIPPING and reader.inputs[0] == name:
-            name = reader.outputs[0]
-        return self.original(name)
+        return self.original(self._pairing.clipped_into(name) or name)
 
     def is_faulty(self, name: str, grid: Grid, values: Array | None = None) -> bool:
         """`values` stand in for the original's, for a weight that a fusion has rescaled."""

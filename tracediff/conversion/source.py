@@ -14,7 +14,7 @@ from tracediff.conversion.converted import Converted, Stored, as_float32, is_flo
 from tracediff.conversion.given import SMALLEST_FP16_CONSTANT, Given, difference
 from tracediff.conversion.grid import Grid
 from tracediff.conversion.pairing import Pairing
-from tracediff.conversion.ranges import CLIPPING, Ranges
+from tracediff.conversion.ranges import Ranges
 from tracediff.conversion.shift import shifted
 from tracediff.dtypes import Array, Value, is_integer
 from tracediff.graph import Node
@@ -108,12 +108,10 @@ class ConvertedSource(Source):
 
     def _before_clipping(self, name: str, stored: Stored, grid: Grid, value: Array) -> Array:
         """A quantiser clips early what a Relu or Clip is about to drop. That is no error."""
-        reader, raw = self.pairing.sole_reader(name), self._converted.values.get(stored.raw or "")
-        if raw is None or reader is None or reader.op not in CLIPPING:
+        raw = self._converted.values.get(stored.raw or "")
+        if raw is None or not self.pairing.clipped_into(name) or self.ranges.is_faulty(name, grid):
             return value
-        return (
-            value if self.ranges.is_faulty(name, grid) else np.where(grid.excess(raw), raw, value)
-        )
+        return np.where(grid.excess(raw), raw, value)
 
 
 def _widened(value: Array, original: Array) -> Array:
