@@ -95,7 +95,7 @@ def test_attention(data, counts, opset, packed, cached):
         shape = [batch, length, count * size] if packed else [batch, count, length, size]
         return data.draw(tensors(shape))
 
-    mask_shape = data.draw(one_of([[], [batch, 1], [1, heads * repeats]])) + [queries, past + keys]
+    mask_shape = [*data.draw(one_of([[], [batch, 1], [1, heads * repeats]])), queries, past + keys]
     inputs = [
         heads_of(heads * repeats, queries, 4),
         heads_of(heads, keys, 4),

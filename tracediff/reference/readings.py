@@ -55,7 +55,7 @@ def _pool(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> It
     if attributes.get("ceil_mode") and auto_pad == "VALID":
         yield _Reading("ceil_mode has no effect under auto_pad=VALID", {"ceil_mode": 0})
     if auto_pad.startswith("SAME"):
-        steps = {name: attributes.get(name) for name in ("strides", "dilations")}
+        steps: dict[str, Any] = {name: attributes.get(name) for name in ("strides", "dilations")}
         axes = sweeps(x.shape[2:], attributes["kernel_shape"], auto_pad=auto_pad, **steps)
         totals = [(a.stops - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 - a.size for a in axes]
         before = [int((total + (auto_pad == "SAME_LOWER")) / 2) for total in totals]

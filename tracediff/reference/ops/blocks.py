@@ -5,18 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tracediff.dtypes import Array
 
+# Slices or integers, to unpack into a subscript.
+Index: TypeAlias = tuple[Any, ...]
+
 # A block of input, of output and of scratch space together fit a level-2 cache.
 BLOCK_ELEMENTS = 1 << 16
 
 
-def blocks(
-    shape: Sequence[int], weight: int = 1, budget: int = BLOCK_ELEMENTS
-) -> Iterator[tuple[slice, ...]]:
+def blocks(shape: Sequence[int], weight: int = 1, budget: int = BLOCK_ELEMENTS) -> Iterator[Index]:
     """Slices that tile `shape`, each within `budget` elements if one item is `weight` of them.
 
     A block holds at least one item.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tracediff.dtypes import Array
-from tracediff.reference.ops.blocks import blocks
+from tracediff.reference.ops.blocks import Index, blocks
 from tracediff.reference.ops.matmul import for_blas
 from tracediff.reference.ops.sliding import Ints, Sweep, all_taps, sweeps, transposed_sweeps
 from tracediff.reference.registry import operator
@@ -60,7 +60,8 @@ def _patches(x: Array, axes: Sequence[Sweep], group: int) -> Array:
     if any(axis.before or axis.after for axis in axes):
         sizes = [axis.before + axis.size + axis.after for axis in axes]
         padded = np.zeros((*x.shape[:2], *sizes), x.dtype)
-        padded[..., *(slice(axis.before, axis.before + axis.size) for axis in axes)] = x
+        inside: Index = tuple(slice(axis.before, axis.before + axis.size) for axis in axes)
+        padded[..., *inside] = x
         x = padded
     channels = x.shape[1] // group
     steps = list(zip(axes, x.strides[2:], strict=True))

@@ -46,4 +46,4 @@ def for_blas(x: Array) -> Array:
         for along, across in (-1, -2), (-2, -1):
             if x.strides[along] == x.itemsize and x.strides[across] >= x.itemsize * x.shape[along]:
                 return x
-    return np.require(x, requirements="CA")
+    return np.require(x, requirements=["C", "A"])

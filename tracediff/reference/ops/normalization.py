@@ -37,8 +37,8 @@ def batch_normalization(
     statistics: list[Array] = []
     # Before opset 14, asking for the statistics is what selects training.
     if training_mode or (call.opset < 14 and any(call.outputs[1:])):
-        current = [f(data, axis=(0, 2), dtype=np.float64) for f in (np.mean, np.var)]
-        current = [value.reshape(mean.shape) for value in current]
+        wide = data.astype(np.float64)
+        current = [np.reshape(f(axis=(0, 2)), mean.shape) for f in (wide.mean, wide.var)]
         running = [
             old * float(momentum) + new * (1 - float(momentum))
             for old, new in zip((mean, variance), current, strict=True)

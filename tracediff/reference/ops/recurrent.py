@@ -114,7 +114,7 @@ def _unroll(
     """Every hidden state, then the last of each state. Steps past a sequence's end give 0."""
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     x = x.swapaxes(0, 1) if layout else x
-    steps, batch, size = *x.shape[:2], r.shape[2]
+    (steps, batch), size = x.shape[:2], r.shape[2]
     lengths = np.full(batch, steps) if lengths is None else lengths
     if lengths.shape != (batch,) or (lengths < 0).any() or (lengths > steps).any():
         raise ValueError(f"sequence_lens must be {batch} lengths from 0 to {steps}")

@@ -62,7 +62,7 @@ def roi_align(
             pooled = np.mean(sum(terms), axis=(1, 3), dtype=np.float64)
         else:
             pooled = (np.sum if interpolate_before_max else np.max)(terms, axis=0).max(axis=(1, 3))
-        out[:] = np.moveaxis(pooled, -1, 0)
+        out[:] = pooled.transpose(2, 0, 1)
     return y
 
 

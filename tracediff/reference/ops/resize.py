@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracediff.dtypes import Array
+from tracediff.reference.ops.blocks import Index
 from tracediff.reference.ops.interpolation import Taps, filter_taps
 from tracediff.reference.registry import operator
 
@@ -52,7 +53,7 @@ def resize(
     )
     changed = [axis for axis in plan if (axis.scale, axis.start, axis.end) != (1, 0, 1)]
     y = x if mode == "nearest" or x.dtype.kind in "fc" else x.astype(np.float64)
-    beyond = []
+    beyond: list[Index] = []
     for axis in sorted(changed, key=lambda axis: axis.scale):
         places = _coordinates(axis, coordinate_transformation_mode)
         if crops:
@@ -79,12 +80,13 @@ def resize(
 @operator("Upsample", since=7)
 def resize_from_corner(x: Array, scales: Any, *, mode: str = "nearest", **reading: Any) -> Array:
     """These versions do not say where samples lie; runtimes align the first elements."""
+    reading.setdefault("nearest_mode", "ceil_if_shrinking")
     return resize(
         x,
         scales=np.asarray(scales, np.float32),
         mode=mode.removeprefix("bi"),
         coordinate_transformation_mode="asymmetric",
-        **{"nearest_mode": "ceil_if_shrinking"} | reading,
+        **reading,
     )
 
 

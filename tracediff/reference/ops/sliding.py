@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from tracediff.reference.ops.blocks import Index
+
 Ints: TypeAlias = Sequence[int] | None
 
 
@@ -95,9 +97,7 @@ def transposed_sweeps(
     return result
 
 
-def all_taps(
-    axes: Sequence[Sweep],
-) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
+def all_taps(axes: Sequence[Sweep]) -> Iterator[tuple[Index, Index, Index]]:
     """`Sweep.taps` over all axes at once, in row-major order."""
     for parts in itertools.product(*(axis.taps() for axis in axes)):
         tap, stops, covered = zip(*parts, strict=True)
