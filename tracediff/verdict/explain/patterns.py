@@ -1,0 +1,95 @@
+"""Describing which elements are wrong, when no hypothesis says why."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tracediff.dtypes import BFLOAT16, Array
+from tracediff.verdict.case import Case
+from tracediff.verdict.explain import zones
+from tracediff.verdict.explain.narrow import first_value, past
+from tracediff.verdict.low_precision import fitting_precision
+from tracediff.verdict.precision import FP16
+from tracediff.verdict.residual import Residual
+
+_FEWEST_ELEMENTS = 8
+_FITTED_HANDICAP = 1.25
+# A few elements that happen to lie in a large zone would send the reader the wrong way.
+_LEAST_DENSITY = 0.05
+
+
+def pattern(case: Case) -> str | None:
+    residual = case.residual
+    if residual is None:
+        return None
+    parts = [_first_non_finite(case, residual)]
+    if isinstance(case.actual, np.ndarray):
+        parts.append(_where(case, residual))
+    return "; ".join(filter(None, parts)) or _narrow_values(case, residual)
+
+
+def _first_non_finite(case: Case, residual: Residual) -> str | None:
+    if not residual.is_float:
+        return None
+    expected, actual = residual.expected, residual.actual
+    if np.isnan(actual[residual.wrong]).any():
+        return "first NaN"
+    infinite = residual.wrong & np.isinf(actual) & np.isfinite(expected)
+    if not infinite.any():
+        return None
+    for precision in (FP16, case.bound.precision):
+        if np.all(np.abs(expected[infinite]) > precision.largest):
+            return f"first overflow: {first_value(expected, infinite)} {past(precision)}"
+    return "first Inf"
+
+
+def _where(case: Case, residual: Residual) -> str | None:
+    wrong = residual.wrong
+    count = int(np.count_nonzero(wrong))
+    if count == wrong.size:
+        return None
+    is_number = residual.expected.dtype.kind in "fiu"
+    live = (residual.expected != 0) | wrong if is_number else np.ones_like(wrong)
+    candidates = [*zones.by_input(case, wrong, live), *zones.places(case, wrong)]
+    telling = [zone for zone in candidates if _is_telling(zone, count)]
+    best = min(telling, key=_vagueness, default=None)
+    if count == 1 and not (best and best.needed_bits == zones.NATURAL):
+        return "only one element is wrong" if wrong.size >= _FEWEST_ELEMENTS else None
+    if best and is_number and not residual.actual[wrong].any():
+        return f"{best.text}, and the wrong values are all zero"
+    return best.text if best else None
+
+
+def _vagueness(zone: zones.Zone) -> float:
+    """The smallest zone says the most, but one with a fitted extent must be clearly smaller."""
+    if zone.needed_bits == zones.NATURAL:
+        return 0
+    return zone.size * (_FITTED_HANDICAP if zone.needed_bits == zones.FITTED else 1)
+
+
+def _is_telling(zone: zones.Zone, count: int) -> bool:
+    """Whether `count` elements scattered at random would hardly ever all fall in the zone."""
+    bits = _log_ways(zone.among, count) - _log_ways(zone.size, count)
+    return bits > zone.needed_bits and count >= zone.size * _LEAST_DENSITY * bool(zone.needed_bits)
+
+
+def _log_ways(total: int, count: int) -> float:
+    return (math.lgamma(total + 1) - math.lgamma(total - count + 1)) / math.log(2)
+
+
+def _narrow_values(case: Case, residual: Residual) -> str | None:
+    """For an operator that works in a narrow type throughout, which no replay matches."""
+    if residual.actual.dtype != np.float32 or residual.actual.size < _FEWEST_ELEMENTS:
+        return None
+    for name, dtype in ("bf16", BFLOAT16), ("fp16", np.dtype(np.float16)):
+        if _fits(residual.actual, dtype) and not _fits(residual.expected, dtype):
+            if fitting_precision(case, None) in ("fp16", name):
+                return f"lower precision: all values are {name}'s, and wrong only by its rounding"
+            return None
+    return None
+
+
+def _fits(values: Array, dtype: np.dtype) -> bool:  # type: ignore[type-arg]
+    return np.array_equal(values.astype(dtype).astype(values.dtype), values)
