@@ -18,6 +18,7 @@ from tests.reports.runs import (
     tripled,
 )
 from tests.support.cli import tracediff_command
+from tests.support.models import make_model, node
 from tracediff.reports.html import to_html
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -139,6 +140,17 @@ def test_the_channel_can_be_chosen(visit):
     assert error_map.evaluate(COUNT_PAINTED) == 0
     channel.select_option(index=0)
     assert error_map.evaluate(COUNT_PAINTED) > 0
+
+
+def test_integers_and_booleans_are_drawn_exactly(visit):
+    feeds = {"x": np.arange(6).reshape(2, 3) + 2**60, "b": np.ones(5, bool)}
+    model = make_model([node("Neg", ["x"], ["y"]), node("Not", ["b"], ["z"])], feeds, ["y", "z"])
+    page = visit(to_html(compared({"y": one_element, "z": one_element}, (model, feeds))))
+    assert page.locator(".worst td").all_inner_texts() == [
+        *("[0,2]", str(-(2**60) - 2), str(-(2**60) - 1), "1"),
+        *("[1]", "False", "True", "1"),
+    ]
+    assert all(canvas.evaluate(COUNT_PAINTED) for canvas in page.locator("canvas").all()[2::3])
 
 
 def test_names_stay_text(visit):

@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 
@@ -40,10 +41,10 @@ def test_an_input_carries_its_own_verdict():
     assert "inputs conv2_out (inherited) pool_out (cause)" in text
 
 
-@pytest.mark.parametrize(("wrong", "title"), [(12, "all 12 Tanh nodes"), (5, "5 of 12 Tanh nodes")])
+@pytest.mark.parametrize(("wrong", "title"), [(12, "all 12 Sin nodes"), (5, "5 of 12 Sin nodes")])
 def test_causes_of_one_operator_and_explanation_fold(wrong, title):
     names = [f"t{number}" for number in range(12)]
-    report = compared(dict.fromkeys(names[:wrong], tripled), chain(names))
+    report = compared(dict.fromkeys(names[:wrong], tripled), chain(names, "Sin"))
     assert str(report).count("✗ cause") == 1
     assert title in str(report)
     assert set(names[:wrong]) <= set(re.findall(r"t\d+", str(report)))
@@ -155,6 +156,14 @@ def test_the_table_gives_both_values_at_the_largest_difference():
     assert mean == pytest.approx(1 / 960, rel=0.05)
     assert 0.99 < cosine < 1
     assert 20 < sqnr < 50
+
+
+def test_the_nodes_to_keep_in_float32_can_be_pasted_into_python():
+    report = compared()
+    report.ranking, report.keep_float32 = report.tensors[:1], ODD_NAMES
+    text = str(report)
+    assert re.search(r"ranking .*\n.*\n.* Conv +conv1\n", text)
+    assert ast.literal_eval(text.split("float32:")[1].split("\n\n")[0].strip()) == ODD_NAMES
 
 
 def test_assert_matches_fails_with_the_finding():

@@ -125,7 +125,8 @@ def what_is_wrong(cause: TensorResult) -> list[str]:
     expected, actual = told_apart(mismatch.worst.expected, mismatch.worst.actual)
     where = f"worst at {format_shape(mismatch.worst.index)}:" if mismatch.worst.index else ""
     values = f"expected {expected}, actual {actual}"
-    allowed = f"(allowed ±{mismatch.allowed:.2g})" if mismatch.allowed else ""
+    is_number = actual not in ("NaN", "Inf", "-Inf")
+    allowed = f"(allowed ±{mismatch.allowed:.2g})" if mismatch.allowed and is_number else ""
     return list(filter(None, [count + ";", where, values, allowed]))
 
 

@@ -65,13 +65,14 @@ class Layout:
     def columns(self, rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
         """Aligned rows under a heading row. The last column is left ragged."""
         widths = [max(map(visible_width, column)) for column in zip(*rows, strict=True)]
+        gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= self.width else " "
         lines = []
         for row in rows:
             cells = []
             for place, (cell, width) in enumerate(zip(row, widths, strict=True)):
                 padding = " " * (width - visible_width(cell))
                 cells.append(padding + cell if place in right else cell + padding)
-            lines.append("  ".join(cells).rstrip(" "))
+            lines.append(gap.join(cells).rstrip(" "))
         return [self.paint(lines[0], "dim"), *lines[1:]]
 
 

@@ -32,9 +32,12 @@ def table_lines(report: Report, layout: Layout) -> list[str]:
     if not measured:
         return []
     head = ["largest", "expected", "actual", "smallest", "expected", "actual"]
-    rows = [[*head, "mean", "cosine", "SQNR dB"], *map(_figures, measured)]
+    rows = [[*head, "mean", "cosine", "SQNR"], *map(_figures, measured)]
     heading, *figures = layout.columns(rows, right=range(len(rows[0])))
-    lines = [layout.paint("Absolute differences, and both values where they occur", "dim"), heading]
+    lines = [
+        layout.paint("Absolute differences, with both values there; SQNR in dB", "dim"),
+        heading,
+    ]
     for tensor, line in zip(measured, figures, strict=True):
         lines += [*_title(tensor, layout, format_shape(tensor.info.shape)), line]
     return lines

@@ -36,7 +36,7 @@ def format_report(
     either way that the run did not pass. Only a name or a table may run past `width`.
     """
     layout, findings, verbose = Layout(width, colour), Findings(report), verbosity > 0
-    blocks = []
+    blocks = [_sides(report, layout)] if verbosity >= 0 else []
     if verbose:
         blocks.append(list_lines(findings, layout))
     if table:
@@ -48,11 +48,18 @@ def format_report(
     if verbosity >= 0:
         blocks += _cause_blocks(findings, layout, verbose, repro_command)
         blocks += [layout.sentence("✗ failure", text, "failed") for text in report.failures]
-        blocks.append(_ranking_lines(report, layout, verbose))
+        blocks += _conversion_blocks(report, layout, verbose)
         blocks.append(_remark_lines(findings, layout, verbose, list_unpaired))
     if problems:
         blocks += [layout.sentence("! problem", text, "incomplete") for text in report.problems]
     return join_blocks([*blocks, _summary_lines(report, layout)])
+
+
+def _sides(report: Report, layout: Layout) -> list[str]:
+    """Both sides have defaults, so the user may not know what was compared."""
+    sides = {"expected": report.expected, "actual": report.actual}
+    words = [f"{layout.paint(side, 'dim')} {printable(name)}" for side, name in sides.items()]
+    return layout.wrap("", words, 0, "   ")
 
 
 def _cause_blocks(
@@ -79,17 +86,14 @@ def _brief_lines(findings: Findings, rest: list[Finding], layout: Layout) -> Ite
     yield from layout.sentence("  more", more + "-v shows every cause in full")
 
 
-def _ranking_lines(report: Report, layout: Layout, verbose: bool) -> list[str]:
-    lines = []
+def _conversion_blocks(report: Report, layout: Layout, verbose: bool) -> Iterator[list[str]]:
     if rows := summary.ranking_rows(report, None if verbose else _MOST_RANKED):
-        lines += layout.sentence("ranking", "nodes by the relative error that each adds")
-        lines += [
-            "  " + line for line in layout.columns([["error", "operator", "node"], *rows], [0])
-        ]
+        table = layout.columns([["error", "operator", "node"], *rows], right=[0])
+        title = layout.sentence("ranking", "nodes by the relative error that each adds")
+        yield title + ["  " + line for line in table]
     if report.keep_float32:
-        lines += layout.sentence("keep", f"in float32: {counted(len(report.keep_float32), 'node')}")
-        lines += layout.field("", summary.python_list(report.keep_float32))
-    return lines
+        title = layout.sentence("keep", f"{counted(len(report.keep_float32), 'node')} in float32:")
+        yield title + layout.field("", summary.python_list(report.keep_float32))
 
 
 def _remark_lines(findings: Findings, layout: Layout, verbose: bool, listed: bool) -> list[str]:

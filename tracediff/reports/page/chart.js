@@ -5,9 +5,12 @@ const RAIL = 20;
 // The powers of ten that the scale may span. It always reaches 1, so that rounding looks small.
 const [LOWEST, HIGHEST] = [-12, 6];
 
+// A matching constant is left out: an epsilon that fp16 cannot hold would be the tallest peak.
+const plotted = tensors.filter((tensor) => tensor.inputs.length || tensor.verdict !== "match" || !tensor.error);
+
 function errorScale(top, bottom) {
   let least = Infinity, most = 0, infinite = false;
-  for (const tensor of tensors) {
+  for (const tensor of plotted) {
     for (const error of [tensor.error, tensor.local]) {
       if (error === Infinity) infinite = true;
       else if (error) [least, most] = [Math.min(least, error), Math.max(most, error)];
@@ -45,10 +48,12 @@ function setUpChart() {
   const causes = tensors.filter((tensor) => tensor.verdict === "cause");
   const cursor = svg("line", { class: "cursor", visibility: "hidden" });
   const hint = "Relative L2 error of each tensor. Click a point, or use the arrow keys and Enter, to open it.";
-  let x, y, slot, current = null;
+  let x, y, slot, drawnWidth, current = null;
 
   function draw() {
     const { width, height } = chart.getBoundingClientRect();
+    if (width === drawnWidth) return;
+    drawnWidth = width;
     const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
     const scale = errorScale(MARGIN.top, bottom);
     slot = (right - MARGIN.left) / tensors.length;
@@ -59,7 +64,7 @@ function setUpChart() {
       class: `dots ${kind}`, "stroke-width": size, d: chosen.map((tensor) => `M${point(tensor, key)}h0`).join(""),
     });
     // Shapes and indices are exact all through a model; the line would zigzag down to each.
-    const inexact = tensors.filter((tensor) => tensor.error);
+    const inexact = plotted.filter((tensor) => tensor.error);
     const line = inexact.map((tensor, index) => (index ? "L" : "M") + point(tensor, "error")).join("");
     const strip = (verdict) => svg("path", {
       class: `strip ${verdict}`,
@@ -81,8 +86,8 @@ function setUpChart() {
         svg("text", { x: x(tensors[count - 1]), y: height - 6, "text-anchor": "middle" }, grouped(count))),
       line && svg("path", { class: "piled-area", d: `${line}V${bottom}H${x(inexact[0])}z` }),
       line && svg("path", { class: "piled-line", d: line }),
-      dots("local", tensors.filter((tensor) => tensor.local), "local-dots", size),
-      dots("error", tensors.filter((tensor) => tensor.error === 0 || (tensor.error && (slot > 4 || inexact.length === 1))), "piled-dots", size),
+      dots("local", plotted.filter((tensor) => tensor.local), "local-dots", size),
+      dots("error", plotted.filter((tensor) => tensor.error === 0 || (tensor.error && (slot > 4 || inexact.length === 1))), "piled-dots", size),
       ["missing", "match", "inherited", "unchecked", "cause"].map(strip),
       !crowded && causes.map((tensor) =>
         svg("line", { class: "stem", x1: x(tensor), x2: x(tensor), y1: causeY(tensor), y2: bottom + 10 })),

@@ -41,7 +41,7 @@ function heatmaps(maps) {
   const Floats = maps.bytes === 8 ? Float64Array : Float32Array;
   const all = { expected: decoded(maps.expected, Floats), actual: decoded(maps.actual, Floats), state: decoded(maps.state, Uint8Array) };
   const [rows, columns] = maps.size.map((size, axis) => Math.ceil(size / maps.block[axis]));
-  const height = Math.round(CANVAS_WIDTH * clamp(Math.max(maps.size[0] / maps.size[1], rows / 200), 0.2, 0.72));
+  const height = Math.round(CANVAS_WIDTH * clamp(Math.max(maps.size[0] / maps.size[1], rows / 200), 0.3, 0.72));
   const [cellWidth, cellHeight] = [CANVAS_WIDTH / columns, height / rows];
   const folded = maps.axes.length < 2;
   // With several channels, the first plane is the worst of them all at each place.
