@@ -60,6 +60,8 @@ def recent_zoo() -> onnx.ModelProto:
 def old_zoo() -> onnx.ModelProto:
     builder = _Builder()
     add, weight = builder.add, builder.weight
-    x = add("Conv", "image", weight(8, 4, 3, 3), weight(8), pads=[1, 0, 2, 1])
+    # Nothing reads this one, since reading its pads in another order changes its shape.
+    uneven = add("Conv", "image", weight(8, 4, 3, 3), pads=[1, 0, 2, 1])
+    x = add("Conv", "image", weight(8, 4, 3, 3), weight(8), pads=[1, 1, 1, 1])
     x = add("Sub", add("Erf", x), add("ReduceMean", x, axes=[1]))
-    return builder.model([add("Softmax", x, axis=1)], 11)
+    return builder.model([add("Softmax", x, axis=1), uneven], 11)

@@ -135,16 +135,7 @@ class _ForgivingFile(io.FileIO):
 def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
     """Write a trace that takes the place of `path` only once it is whole."""
     with replacing(path) as partial, _ForgivingFile(partial, "w+") as metadata:
-        # Without a sieve buffer, HDF5 never rewrites bytes next to a dataset.
-        access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
-        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, metadata)
-        access.set_alignment(1, _ALIGNMENT)
-        access.set_sieve_buf_size(0)
-        access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
-        with (
-            open(partial, "r+b") as raw,
-            h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, fapl=access)) as file,
-        ):
+        with open(partial, "r+b") as raw, _create(metadata) as file:
             writer = TraceWriter(file, raw, header)
             try:
                 yield writer
@@ -153,6 +144,20 @@ def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
                 writer._thread.shutdown(cancel_futures=True)
         if metadata.error:
             raise metadata.error
+
+
+def _create(metadata: _ForgivingFile) -> h5py.File:
+    # If a traceback kept this list alive until Python exits, HDF5 would crash freeing it.
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    try:
+        access.set_fileobj_driver(h5py.h5fd.fileobj_driver, metadata)
+        access.set_alignment(1, _ALIGNMENT)
+        # Without a sieve buffer, HDF5 never rewrites bytes next to a dataset.
+        access.set_sieve_buf_size(0)
+        access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
+        return h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, fapl=access))
+    finally:
+        del access
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tracediff.source import Unjudgeable
 from tracediff.verdict.judgement import Judgement
-from tracediff.verdict.low_precision import fitting_precision
+from tracediff.verdict.low_precision import fits_lower_precision
 from tracediff.verdict.options import Options
 from tracediff.verdict.report import Evidence, Report, TensorResult, Verdict
 
@@ -23,8 +23,8 @@ class Findings:
         self._evidence_room = _EVIDENCE_BYTES
         self._explainer: Explainer | None = None
         self.damaged: list[str] = []
-        # Causes that a lower precision's rounding would explain, and that precision.
-        self.fitting_precisions: dict[str, str] = {}
+        # Causes that a lower precision's rounding would explain.
+        self.fit_lower_precision: set[str] = set()
 
     def add_note(self, note: str | None) -> None:
         if note and note not in self._report.notes:
@@ -45,8 +45,8 @@ class Findings:
             return
         region = (case.replay.nodes[step] for step in case.replay.region(case.index))
         result.region = tuple(node for node in region if node.op != "Constant")
-        if precision := fitting_precision(case, judgement.local_error):
-            self.fitting_precisions[result.name] = precision
+        if fits_lower_precision(case, judgement.local_error):
+            self.fit_lower_precision.add(result.name)
         if self._options.explain:
             from tracediff.verdict.explain import Explainer
 

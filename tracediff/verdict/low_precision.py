@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracediff.verdict.precision import FLOAT32, NAMED
+from tracediff.verdict.precision import BF16, FLOAT32, FP16
 from tracediff.verdict.report import Report, TensorResult, Verdict
 from tracediff.verdict.rules import rule_for
 
@@ -22,53 +22,49 @@ _LARGEST_ERROR = 0.1
 _NEVER_ROUND = ("Abs", "Clip", "Max", "Min", "Neg", "Relu")
 
 
-def fitting_precision(case: Case, local_error: float | None) -> str | None:
-    """The finest lower precision whose rounding would explain a cause, if there is one."""
+def fits_lower_precision(case: Case, local_error: float | None) -> bool:
+    """Whether rounding to bf16, the coarsest that a backend computes in, would explain a cause."""
     residual = case.residual
     if residual is None or case.bound.precision != FLOAT32 or (local_error or 0) > _LARGEST_ERROR:
-        return None
-    for name in ("fp16", "bf16"):
-        bound = replace(case.bound, precision=NAMED[name], narrowed=True)
-        with np.errstate(all="ignore"):
-            allowed = bound.allowed()
-            if (accumulator := bound.accumulator_allowance()) is not None:
-                allowed = allowed + accumulator
-        # A region's rounding adds up like a random walk.
-        nodes = 1 + len(case.replay.region(case.index))
-        if np.all(residual.error <= allowed * nodes**0.5, where=residual.wrong):
-            return name
-    return None
+        return False
+    with np.errstate(all="ignore"):
+        allowed = replace(case.bound, precision=BF16, narrowed=True).allowed()
+    # A region's rounding adds up like a random walk.
+    nodes = 1 + len(case.replay.region(case.index))
+    return bool(np.all(residual.error <= allowed * nodes**0.5, where=residual.wrong))
 
 
 def fold_low_precision(
-    report: Report, fitting: Mapping[str, str], walk_again: Callable[..., Report]
+    report: Report, fitting: Collection[str], walk_again: Callable[..., Report]
 ) -> None:
     """If most of the run is off by a lower precision's rounding, say so once."""
     if not fitting:
         return
     judged = [result for result in report.tensors if _must_round(result, fitting)]
-    products = [result.name for result in judged if _has_product(result)]
-    others = [result.name for result in judged if not _has_product(result)]
-    low_products = [name for name in products if name in fitting]
-    low_others = [name for name in others if name in fitting]
+    products = [result for result in judged if _has_product(result)]
+    others = [result for result in judged if not _has_product(result)]
+    low_products = [result for result in products if result.name in fitting]
+    low_others = [result for result in others if result.name in fitting]
+    is_every_product = len(low_products) == len(products)
     if report.not_reached or len(fitting) == 1:
         # Too little was seen to tell, unless a product was right in float32.
-        if low_products == products:
-            name = "bf16" if "bf16" in fitting.values() else "fp16" + " or tf32" * bool(products)
+        if is_every_product:
+            name = "bf16" if _is_bf16(low_products + low_others) else "fp16"
             report.notes.append(
                 "This error is no larger than rounding in lower precision. If the whole backend "
-                f"computes in that, pass --precision {name}."
+                f"computes in that, pass --precision {name}"
+                f"{' or tf32' if products and name == 'fp16' else ''}."
             )
         return
-    signs = low_products + (low_others if 2 * len(low_others) > len(others) else [])
-    most_products_are_low = 2 * len(low_products) > len(products) or not products
-    is_every_product = signs == products and len(signs) > 1
-    if not most_products_are_low or (len(signs) < _FEWEST_SIGNS and not is_every_product):
+    if 2 * len(low_others) <= len(others):
+        low_others = []
+    if products and 2 * len(low_products) <= len(products):
         return
-    if sum(fitting[name] == "bf16" for name in signs) > len(signs) / 4:
-        precision = "bf16"
-    else:
-        precision = "tf32" if signs == low_products else "fp16"
+    fewest = 2 if is_every_product and not low_others else _FEWEST_SIGNS
+    if len(low_products + low_others) < fewest:
+        return
+    # Products may sum in fp16 and look coarser than they are.
+    precision = "bf16" if _is_bf16(low_others or low_products) else "fp16" if low_others else "tf32"
     real = {cause.name for cause in walk_again(precision=precision).causes}
     explained = [cause for cause in report.causes if cause.name not in real]
     for cause in explained[1:]:
@@ -81,7 +77,7 @@ def fold_low_precision(
         )
 
 
-def _must_round(result: TensorResult, fitting: Mapping[str, str]) -> bool:
+def _must_round(result: TensorResult, fitting: Collection[str]) -> bool:
     """Whether a lower precision would show in this tensor."""
     if result.name in fitting:
         return True
@@ -91,6 +87,11 @@ def _must_round(result: TensorResult, fitting: Mapping[str, str]) -> bool:
         and not rule_for(result.node).is_exact
         and result.node.op not in _NEVER_ROUND
     )
+
+
+def _is_bf16(results: Sequence[TensorResult]) -> bool:
+    """Rounding leaves a relative error of about a quarter of eps, and bf16's eps is 8 of fp16's."""
+    return bool(np.median([result.local_error or 0 for result in results]) > FP16.eps)
 
 
 def _has_product(result: TensorResult) -> bool:

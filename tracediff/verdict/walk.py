@@ -10,11 +10,15 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict import conclusions
 from tracediff.verdict.low_precision import fold_low_precision
 from tracediff.verdict.options import Options, Selection
+from tracediff.verdict.precision import FLOAT32
 from tracediff.verdict.report import Report
 from tracediff.verdict.walker import Walk
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
+
+# Correct float32 runtimes end within about 35 eps of the reference.
+_USUAL_DRIFT = 64 * FLOAT32.eps
 
 
 def compare_tensors(
@@ -37,12 +41,13 @@ def compare_tensors(
     if report.causes:
         conclusions.fold_shared_regions(report, trace)
         if not options.precision and not options.tolerance:
-            fold_low_precision(report, walk.findings.fitting_precisions, walk_again)
+            fold_low_precision(report, walk.findings.fit_lower_precision, walk_again)
     conclusions.add_drift(report, trace)
-    if options.selection and not report.causes and any(drift.began_at for drift in report.drift):
+    outputs_differ = any(drift.difference.relative > _USUAL_DRIFT for drift in report.drift)
+    if options.selection and not report.causes and outputs_differ:
         for cause in walk_again(selection=Selection(), on_failure="terminate").causes:
             report.failures.append(
-                f"A graph output is wrong because of {cause.node.label} ({cause.node.op}), which "
+                f"A graph output differs because of {cause.node.label} ({cause.node.op}), which "
                 "the selection left out. Compare without a selection to see it."
             )
     conclusions.add_other_inputs(report, trace, walk.other_inputs, source)

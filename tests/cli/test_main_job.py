@@ -1,0 +1,152 @@
+"""Record, then compare, as the README shows it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import onnx
+import pytest
+
+import tracediff
+from tests.support.backend import run_backend, write_dump
+from tests.support.cli import tracediff_command as run
+from tests.support.models import make_model, node, normal, small_cnn
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+
+@pytest.fixture
+def cnn():
+    model, feeds = small_cnn()
+    onnx.save(model, "cnn.onnx")
+    tracediff.record("cnn.onnx", feeds, "traces/cnn.h5")
+    return model, feeds
+
+
+def refused(*arguments, **options):
+    result = run(*arguments, **options)
+    assert result.returncode == 2, result.stdout
+    assert result.stderr.count("error:") == 1
+    return result.stderr
+
+
+def test_the_public_api_and_the_commands():
+    assert [name for name in tracediff.__all__ if getattr(tracediff, name)] == [
+        "Report", "TensorResult", "Trace", "TracediffError", "Verdict", "__version__",
+        "assert_matches", "compare", "open_trace", "record", "register_operator",
+    ]  # fmt: skip
+    assert tracediff.__version__ in run("--version").stdout
+    help_text = run("--help").stdout
+    for command in "record", "compare", "show", "export", "repro", "bisect", "bench":
+        assert command in help_text
+
+
+def test_bare_compare_reads_the_newest_trace_and_its_outputs_folder(tmp_path):
+    assert "untrained" in run("record", "-m", "resnet").stdout
+    trace = tracediff.open_trace("traces/resnet.h5")
+    names = [name for name in trace if trace.producers[name].op == "Conv"]
+    model = onnx.load_from_string(bytes(trace.model_bytes))
+    faults = dict.fromkeys([names[2], names[9]], lambda value, *_: value * np.float32(1.01))
+    write_dump(tmp_path / "outputs/resnet", run_backend(model, trace.inputs, faults))
+
+    result = run("compare", "--on-failure", "continue", "--json", "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (result.returncode, report["passed"]) == (1, False)
+    assert [t["name"] for t in report["tensors"] if t["verdict"] == "cause"] == [*faults]
+    assert [t["name"] for t in report["tensors"]] == list(trace)
+
+    result = run("compare")
+    assert result.returncode == 1
+    assert names[2] in result.stdout
+    assert names[9] not in result.stdout
+
+
+def test_one_argument_is_expected_or_actual_by_what_it_is(cnn, tmp_path):
+    write_dump(tmp_path / "outputs/cnn", run_backend(*cnn))
+    write_dump(tmp_path / "inputs", cnn[1])
+    for arguments in (
+        ["traces/cnn.h5"],
+        ["outputs/cnn"],
+        ["-m", "cnn.onnx"],
+        ["cnn.onnx", "--inputs", "inputs"],
+        ["traces/cnn.h5", "traces/cnn.h5"],
+    ):
+        assert run("compare", *arguments).returncode == 0, arguments
+
+
+def test_missing_and_corrupt_files_give_one_message(cnn, tmp_path):
+    assert "nowhere.onnx" in refused("record", "-m", "nowhere.onnx")
+    (tmp_path / "cut.onnx").write_bytes((tmp_path / "cnn.onnx").read_bytes()[:2000])
+    assert "cut.onnx" in refused("record", "-m", "cut.onnx")
+    (tmp_path / "image.npy").write_bytes(b"\x93NUMPY")
+    assert "image.npy" in refused("record", "-m", "cnn.onnx", "--inputs", "image.npy")
+    assert "nowhere.h5" in refused("compare", "nowhere.h5")
+    (tmp_path / "cut.h5").write_bytes((tmp_path / "traces/cnn.h5").read_bytes()[:9000])
+    assert "cut.h5" in refused("compare", "cut.h5")
+    (tmp_path / "empty").mkdir()
+    assert "empty" in refused("compare", "empty")
+    assert "sometimes" in refused("compare", "-f", "sometimes")
+
+
+def test_a_run_that_cannot_compare_leaves_no_earlier_pass_in_its_report(cnn, tmp_path):
+    assert run("compare", "traces/cnn.h5", "traces/cnn.h5", "--json", "r.json").returncode == 0
+    refused("compare", "nowhere", "--json", "r.json")
+    assert json.loads((tmp_path / "r.json").read_text())["passed"] is False
+
+
+def test_record_and_reports_do_not_overwrite_other_files(cnn, tmp_path):
+    (tmp_path / "weights.h5").write_text("mine")
+    assert "--force" in refused("record", "-m", "cnn.onnx", "-o", "weights.h5")
+    refused("compare", "--json", "weights.h5")
+    assert (tmp_path / "weights.h5").read_text() == "mine"
+
+
+@posix_only
+@pytest.mark.parametrize("room", [0, 3000, 500_000, 60_000_000])
+def test_a_full_disk_is_one_message_and_keeps_the_earlier_trace(cnn, tmp_path, room):
+    import resource
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    before = (tmp_path / "traces/cnn.h5").read_bytes()
+    assert "cannot write" in refused(
+        "record", "-m", "resnet", "-o", "traces/cnn.h5", preexec_fn=limit
+    )
+    assert [path.read_bytes() for path in (tmp_path / "traces").iterdir()] == [before]
+
+
+@posix_only
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+def test_an_interrupted_record_keeps_the_earlier_trace(cnn, tmp_path, stop):
+    slow = make_model(
+        [node("Wait", ["x"], ["y"], domain="test")], {"x": normal(3)}, domains=["test"]
+    )
+    onnx.save(slow, "slow.onnx")
+    (tmp_path / "ops.py").write_text(
+        "import pathlib, time, tracediff\n"
+        "def wait(x):\n"
+        "    pathlib.Path('running').touch()\n"
+        "    time.sleep(120)\n"
+        "tracediff.register_operator('Wait', wait, domain='test')\n"
+    )
+    before = (tmp_path / "traces/cnn.h5").read_bytes()
+    arguments = "record", "-m", "slow.onnx", "--ops", "ops.py", "-o", "traces/cnn.h5"
+    with subprocess.Popen(
+        [sys.executable, "-m", "tracediff", *arguments],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not (tmp_path / "running").exists():
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(getattr(signal, stop))
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode != 0
+    assert (tmp_path / "traces/cnn.h5").read_bytes() == before
+    assert run("record", "-m", "cnn.onnx").returncode == 0
+    assert [path.name for path in (tmp_path / "traces").iterdir()] == ["cnn.h5"]

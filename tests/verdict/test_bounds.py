@@ -1,0 +1,168 @@
+"""What counts as rounding, in each family and precision."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tracediff
+from tests.support.backend import run_backend
+from tests.support.models import make_model, node, normal, small_cnn
+
+
+def judged(op, inputs, change, **attributes):
+    """The report on one node, whose recorded output went through `change`."""
+    feeds = {f"x{index}": value for index, value in enumerate(inputs)}
+    trace = tracediff.record(make_model([node(op, [*feeds], ["y"], **attributes)], feeds), feeds)
+    return tracediff.compare(trace, {"y": np.asarray(change(trace["y"].copy()))})
+
+
+def changed_at(index, function):
+    def change(value):
+        value[index] = function(value[index])
+        return value
+
+    return change
+
+
+def test_one_wrong_element_in_millions_is_found():
+    report = judged("Tanh", [normal(2000, 2000)], changed_at((1999, 7), lambda v: v + 1e-4))
+    assert (report.causes[0].mismatch.wrong, report.causes[0].mismatch.worst.index) == (
+        1,
+        (1999, 7),
+    )
+
+
+def test_a_move_is_exact_and_arithmetic_is_not():
+    one_step = changed_at((1, 1), lambda v: np.nextafter(v, np.float32(9)))
+    assert not judged("Transpose", [normal(4, 5)], one_step).passed
+    assert judged("Mul", [normal(4, 5), normal(4, 5, seed=1)], one_step).passed
+
+
+def test_integers_booleans_and_strings_are_exact():
+    large = np.array([2**60, 5])
+    assert not judged("Add", [large, large], changed_at(0, lambda v: v + 1)).passed
+    assert not judged("Not", [np.array([True, False])], changed_at(0, lambda v: ~v)).passed
+    words = np.array(["a", "b"], object)
+    assert judged("Identity", [words], lambda v: v).passed
+    assert not judged("Identity", [words], changed_at(1, str.upper)).passed
+
+
+def test_nan_and_infinities_match_only_themselves():
+    x = [np.float32([-1, 0, 2, np.inf])]
+    assert judged("Log", x, changed_at(2, lambda v: v * (1 + 1e-7))).passed
+    for index, value in (0, 0.0), (1, np.inf), (2, np.nan), (3, 3e38):
+        assert not judged("Log", x, changed_at(index, lambda _, value=value: value)).passed
+
+
+def test_flushed_denormals_are_no_cause():
+    x = [np.float32([1e-40, 1, 2])]
+    assert judged("Identity", x, changed_at(0, lambda _: 0)).passed
+    assert judged("Log", x, changed_at(0, lambda _: -np.inf)).passed
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+def test_a_mask_does_not_hide_the_scores_beside_it(mask):
+    masks = np.triu(np.full((32, 32), mask, np.float32), 1)
+    change = changed_at((20, 3), lambda v: v + 1e-3)
+    assert not judged("Add", [normal(32, 32), masks], change).passed
+
+
+def test_a_quantised_value_may_flip_only_at_a_tie():
+    inputs = [np.float32([0.35, 0.62]), np.float32(0.1).reshape(()), np.zeros((), np.uint8)]
+    assert judged("QuantizeLinear", inputs, changed_at(0, lambda v: 7 - v)).passed
+    assert not judged("QuantizeLinear", inputs, changed_at(1, lambda v: v + 1)).passed
+
+
+@pytest.mark.parametrize("terms", [64, 4096, 60_000])
+def test_a_plain_loop_over_terms_of_one_sign_is_rounding(terms):
+    a, b = np.abs(normal(8, terms)), np.abs(normal(terms, 4, seed=1))
+    looped = np.cumsum(a[:, :, None] * b, axis=1, dtype=np.float32)[:, -1]
+    assert judged("MatMul", [a, b], lambda _: looped).passed
+    assert not judged("MatMul", [a, b], lambda _: looped * np.float32(1.001)).passed
+
+
+def test_a_wrong_epsilon_is_found():
+    x, scale = normal(16, 384, scale=0.3), np.ones(384, np.float32)
+    faulty = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + np.float32(1e-5))
+    assert judged("LayerNormalization", [x, scale], lambda _: faulty, epsilon=1e-5).passed
+    assert not judged("LayerNormalization", [x, scale], lambda _: faulty, epsilon=1e-12).passed
+
+
+def test_float64_is_held_to_its_own_precision():
+    x = [normal(50, dtype=np.float64)]
+    assert judged("Exp", x, lambda v: v * (1 + 1e-15)).passed
+    assert not judged("Exp", x, lambda v: v * (1 + 1e-10)).passed
+
+
+def test_fp16_sums_may_use_an_fp16_accumulator_but_one_wrong_element_shows():
+    a, b = normal(16, 512, dtype=np.float16), normal(512, 16, seed=1, dtype=np.float16)
+    looped = np.cumsum(a[:, :, None] * b, axis=1, dtype=np.float16)[:, -1]
+    assert judged("MatMul", [a, b], lambda _: looped).passed
+    assert not judged("MatMul", [a, b], changed_at((3, 3), lambda v: v + 0.5)).passed
+
+
+def test_a_sequence_is_compared_item_by_item():
+    feeds = {"x": normal(3, 4)}
+    trace = tracediff.record(make_model([node("SplitToSequence", ["x"], ["y"])], feeds), feeds)
+    rows = [row.copy() for row in trace["y"]]
+    assert tracediff.compare(trace, {"y": rows}).passed
+    assert not tracediff.compare(trace, {"y": rows[:2]}).passed
+    assert not tracediff.compare(trace, {"y": rows[::-1]}).passed
+
+
+def test_a_random_node_is_unchecked_and_its_readers_are_judged():
+    feeds = {"x": normal(8, 8)}
+    nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["x", "noise"], ["y"])]
+    trace = tracediff.record(make_model(nodes, feeds), feeds)
+    noise = normal(8, 8, seed=5)
+    report = tracediff.compare(trace, {"noise": noise, "y": feeds["x"] + noise})
+    assert [tensor.verdict for tensor in report.tensors] == ["unchecked", "inherited"]
+    assert report.passed
+    assert not tracediff.compare(trace, {"noise": noise, "y": feeds["x"] - noise}).passed
+    assert tracediff.compare(trace, {"y": feeds["x"] + noise}).exit_status == 2
+
+
+MODEL, FEEDS = small_cnn()
+NAMES = [each.output[0] for each in MODEL.graph.node]
+HALVES = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def rounded_to(dtype, names):
+    return dict.fromkeys(names, lambda value, *_: value.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", HALVES.values())
+def test_the_precision_is_the_one_that_the_dump_shows(dtype):
+    trace = tracediff.record(MODEL, FEEDS)
+
+    def dump(faults):
+        tensors = run_backend(MODEL, FEEDS, rounded_to(dtype, NAMES) | faults)
+        return {name: value.astype(dtype) for name, value in tensors.items()}
+
+    assert tracediff.compare(trace, dump({})).counts["match"] == len(NAMES)
+    report = tracediff.compare(trace, dump({"conv2_out": lambda v, *_: v * 1.2}), "continue")
+    assert [cause.name for cause in report.causes] == ["conv2_out"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "names"),
+    [
+        *((name, dtype, NAMES) for name, dtype in HALVES.items()),
+        ("tf32", np.float16, ["conv1_out", "conv2_out", "dense_out"]),
+    ],
+)
+def test_a_run_in_lower_precision_is_told_so_once(precision, dtype, names):
+    trace = tracediff.record(MODEL, FEEDS)
+    actual = run_backend(MODEL, FEEDS, rounded_to(dtype, names))
+    report = tracediff.compare(trace, actual, "continue")
+    assert len(report.causes) == 1
+    assert f"--precision {precision}" in str(report)
+    assert "--precision" in str(tracediff.compare(trace, actual))
+    assert tracediff.compare(trace, actual, precision=precision).passed
+
+
+def test_one_operator_in_lower_precision_is_a_cause():
+    actual = run_backend(MODEL, FEEDS, rounded_to(np.float16, ["conv2_out"]))
+    report = tracediff.compare(tracediff.record(MODEL, FEEDS), actual, "continue")
+    assert [cause.name for cause in report.causes] == ["conv2_out"]
+    assert "--precision" not in str(report)

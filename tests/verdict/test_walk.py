@@ -1,0 +1,179 @@
+"""Verdicts on a small CNN run by onnxruntime."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pytest
+
+import tracediff
+from tests.support.backend import run_backend
+from tests.support.models import small_cnn
+
+MODEL, FEEDS = small_cnn()
+
+
+@pytest.fixture
+def trace():
+    return tracediff.record(MODEL, FEEDS)
+
+
+def doubled(value, *_):
+    return value * 2
+
+
+def verdicts(report):
+    return {tensor.node.name: tensor.verdict for tensor in report.tensors}
+
+
+def causes(report):
+    return [cause.node.name for cause in report.causes]
+
+
+def without(tensors, *nodes):
+    return {name: value for name, value in tensors.items() if name[:-4] not in nodes}
+
+
+def test_a_correct_backend_matches_everywhere(trace):
+    report = tracediff.assert_matches(trace, run_backend(MODEL, FEEDS))
+    assert set(verdicts(report).values()) == {"match"}
+    assert report.drift[0].difference.relative < 1e-5
+
+
+@pytest.mark.parametrize("node", [node.name for node in MODEL.graph.node])
+def test_only_the_faulty_node_is_blamed(trace, node):
+    actual = run_backend(MODEL, FEEDS, {f"{node}_out": doubled})
+    report = tracediff.compare(trace, actual, on_failure="continue")
+    assert causes(report) == [node]
+    assert report.exit_status == 1
+    assert {t.origin for t in report.tensors if t.verdict == "inherited"} <= {f"{node}_out"}
+
+
+def test_continue_finds_both_faults_and_terminate_reads_nothing_past_the_first(trace):
+    actual = run_backend(MODEL, FEEDS, {"relu1_out": doubled, "dense_out": doubled})
+    read = set()
+
+    class Watched(Mapping):
+        __iter__, __len__, __contains__ = actual.__iter__, actual.__len__, actual.__contains__
+
+        def __getitem__(self, name):
+            read.add(name)
+            return actual[name]
+
+    report = tracediff.compare(trace, Watched())
+    assert (causes(report), report.not_reached) == (["relu1"], 8)
+    assert read == {"conv1_out", "relu1_out"}
+    assert causes(tracediff.compare(trace, actual, "continue")) == ["relu1", "dense"]
+
+
+def test_a_finding_counts_the_wrong_elements_and_shows_the_worst(trace):
+    def fault(value, *_):
+        value[0, 1, 2, 3] += 1
+        value[0, 0, 0, 0] += 0.5
+        return value
+
+    (cause,) = tracediff.compare(trace, run_backend(MODEL, FEEDS, {"conv2_out": fault})).causes
+    assert (cause.mismatch.wrong, cause.mismatch.total) == (2, 240)
+    assert cause.mismatch.worst.index == (0, 1, 2, 3)
+    assert cause.mismatch.worst.actual == pytest.approx(cause.mismatch.worst.expected + 1, abs=1e-5)
+
+
+def test_a_tensor_that_is_wrong_only_in_the_dump_does_not_blame_its_readers(trace):
+    actual = run_backend(MODEL, FEEDS, {"conv1_out": doubled})
+    actual["pool_out"] = actual["pool_out"] + 1
+    assert causes(tracediff.compare(trace, actual, "continue")) == ["conv1", "pool"]
+
+
+def test_a_wrong_shape_is_a_cause(trace):
+    actual = run_backend(MODEL, FEEDS)
+    actual["conv2_out"] = actual["conv2_out"][:, :, 1:]
+    report = tracediff.compare(trace, actual, "continue")
+    assert causes(report) == ["conv2"]
+    assert "[1,8,5,5]" in report.causes[0].mismatch.form
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_the_first_nan_or_infinity_is_the_cause_and_its_spread_is_not(trace, poison):
+    def fault(value, *_):
+        value[0, 0, 3, 3] = poison
+        return value
+
+    actual = run_backend(MODEL, FEEDS, {"conv1_out": fault})
+    assert causes(tracediff.compare(trace, actual, "continue")) == ["conv1"]
+
+
+def test_a_fused_region_passes_and_is_blamed_as_one(trace):
+    fused = "conv2", "add"
+    report = tracediff.compare(trace, without(run_backend(MODEL, FEEDS), *fused))
+    assert report.passed
+    assert report.counts["missing"] == 2
+    faulty = without(run_backend(MODEL, FEEDS, {"conv2_out": lambda v, *_: v * 1.001}), *fused)
+    (cause,) = tracediff.compare(trace, faulty, "continue").causes
+    assert [node.name for node in (*cause.region, cause.node)] == ["conv2", "add", "tanh"]
+
+
+def test_a_fault_in_an_undumped_node_with_two_readers_is_one_cause(trace):
+    actual = without(run_backend(MODEL, FEEDS, {"pool_out": doubled}), "pool")
+    report = tracediff.compare(trace, actual, "continue")
+    assert causes(report) == ["conv2"]
+    assert verdicts(report)["add"] == "unchecked"
+
+
+def test_outputs_alone_are_judged_by_replaying_the_whole_graph(trace):
+    def output(faults):
+        return {"softmax_out": run_backend(MODEL, FEEDS, faults)["softmax_out"]}
+
+    assert tracediff.compare(trace, output({}), replay_all=True).passed
+    assert tracediff.compare(trace, output({"conv1_out": lambda v, *_: v * 1.01})).exit_status == 1
+
+
+def test_an_uncompared_output_passes_only_if_allowed(trace):
+    partial = without(run_backend(MODEL, FEEDS), "softmax")
+    assert tracediff.compare(trace, partial).exit_status == 2
+    assert tracediff.compare(trace, partial, allow_partial=True).passed
+    with pytest.raises(AssertionError, match="softmax_out"):
+        tracediff.assert_matches(trace, partial)
+
+
+def test_other_inputs_are_named(trace):
+    other = {"image": FEEDS["image"][:, ::-1, ::-1].copy()}
+    actual = run_backend(MODEL, other)
+    told = tracediff.compare(trace, actual | other, "continue")
+    assert (told.exit_status, told.causes) == (2, [])
+    assert "other inputs" in told.problems[0]
+    guessed = tracediff.compare(trace, actual, "continue")
+    assert not guessed.passed
+    assert any("other inputs" in note for note in guessed.notes)
+
+
+def test_a_fixed_tolerance_replaces_the_rule(trace):
+    actual = run_backend(MODEL, FEEDS, {"conv2_out": lambda v, *_: v + np.float32(1e-3)})
+    assert tracediff.compare(trace, actual, atol=1e-2).passed
+    assert causes(tracediff.compare(trace, actual, "continue", decimal=4)) == ["conv2"]
+    assert not tracediff.compare(trace, run_backend(MODEL, FEEDS), atol=0).passed
+
+
+def test_a_selection_judges_its_tensors_and_the_outputs(trace):
+    actual = run_backend(MODEL, FEEDS)
+    assert [*verdicts(tracediff.compare(trace, actual, op_types="Conv"))] == [
+        "conv1", "conv2", "softmax",
+    ]  # fmt: skip
+    assert [*verdicts(tracediff.compare(trace, actual, only="a*"))] == ["add", "average", "softmax"]
+    assert len(tracediff.compare(trace, actual, every=4).tensors) == 4
+    with pytest.raises(tracediff.TracediffError, match="matches no tensor"):
+        tracediff.compare(trace, actual, op_types="LSTM")
+
+
+@pytest.mark.parametrize("factor", [2, 1.0002])
+def test_a_fault_outside_the_selection_still_fails_the_output(trace, factor):
+    actual = run_backend(MODEL, FEEDS, {"tanh_out": lambda v, *_: v * np.float32(factor)})
+    report = tracediff.compare(trace, actual, op_types="Conv")
+    assert (report.exit_status, report.causes) == (1, [])
+    assert "tanh" in report.failures[0]
+
+
+def test_the_table_gives_both_values_at_the_largest_difference(trace):
+    actual = run_backend(MODEL, FEEDS)
+    actual["softmax_out"][0, 3] += 0.25
+    statistics = tracediff.compare(trace, actual, table=True).tensors[-1].statistics
+    assert statistics.largest.index == (0, 3)
+    assert statistics.mean_difference == pytest.approx(0.05, rel=1e-4)
