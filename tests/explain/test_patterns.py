@@ -46,7 +46,7 @@ def test_the_inputs_of_the_wrong_elements(where, expected):
 
 
 def test_ties():
-    rounding = Operator("Round", floats(0.2, 0.5, 1.5, 1.7, 2.5, 3.1))
+    rounding = Operator("Round", floats(0.2, 0.5, 1.5, 1.7, 2.5, 3.1, 3.9, 4.2, 5))
     assert rounding.pattern(changed(np.s_[[1, 2]])) == "only inputs at x.5 are wrong"
 
 

@@ -104,7 +104,7 @@ def test_the_epsilon_of_a_decomposed_normalisation_is_fitted(dumped):
         (Operator("Softmax", normal(3, 4, 5)), {"axis": 1}, "axis=1"),
         (Operator("Softmax", normal(3, 4, 5), axis=0), {"axis": 1}, "axis=1"),
         (Operator("Concat", MATRIX, MATRIX + 1, axis=0), {"axis": 1}, "axis=1"),
-        (Operator("ReduceMax", MATRIX, ints(1)), {"keepdims": 0}, "keepdims=0"),
+        (Operator("ReduceMax", normal(3, 4, 5), ints(1)), {"keepdims": 0}, "keepdims=0"),
         (Operator("CumSum", MATRIX, np.int64(0)), {"exclusive": 1}, "exclusive=1"),
         (Operator("Pad", MATRIX, ints(1, 2, 1, 2)), {"mode": "edge"}, "mode=edge"),
         (Operator("Conv", IMAGE, KERNEL, pads=[1] * 4), {"pads": [0, 0, 2, 2]}, "pads=[0,0,2,2]"),

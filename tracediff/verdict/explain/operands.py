@@ -54,14 +54,13 @@ def swapped_operands(step: Step, target: Target) -> Iterator[Hypothesis]:
 
 
 def dropped_inputs(step: Step, target: Target) -> Iterator[Hypothesis]:
-    formals = step.schema.inputs if step.schema else []
     for position, value in list(step.operands.items())[1:_MOST_OPERANDS]:
         name = step.formal_name(position)
         is_bias = name in _BIAS_NAMES and position > 1
         text = f"{f'the bias (input {name})' if is_bias else f'input {name}'} is left out"
-        if position >= len(formals) or formals[position].option.name == "Optional":
+        if step.may_omit(position):
             yield Hypothesis(text, step.variant({position: None}))
-        elif position > 1 and is_float(value.dtype) and name in _BIAS_NAMES:
+        elif is_bias and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.zeros_like(value)}))
         if "scale" in name.lower() and name != "scales" and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.ones_like(value)}))

@@ -21,6 +21,7 @@ from tracediff.verdict.replay import Replay
 from tracediff.verdict.scan import scan
 
 _HIGHEST_RANK = 5
+_FEWEST = 8
 _MOST_NEIGHBOURS = 48
 # How much nearer than to its own right value the output must be to a later tensor's.
 _NEARER = 10
@@ -83,10 +84,10 @@ class Neighbours:
     def contents(self, step: Step, target: Target) -> Iterator[Hypothesis]:
         case, backend = target.case, self.replay.backend
         own = step.node.outputs[case.output]
-        if (
-            not isinstance(case.actual, np.ndarray)
-            or np.unique(target.actual.flat[target.probes]).size < 2
-        ):
+        probed = target.actual.flat[target.probes]
+        # Many tensors hold one value throughout, or the same few sizes.
+        is_distinctive = (probed != probed[0]).any() and (target.is_float or probed.size >= _FEWEST)
+        if not isinstance(case.actual, np.ndarray) or not is_distinctive:
             return
         for index, name in self._nearest(case.actual.size, case.index):
             if name != own:
@@ -97,7 +98,7 @@ class Neighbours:
                     dumped = partial(self._dumped, name, right, index > case.index, target)
                     yield Hypothesis(text, dumped, "contents")
 
-    def _dumped(self, name: str, right: Array, is_later: bool, target: Target) -> Value:
+    def _dumped(self, name: str, right: Value, is_later: bool, target: Target) -> Value:
         if is_later:
             # It may just be a copy of the wrong output, unless that is near its right value too.
             if target.residual is None or (right := _shaped(right, target)) is None:

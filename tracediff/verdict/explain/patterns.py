@@ -10,11 +10,12 @@ from tracediff.dtypes import BFLOAT16, Array
 from tracediff.verdict.case import Case
 from tracediff.verdict.explain import zones
 from tracediff.verdict.explain.narrow import first_value, past
-from tracediff.verdict.low_precision import fitting_precision
-from tracediff.verdict.precision import FP16
+from tracediff.verdict.precision import FP16, precision_of
 from tracediff.verdict.residual import Residual
+from tracediff.verdict.scan import scan
 
 _FEWEST_ELEMENTS = 8
+_FEW_EPS = 8
 _FITTED_HANDICAP = 1.25
 # A few elements that happen to lie in a large zone would send the reader the wrong way.
 _LEAST_DENSITY = 0.05
@@ -27,7 +28,7 @@ def pattern(case: Case) -> str | None:
     parts = [_first_non_finite(case, residual)]
     if isinstance(case.actual, np.ndarray):
         parts.append(_where(case, residual))
-    return "; ".join(filter(None, parts)) or _narrow_values(case, residual)
+    return "; ".join(filter(None, parts)) or _narrow_values(residual)
 
 
 def _first_non_finite(case: Case, residual: Residual) -> str | None:
@@ -72,24 +73,25 @@ def _vagueness(zone: zones.Zone) -> float:
 def _is_telling(zone: zones.Zone, count: int) -> bool:
     """Whether `count` elements scattered at random would hardly ever all fall in the zone."""
     bits = _log_ways(zone.among, count) - _log_ways(zone.size, count)
-    return bits > zone.needed_bits and count >= zone.size * _LEAST_DENSITY * bool(zone.needed_bits)
+    is_dense = count >= zone.size * _LEAST_DENSITY or zone.needed_bits == zones.NATURAL
+    return bits >= zone.needed_bits and is_dense
 
 
 def _log_ways(total: int, count: int) -> float:
     return (math.lgamma(total + 1) - math.lgamma(total - count + 1)) / math.log(2)
 
 
-def _narrow_values(case: Case, residual: Residual) -> str | None:
+def _narrow_values(residual: Residual) -> str | None:
     """For an operator that works in a narrow type throughout, which no replay matches."""
     if residual.actual.dtype != np.float32 or residual.actual.size < _FEWEST_ELEMENTS:
         return None
     for name, dtype in ("bf16", BFLOAT16), ("fp16", np.dtype(np.float16)):
         if _fits(residual.actual, dtype) and not _fits(residual.expected, dtype):
-            if fitting_precision(case, None) in ("fp16", name):
-                return f"lower precision: all values are {name}'s, and wrong only by its rounding"
-            return None
+            if scan(residual.expected, residual.actual).peak > _FEW_EPS * precision_of(dtype).eps:
+                return None
+            return f"lower precision: every value is one that {name} holds, a few roundings off"
     return None
 
 
-def _fits(values: Array, dtype: np.dtype) -> bool:  # type: ignore[type-arg]
+def _fits(values: Array, dtype: np.dtype) -> bool:
     return np.array_equal(values.astype(dtype).astype(values.dtype), values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx.defs import OpSchema
@@ -55,7 +56,7 @@ def _erf_by_tanh(x: Array) -> Array:
 
 
 _TIES = "only inputs at x.5 are wrong: they are rounded"
-_FORMULAS: dict[str, dict[str, Callable[..., Array]]] = {
+_FORMULAS: dict[str, dict[str, Any]] = {
     "Erf": {
         "behaves as the tanh form of erf": _erf_by_tanh,
         "behaves as the sigmoid form of erf": lambda x: 2 * _sigmoid(1.702 * math.sqrt(2) * x) - 1,
@@ -77,7 +78,7 @@ _FORMULAS: dict[str, dict[str, Callable[..., Array]]] = {
     },
 }
 # For integer results, which the spec rounds toward zero.
-_INTEGER_FORMULAS: dict[str, dict[str, Callable[..., Array]]] = {
+_INTEGER_FORMULAS: dict[str, dict[str, Any]] = {
     "Div": {"rounds down, not toward zero": np.floor_divide},
     "Cast": {
         "rounds to nearest, not toward zero": np.rint,

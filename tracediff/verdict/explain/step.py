@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from onnx import NodeProto, helper
+from onnx.defs import OpSchema
 
 from tracediff.dtypes import Array, Value
 from tracediff.errors import OperatorError
@@ -17,6 +18,7 @@ from tracediff.reference.scopes import has_bodies
 from tracediff.verdict.case import Case
 from tracediff.verdict.explain.hypothesis import Budget
 
+_OPTIONS = OpSchema.FormalParameterOption
 # Past this, a region is no fused kernel but a stretch of the model that went undumped.
 _LARGEST_REGION = 24
 # A changed input of these could ask for any amount of memory or time.
@@ -32,8 +34,8 @@ class Step:
     def __init__(self, region: Region, node: Node, values: Mapping[str, Value]) -> None:
         self._region, self._reference = region, region.case.replay.reference
         self.node = node
-        self.inputs = [values[name] if name else None for name in node.inputs]
-        self.outputs = [values[name] if name else None for name in node.outputs]
+        self.inputs: list[Value] = [values[name] if name else None for name in node.inputs]
+        self.outputs: list[Value] = [values[name] if name else None for name in node.outputs]
         self._captured = [values[name] for name in node.captures]
         self.definition = self._reference.definition(node)
         self.opset = self._reference.opset(node)
@@ -55,9 +57,15 @@ class Step:
     def formal_name(self, position: int) -> str:
         """The schema's name for an input. Unlike a tensor's, it is the same at every node."""
         formals = self.schema.inputs if self.schema else []
-        if position < len(formals) and formals[position].option.name != "Variadic":
+        if position < len(formals) and formals[position].option != _OPTIONS.Variadic:
             return str(formals[position].name)
         return str(position)
+
+    def may_omit(self, position: int) -> bool:
+        formals = self.schema.inputs if self.schema else None
+        if formals is None:
+            return True
+        return position < len(formals) and formals[position].option == _OPTIONS.Optional
 
     def is_weight(self, position: int) -> bool:
         replay, name = self._region.case.replay, self.node.inputs[position]
@@ -75,7 +83,7 @@ class Step:
         """The cause's tensor with these changes. None drops an input or an attribute."""
         return lambda: self.carried_on(self.run(inputs, attributes, op, opset))
 
-    def giving(self, output: Callable[[], Array]) -> Callable[[], Value]:
+    def giving(self, output: Callable[[], Value]) -> Callable[[], Value]:
         """The cause's tensor, if the node's first output were this."""
 
         def carry_on() -> Value:

@@ -137,7 +137,7 @@ class Target:
 
         residual = self.residual
         if not self.is_float:
-            return picked(np.float32(0.5) + (0 if residual is None else residual.allowed))
+            return picked(0.5 if residual is None else residual.allowed + 0.5)
         # A variant's rounding follows its own size, which is the backend's.
         case, precision = self.case, self.case.bound.precision
         resolution = case.replay.backend.source.resolution(case.run.node.outputs[case.output])

@@ -13,7 +13,7 @@ from tracediff.verdict.case import Case
 
 # The evidence, in bits, that a zone needs: one that the operator suggests, one that was
 # fixed beforehand, and one whose extent was fitted to the wrong elements.
-NATURAL, FIXED, FITTED = 0, 8, 12
+NATURAL, FIXED, FITTED = 3, 8, 12
 _ROW_WISE = ("MatMul", "Gemm", "Gather", "Softmax", "LogSoftmax", "LayerNormalization")
 _LONGEST_PERIOD = 16
 
@@ -33,7 +33,7 @@ def places(case: Case, wrong: Array) -> Iterator[Zone]:
     if op == "Pad" and (inside := _unpadded(case)) and not wrong[inside].any():
         yield Zone("only the border is wrong", wrong.size - wrong[inside].size, wrong.size, NATURAL)
     if rank > 2:
-        yield from _borders(wrong.any((0, 1)), wrong.size, rank)
+        yield from _borders(np.asarray(wrong.any((0, 1))), wrong.size, rank)
     for axis, length in enumerate(wrong.shape):
         hit = np.flatnonzero(wrong.any(tuple(other for other in range(rank) if other != axis)))
         if hit.size < length and (text := _along(hit, length, _noun(op, axis, rank))):
