@@ -67,6 +67,8 @@ def _check_way_is_clear(existing: list[Path], force: bool) -> None:
 def _stage_and_move(folder: Path, files: Mapping[Path, Contents]) -> None:
     parents = {parent for path in files for parent in path.parents}
     new_folders = sorted(parent for parent in parents if not parent.is_dir())
+    for parent in filter(os.path.lexists, new_folders):
+        raise TracediffError(f"{parent} is no folder. Move it away, or choose another path.")
     try:
         for parent in new_folders:
             parent.mkdir(exist_ok=True)

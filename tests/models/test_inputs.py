@@ -111,7 +111,7 @@ def test_a_decoders_mask_and_positions_follow_its_cache(mask_length, dims, new, 
         ({"image": (FLOAT, "unk__1", "unk__2", "unk__3", 3)}, None, [(1, 224, 224, 3)]),
         (
             {"input_features": (FLOAT, "batch_size", "feature_size", "encoder_sequence_length")},
-            {"num_mel_bins": 128, "max_source_positions": 50},
+            {"num_mel_bins": 128.0, "max_source_positions": "50"},
             [(1, 128, 100)],
         ),
         ({"input_values": (FLOAT, "batch_size", "sequence_length")}, None, [(1, 16000)]),
@@ -152,6 +152,13 @@ def test_settings_get_values_that_a_model_can_run_on():
     settings = [value.tolist() for value in feeds.values()][1:-1]
     assert settings == [[7], [1, 1, 1], [1], 16000, [[False, False]], [[0, 0]]]
     assert feeds["d"].min() >= 0.5
+
+
+def test_scalars_empty_tensors_and_sequences_can_be_generated():
+    model = model_of({"f": (FLOAT,), "s": (onnx.TensorProto.STRING,), "mask": (BOOL, 0, 1)})
+    model.graph.input.append(onnx.helper.make_tensor_sequence_value_info("list", INT, [2]))
+    *tensors, items = feeds_of(model, fills={"mask": "rand"}).values()
+    assert [value.shape for value in tensors + items] == [(), (), (0, 1), (2,), (2,), (2,)]
 
 
 def test_every_element_type_can_be_generated():

@@ -121,6 +121,11 @@ def test_inputs_json_as_windows_saves_it(encoding):
     assert result_of("case") == result_of("case/inputs.json") == [[4, 5]]
 
 
+def test_accents_may_be_spelled_as_macos_stores_them():
+    manifest_folder(inputs=["donne\u0301es/a.pb", "données/b.pb"])
+    assert result_of("case") == [[4, 5]]
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -20,7 +20,7 @@ from tracediff.models.usage import Usage
 
 # As (operator, input): what must be positive, and what is a count or a size.
 _POSITIVE = {
-    *(("Div", 1), ("Mod", 1), ("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Pow", 0)),
+    *(("Div", 1), ("Mod", 1), ("Sqrt", 0), ("Log", 0), ("Reciprocal", 0)),
     *(("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLinear", 1)),
 }
 _COUNTS = {
@@ -59,7 +59,7 @@ class Filler:
         elif request == "rand":
             values, text = self._at_random()
         else:
-            values, text = self._as_written(request), request
+            values, text = self._as_written(str(request)), request
         if np.shape(values) != self._shape:
             values = np.broadcast_to(values, self._shape).copy()
         return np.asarray(values).astype(self._dtype, copy=False), text

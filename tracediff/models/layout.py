@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -127,7 +128,10 @@ def _listed_file(folder: Path, entry: Any, notes: list[str]) -> Path:
         raise TracediffError(
             f"{manifest} has {json.dumps(entry)[:60]} where a path belongs. Write {_MANIFEST_FORM}."
         )
-    path = folder / _portable(entry)
+    # macOS stores accents apart from their letters, and finds a file under either spelling.
+    spellings = (entry, unicodedata.normalize("NFC", entry), unicodedata.normalize("NFD", entry))
+    paths = [folder / _portable(spelling) for spelling in spellings]
+    path = next(filter(os.path.isfile, paths), paths[0])
     absolute = os.path.isabs(_portable(entry))
     outside = not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
     if outside and not absolute:

@@ -68,8 +68,8 @@ def axis_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
     return roles
 
 
-def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, bool]:
-    """A role's size, and whether config.json gave it."""
+def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, str]:
+    """A role's size, and what config.json had to do with it."""
     keys, default = _SIZES[role]
     size = setting(config, *keys, last=role == "width")
     if role == "frames" and size:
@@ -82,7 +82,10 @@ def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, bool]:
         positions = setting(config, *_POSITION_KEYS)
         # Half of them, which leaves room for the past.
         size = max(positions // 2, 1) if positions and positions // 2 < default else None
-    return size or default, bool(size)
+    if size:
+        return size, " (from config.json)"
+    unusable = next((key for key in keys if config.get(key) is not None), None)
+    return default, f" ({unusable} in config.json is no size)" if unusable else ""
 
 
 def setting(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | None:
@@ -92,8 +95,8 @@ def setting(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | 
         value = part.get(key)
         if isinstance(value, list) and value:
             value = value[-1 if last else 0]
-        if type(value) is int and value > 0:
-            return value
+        if size := re.fullmatch(r"([1-9][0-9]{0,17})(\.0+)?", str(value)):
+            return int(size[1])
     return None
 
 

@@ -166,8 +166,7 @@ class Sizes:
             return self.past + self._role_size(own or "sequence")[0], ""
         if role == "sequence" and "total" in self._of_role:
             return max(self._of_role["total"] - self._of_role.get("past", 0), 1), ""
-        size, configured = usual_size(role, self._config)
-        return size, " (from config.json)" if configured else ""
+        return usual_size(role, self._config)
 
     def _evaluate(self, formula: str, role: str) -> int | None:
         """The value of a dimension such as `2*frames + 1`."""
