@@ -1,4 +1,5 @@
 import json
+import os
 
 import h5py
 import ml_dtypes
@@ -15,6 +16,7 @@ from tests.dumps.writers import WRITERS, as_text, files, put, quoted
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
+from tracediff.dumps.open import open_dump
 from tracediff.errors import TracediffError
 
 
@@ -221,3 +223,29 @@ def test_a_tensorproto_may_keep_its_data_beside_it(cnn, tmp_path):
     assert proto.data_location == TensorProto.EXTERNAL
     put(tmp_path / "dump/mask.pb", proto.SerializeToString())
     assert verdicts(cnn.compare(tmp_path / "dump"))[MASK] == "match"
+
+
+def test_moved_values_in_text_may_be_rounded_twice(case_of, tmp_path):
+    feeds = {"x": normal(100, 100)}
+    case = case_of(make_model([node("Transpose", ["x"], ["y"])], feeds), feeds)
+    case.assert_all_match(writers.rknn_text(tmp_path / "dump", case.right, case))
+
+
+def test_many_large_files_do_not_use_up_descriptors(case_of, tmp_path):
+    if not os.path.isdir("/dev/fd"):
+        pytest.skip("needs /dev/fd to count descriptors")
+    feeds = {"x": normal(1 << 16)}
+    nodes = [node("Identity", ["x"], [f"y{index}"]) for index in range(200)]
+    case = case_of(make_model(nodes, feeds), feeds)
+    source = open_dump(write_dump(tmp_path / "dump", case.trace), case.trace)
+    before = len(os.listdir("/dev/fd"))
+    kept = list(source.values())
+    assert len(os.listdir("/dev/fd")) - before < 150
+    np.testing.assert_array_equal(kept[-1], feeds["x"])
+
+
+def test_only_fresh_files_count(cnn, tmp_path):
+    dump = write_dump(tmp_path / "dump", cnn.right)
+    assert list(open_dump(dump, cnn.trace, fresh=lambda file: file.stem == "17")) == ["17"]
+    with pytest.raises(TracediffError, match="holds no tensors"):
+        open_dump(writers.hdf5(tmp_path, cnn.right, cnn), cnn.trace, fresh=lambda file: False)

@@ -179,7 +179,7 @@ def mnn(folder, tensors, case):
 
 def rknn(folder, tensors, case):
     stems = {name: re.sub("[/.]", "_", name) + "-rs" for name in tensors}
-    rows = "".join(f"{name:<50}{stem}.txt\n" for name, stem in stems.items())
+    rows = "".join(f"{name:<50} {stem}.txt\n" for name, stem in stems.items())
     put(folder / "map_name_to_file.txt", f"{'layer_name':<50}file_name\n{'-' * 70}\n{rows}")
     files(folder, tensors, lambda name: f"simulator/{stems[name]}.npy")
     return files(folder, tensors, lambda name: f"simulator/{stems[name]}.txt", as_text)

@@ -47,18 +47,18 @@ def settle(group: Group, measure: Callable[[str, Entry], tuple[float, float]]) -
             continue
         if nearest >= farthest.get(name, 0.0):
             held[name], farthest[name] = entry, nearest
-    finding = f"its values are those of {_some(list(held))}" if held else "its values fit several"
+    finding = f"its values are those of {some(list(held))}" if held else "its values fit several"
     return Settlement(held, f"{collision}, and {finding}. {REMEDY}")
 
 
 def _describe(group: Group) -> str:
-    files = _some([entry.label for entry in group.entries])
+    files = some([entry.label for entry in group.entries])
     if len(group.tensors) == 1:
         return f"names collide: {files} all pair with {group.tensors[0]}"
-    return f"names collide: {_some(group.tensors)} all land in {files}"
+    return f"names collide: {some(group.tensors)} all land in {files}"
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     if len(names) > 3:
         return f"{names[0]}, {names[1]} and {len(names) - 2:,} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -15,9 +15,10 @@ from tracediff.dumps.entry import Entry, Items
 from tracediff.dumps.evidence import distance
 from tracediff.dumps.formats.memory import MappingItem
 from tracediff.dumps.headerless import Headerless
+from tracediff.dumps.layout import AmbiguousLayout, Layout
 from tracediff.dumps.listing import Listing
 from tracediff.dumps.pairing import Group, Pairing
-from tracediff.dumps.shapes import AmbiguousLayout, Shapes
+from tracediff.dumps.shapes import Shapes
 from tracediff.dumps.types import Types, as_written
 from tracediff.dumps.witnesses import Witnesses
 from tracediff.graph import TensorInfo
@@ -28,7 +29,6 @@ from tracediff.trace.reader import Trace
 _ROUNDINGS = 8
 # A difference has reached an output if that is at least this fraction as far from the trace's.
 _FAINTEST_ECHO = 1 / 30
-_MOST_MEASURED = 64
 
 
 class Dump(Source):
@@ -50,7 +50,9 @@ class Dump(Source):
         self._types = Types(self._witnesses)
         # Looking at a mapping's value can mean computing it; a file's header is nearly free.
         looks_ahead = not isinstance(listing.entries[0], MappingItem)
-        self._shapes = Shapes(self._witnesses, self._stored, layout, looks_ahead)
+        self._shapes = Shapes(
+            self._witnesses, Layout(self._witnesses, self._stored, layout), looks_ahead
+        )
         self._note_collisions()
 
     def __getitem__(self, name: str) -> Value:
@@ -69,18 +71,18 @@ class Dump(Source):
         return EXACT
 
     def distance_from_trace(self) -> float:
-        """The largest among the graph's outputs, or without them among the last tensors."""
-        plain = [name for name, _, _ in self._witnesses.entries(lambda info: True)]
-        names = [name for name in plain if name in self._outputs] or plain[-_MOST_MEASURED:]
-        return max((self._distance(name) for name in names), default=0.0)
-
-    @cached_property
-    def _outputs(self) -> set[str]:
-        return set(self._trace.outputs)
+        """The mean over all tensors that have an entry to themselves."""
+        distances = [self._distance(name) for name in self._uncollided()]
+        return sum(distances) / max(len(distances), 1)
 
     @cached_property
     def _drift(self) -> float:
-        return self.distance_from_trace()
+        """How far the graph's outputs are from the trace's."""
+        outputs = set(self._trace.outputs).intersection(self._uncollided())
+        return max(map(self._distance, outputs), default=0.0)
+
+    def _uncollided(self) -> list[str]:
+        return [name for name, _, _ in self._witnesses.entries(lambda info: True)]
 
     def _distance(self, name: str) -> float:
         try:

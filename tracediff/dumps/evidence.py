@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from tracediff.dtypes import Array, is_string
 
+# A convention needs this many tensors before the one that does not keep it is blamed.
+_FEWEST_AGAINST_ONE = 3
 _SAMPLE = 4096
 # A prime, so that the sample does not keep to one row or channel.
 _SCATTER = 2_654_435_761
@@ -26,6 +28,21 @@ def holds(votes: Iterable[bool]) -> bool | None:
         if noes == 2 and ayes < 2:
             return False
     return ayes > noes if ayes or noes else None
+
+
+def only_exception(outputs: Collection[str], votes: Iterable[tuple[str, bool]]) -> str | None:
+    """The one tensor that breaks a convention. Several make a mixed dump, which is no fault.
+
+    Graph outputs do not count: runtimes hand them out in ONNX's form.
+    """
+    exception, keepers, exempt = None, 0, set(outputs)
+    for name, vote in votes:
+        keepers += vote
+        if not vote and name not in exempt:
+            if exception:
+                return None
+            exception = name
+    return exception if keepers >= _FEWEST_AGAINST_ONE else None
 
 
 def sample(array: Array) -> Array:

@@ -159,7 +159,12 @@ class Headerless:
         digits = digits_of(spellings(entry.sample(info)[:256]), self._common_spellings)
         overall = digits_of([], self._common_spellings) if self._common_spellings else digits
         self._witnesses.note(f"Text is judged at the digits that it has: {overall.words}.")
-        return digits.resolution
+        # Reading the text rounds once more: by under an ulp, and by no more than writing did.
+        relative, absolute = digits.resolution.relative, digits.resolution.absolute
+        dtype = dtype_named(info.dtype)
+        if dtype.itemsize < 4:
+            return Resolution(2 * relative, 2 * absolute)
+        return Resolution(relative + float(np.finfo(dtype).eps), absolute)
 
     @cached_property
     def _common_spellings(self) -> list[Spelling]:

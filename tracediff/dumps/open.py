@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tracediff.dtypes import Array, Value, dtype_named, is_float
+from tracediff.dtypes import Value
 from tracediff.dumps.dump import Dump
-from tracediff.dumps.entry import Entry, Items
-from tracediff.dumps.formats.raw import RawFile, decode
+from tracediff.dumps.inputs import read_input
 from tracediff.dumps.listing import Listing, list_dump, open_archives
 from tracediff.dumps.names_file import NamesFile
 from tracediff.dumps.pairing import Group, Pairer, Pairing
 from tracediff.dumps.rules import Targets
 from tracediff.dumps.runs import pair_run
-from tracediff.dumps.types import as_written
 from tracediff.errors import TracediffError
 from tracediff.graph import TensorInfo
 from tracediff.source import Source, Unjudgeable
@@ -27,6 +22,8 @@ from tracediff.trace.reader import Trace
 
 # RKNN writes its names file beside the tensors.
 _OWN_NAMES_FILE = "map_name_to_file.txt"
+# The distance from the trace at which correct float32 backends lie, and more.
+_ROUNDING = 1e-5
 
 
 def open_dump(
@@ -62,30 +59,46 @@ def open_dump(
     dumps = {one.runner: Dump(one, pairing, trace, layout) for one, pairing in paired}
     if len(dumps) == 1:
         return dumps.popitem()[1]
-    # The other runner is usually the reference, and would hide the backend's faults.
-    runner = max(reversed(dumps), key=lambda runner: dumps[runner].distance_from_trace())
+    runner = max(dumps, key=lambda runner: _suspicion(runner, dumps[runner]))
     others = [other for other in dumps if other != runner]
     dumps[runner].notes.append(
-        f"Read only the runner {runner}, the farthest from the trace, and not {', '.join(others)}. "
-        f"Choose one as in {dumps[runner].label}/{others[0]}."
+        f"Read only the runner {runner}, and not {', '.join(others)}. "
+        f"Choose another as in {dumps[runner].label}/{others[0]}."
     )
     return dumps[runner]
 
 
+def _suspicion(runner: str, dump: Dump) -> float:
+    """Of several runners, the one most likely to be wrong is judged.
+
+    onnxruntime is usually there as the reference, so it must be clearly the worst.
+    """
+    distance = dump.distance_from_trace() + _ROUNDING
+    return distance / 10 if runner.startswith("onnxrt") else distance
+
+
 def read_inputs(
-    path: Path | Mapping[str, Any], wanted: Mapping[str, TensorInfo]
+    path: Path | Mapping[str, Any],
+    wanted: Mapping[str, TensorInfo],
+    *,
+    optional: Collection[str] = (),
 ) -> dict[str, Value]:
-    """Those of the wanted inputs that a dump has, as stored. Sizes of -1 are unknown."""
+    """Those of the wanted inputs that a dump has, as stored. Sizes of -1 are unknown.
+
+    `optional` are those among them for which the model has a value of its own.
+    """
     listings = list_dump(path)
     entries = listings[0].entries
-    if len(entries) == len(wanted) == 1 and isinstance(path, Path) and path.is_file():
-        groups = {name: Group([name], entries) for name in wanted}
+    needed = [name for name in wanted if name not in optional]
+    is_single = isinstance(path, Path) and path.is_file() and len(entries) == len(needed) == 1
+    if is_single and entries[0].name not in optional:
+        groups = {needed[0]: Group(needed, entries)}
     else:
         sequences = frozenset(name for name, info in wanted.items() if info.dtype == "sequence")
         pairer = Pairer(Targets(list(wanted), sequences=sequences))
         groups = _pair(listings, pairer, wanted)[0][1].groups
     try:
-        return {name: _input(groups[name], wanted[name]) for name in wanted if name in groups}
+        return {name: read_input(groups[name], wanted[name]) for name in wanted if name in groups}
     except Unjudgeable as error:
         raise TracediffError(f"{listings[0].label}: {error}.") from error
 
@@ -122,48 +135,3 @@ def _pair(
 def _few(names: Iterable[str]) -> str:
     first = list(islice(names, 6))
     return ", ".join(first[:5] + ["..."] * len(first[5:]))
-
-
-def _input(group: Group, wanted: TensorInfo) -> Value:
-    if len(group.tensors) > 1 or len(group.entries) > 1:
-        raise Unjudgeable(
-            f"names collide: cannot tell which of {_few(group.tensors)} is in "
-            f"{_few(entry.label for entry in group.entries)}. Give each input one file"
-        )
-    entry = group.entries[0]
-    if isinstance(entry, Items):
-        return [as_written(item.read(wanted), None, item) for item in entry.items]
-    value = entry.read(wanted)
-    if not isinstance(value, np.ndarray) or not wanted.is_tensor:
-        return value
-    if entry.has_header:
-        return as_written(value, dtype_named(wanted.dtype), entry)
-    return _shaped(_typed(value, wanted, entry), wanted, entry)
-
-
-def _typed(data: Array, wanted: TensorInfo, entry: Entry) -> Array:
-    dtype = dtype_named(wanted.dtype)
-    if isinstance(entry, RawFile):
-        count = data.size // dtype.itemsize if -1 in wanted.shape else math.prod(wanted.shape)
-        if dtype.kind == "O" or (array := decode(data, dtype, count)) is None:
-            raise entry.damaged(f"its {data.size:,} bytes do not make {wanted}")
-        return array
-    with np.errstate(invalid="ignore", over="ignore"):
-        array = data.astype(dtype)
-    if not is_float(dtype) and not np.array_equal(array, data):
-        raise entry.damaged(f"it has values that {wanted.dtype} cannot hold")
-    return array
-
-
-def _shaped(array: Array, wanted: TensorInfo, entry: Entry) -> Array:
-    if wanted.shape.count(-1) > 1:
-        raise entry.damaged(
-            f"it has no shape, and {wanted} leaves several sizes open. Fix them with --shape or "
-            "--dim, or use .npy"
-        )
-    if not array.size and -1 in wanted.shape:
-        raise entry.damaged("it is empty")
-    try:
-        return array.reshape(wanted.shape)
-    except ValueError as error:
-        raise entry.damaged(f"its {array.size:,} values do not make {wanted}") from error

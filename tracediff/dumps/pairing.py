@@ -59,6 +59,9 @@ class Pairer:
         if self.names:
             entries = self._pair_by_names_file(self.names, entries, pairing)
         entries = _best_formats(entries)
+        # An input that was taken for a log would be replaced by a generated one.
+        if self.targets.made:
+            entries = _without_logs(entries)
         settled = self._pair_protos(entries, pairing)
         if len(settled) < len(entries):
             self._pair_by_rule(entries, settled, pairing, lossy)
@@ -156,13 +159,17 @@ def _items(prefix: str, stored: dict[str, list[Entry]]) -> list[Entry]:
 
 
 def _best_formats(entries: list[Entry]) -> list[Entry]:
-    """Without the logs among binary files, and the second copy of a tensor in a poorer format."""
+    """Without the second copy of a tensor in a poorer format."""
     if len({entry.rank for entry in entries}) < 2:
         return entries
     best: dict[str, int] = {}
     for entry in entries:
         best[entry.name] = min(entry.rank, best.get(entry.name, entry.rank))
-    entries = [entry for entry in entries if entry.rank == best[entry.name]]
+    return [entry for entry in entries if entry.rank == best[entry.name]]
+
+
+def _without_logs(entries: list[Entry]) -> list[Entry]:
+    """Among binary files, text that has no numbers is a log, whatever its name."""
     texts = [entry for entry in entries if isinstance(entry, TextFile)]
     if 2 * len(texts) > len(entries):
         return entries
