@@ -40,7 +40,7 @@ def test_layers(op, data, counts, direction):
         *(optional(directions, batch, size) for _ in range(states)),
     ]
     attributes = {"hidden_size": size, "direction": direction}
-    attributes["clip"] = data.draw(one_of([None, 0.7]))
+    attributes["clip"] = data.draw(one_of([None, 0.75]))
     if op == "LSTM":
         inputs.append(optional(directions, 3 * size))
         attributes["input_forget"] = data.draw(flags)

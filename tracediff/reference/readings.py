@@ -115,9 +115,24 @@ def _lstm(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> It
         yield _Reading("clip also bounds the cell state before its activation", {"clip_cell": True})
 
 
+def _dropout(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
+    if call.opset < 12 and any(call.outputs[1:]):
+        yield _Reading("outside training, the mask is all zeros", {"kept": False})
+
+
+def _clip(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
+    x, low, high, *_ = *inputs, None, None
+    if is_float(x.dtype) and (low is None or high is None):
+        low = np.array(-np.inf, x.dtype) if low is None else low
+        high = np.array(np.inf, x.dtype) if high is None else high
+        yield _Reading("an omitted bound lets infinities through", {}, [x, low, high])
+
+
 _FINDERS: dict[str, Callable[[Call, Sequence[Value], dict[str, Any]], Iterator[_Reading]]] = {
     "AveragePool": _pool,
+    "Clip": _clip,
     "ConvTranspose": _conv_transpose,
+    "Dropout": _dropout,
     "LSTM": _lstm,
     "LpPool": _pool,
     "MaxPool": _pool,

@@ -59,7 +59,7 @@ def roi_align(
             )
         ]
         if mode == "avg":
-            pooled = np.mean(sum(terms), axis=(1, 3), dtype=np.float64)
+            pooled: Array = np.sum(terms, axis=0).mean(axis=(1, 3), dtype=np.float64)
         else:
             pooled = (np.sum if interpolate_before_max else np.max)(terms, axis=0).max(axis=(1, 3))
         out[:] = pooled.transpose(2, 0, 1)
