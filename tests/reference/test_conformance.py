@@ -22,8 +22,8 @@ EXCEPTIONS = {
         "onnxruntime and the reference do not."
     ),
     "test_attention_4d_causal_fp16_expanded": (
-        "The case is at fault. Its values come from float16 sums, and it allows less than two "
-        "units in the last place."
+        "The case is at fault. Its values come from sums in float16, and are further from the "
+        "exact result than ours. Two of them differ from ours by just over its tolerance."
     ),
 }
 

@@ -172,6 +172,15 @@ def test_a_loop_that_does_not_end_is_stopped(monkeypatch):
         run_reference(*doubling_loop(None, True, stop=20))
 
 
+def test_an_endless_loop_is_not_recorded_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_ITERATIONS", 1200)
+    model, feeds = doubling_loop(None, True, stop=10**9)
+    scopes = set()
+    with pytest.raises(tracediff.TracediffError, match="more than 1,200 iterations"):
+        Reference(Model.from_proto(model)).run(feeds, lambda n, _, y: scopes.add(n.scope) or y)
+    assert "loop1/body[1100]/" not in scopes
+
+
 def test_an_inner_failure_names_its_scope():
     model, feeds = doubling_loop()
     model.graph.node[0].attribute[0].g.node[1].op_type = "MatMul"

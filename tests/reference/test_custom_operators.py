@@ -15,11 +15,12 @@ from tracediff.reference import custom
 
 FEEDS = {"x": normal(2, 3)}
 OPS_FILE = """
+import numpy as np
 import tracediff
 
 @tracediff.register_operator("Scale", domain="acme")
 def scale(x, factor):
-    return x * factor
+    return np.multiply(x, factor)
 """
 
 

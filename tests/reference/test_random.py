@@ -49,6 +49,15 @@ def test_the_type_of_the_dropout_mask(opset, dtype):
     np.testing.assert_array_equal(mask, np.ones(2, dtype), strict=True)
 
 
+@pytest.mark.parametrize(("opset", "dtype"), [(7, np.float32), (10, np.bool_)])
+def test_an_early_dropout_mask_may_be_ones_or_zeros(opset, dtype):
+    model, feeds = single_node("Dropout", [normal(2)], None, opset, outputs=2)
+    trace = tracediff.record(model, inputs=feeds)
+    for mask, passes in (([1, 1], True), ([0, 0], True), ([0, 1], False)):
+        actual = {"y0": feeds["x0"], "y1": np.array(mask, dtype)}
+        assert tracediff.compare(trace, actual).passed == passes
+
+
 def test_nodes_and_iterations_draw_afresh():
     draws = [node("RandomNormal", [], [name], shape=[1]) for name in "ab"]
     body = graph(draws, [("i", INT64, []), ("go", BOOL, [])], ["go", "a", "b"])

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
+import tracediff
 from tests.reference.differential import (
     SETTINGS,
     assert_agrees_with_onnxruntime,
@@ -87,6 +88,12 @@ def test_cast(x, to, opset):
     assert_agrees_with_onnxruntime("Cast", [x], {"to": element}, opset)
 
 
+@pytest.mark.parametrize("top", [np.inf, np.finfo(np.float32).max])
+def test_either_reading_of_an_omitted_clip_bound_passes(top):
+    model, feeds = single_node("Clip", [np.float32([np.inf, -1]), np.float32(0)])
+    assert tracediff.compare(tracediff.record(model, feeds), {"y0": np.float32([top, 0])}).passed
+
+
 def test_cast_to_and_from_strings():
     for x in (np.array([True, False]), np.array([1, -2.5, np.nan, -np.inf], "f"), np.int64(2**62)):
         assert_agrees_with_onnxruntime("Cast", [x], {"to": TensorProto.STRING})
@@ -114,13 +121,8 @@ def test_cast_like_takes_a_round_mode():
     dtype=st.sampled_from(NUMBERS),
 )
 def test_range(bounds, delta, dtype):
-    unit = 0.25 if np.dtype(dtype).kind == "f" else 1
+    unit = 0.1 if np.dtype(dtype).kind == "f" else 1
     assert_agrees_with_onnxruntime("Range", [dtype(value * unit) for value in (*bounds, delta)])
-
-
-def test_range_counts_in_the_type_of_its_inputs():
-    (y,) = reference_outputs("Range", list(np.float32([0, 0.3, 0.1])))
-    assert len(y) == 3
 
 
 @pytest.mark.parametrize(

@@ -107,8 +107,8 @@ def fixed_flag(graph: GraphProto, name: str) -> bool | str:
     """A boolean that the graph fixes, or else the tensor that it is a copy of."""
     for node in reversed(graph.node):
         if name in node.output and not node.domain:
-            if node.op_type == "Constant":
-                return bool(constant(**attribute_values(node.attribute)).all())
+            if node.op_type == "Constant" and not any(a.ref_attr_name for a in node.attribute):
+                return all(np.all(value) for value in attribute_values(node.attribute).values())
             if node.op_type == "Identity":
                 name = node.input[0]
     if all(value.name != name for value in graph.input):

@@ -17,6 +17,8 @@ from tracediff.reference.program import Computation, Run, Site, Tensor
 from tracediff.reference.schemas import attributes_of
 from tracediff.reference.scopes import BODIES
 
+_LONG_LOOP = 1000
+
 
 def control_computation(proto: NodeProto, name: str, opset: int, compile: Compile) -> Computation:
     attributes = attributes_of(proto, opset)
@@ -56,6 +58,9 @@ def _loop(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
     while going and iteration < most:
         if iteration == limits.MOST_ITERATIONS:
             raise limits.too_many_iterations(_label(site))
+        if iteration == _LONG_LOOP and most > limits.MOST_ITERATIONS and site.run.visit:
+            # Unrecorded, an endless loop meets the limit much sooner, and fills no disk.
+            _loop(site._replace(run=Run(None)), *inputs, body=body)
         scope = body.scope(site, iteration)
         fed = [scope.constant(counter_name, _as_declared(iteration, body.graph.input[0]))]
         if condition.value is None:

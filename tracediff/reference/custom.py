@@ -77,7 +77,7 @@ def load_operators(spec: str) -> None:
     before, was_imported = dict(_operators), not is_file and spec in sys.modules
     try:
         if is_file:
-            runpy.run_path(str(path), run_name=path.stem)
+            runpy.run_path(str(path), run_name="tracediff_operators")
         else:
             importlib.import_module(spec)
     except TracediffError:

@@ -14,6 +14,7 @@ from tracediff.reference.body import fixed_flag
 from tracediff.reference.functions import imported_opsets
 from tracediff.reference.loader import Loader
 from tracediff.reference.ops.random import ALWAYS_RANDOM
+from tracediff.reference.schemas import find_schema
 from tracediff.reference.scopes import has_bodies
 
 
@@ -64,7 +65,11 @@ class Survey:
             contents.add(self._function(function, loader, depth))
         elif not loader.supports(proto):
             name = ".".join(filter(None, [proto.domain, proto.op_type]))
-            contents.unsupported[f"{name}:{proto.overload}" if proto.overload else name] = None
+            if proto.overload:
+                name += f":{proto.overload}"
+            if find_schema(proto.domain, proto.op_type, 1):
+                name += f" at opset {loader.opset(proto.domain)}"
+            contents.unsupported[name] = None
         elif not proto.domain:
             contents.random = proto.op_type in ALWAYS_RANDOM or _may_drop(proto, graph)
         if function or has_bodies(proto.domain, proto.op_type):

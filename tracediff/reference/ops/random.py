@@ -72,9 +72,9 @@ def multinomial(
 
 
 @operator("Dropout", until=11)
-def dropout_for_inference(x: Array, *, call: Call, **_: Any) -> tuple[Array, Array]:
-    # The mask has the data's type until opset 10.
-    return x, np.ones(x.shape, x.dtype if call.opset < 10 else bool)
+def dropout_for_inference(x: Array, kept: bool = True, **_: Any) -> tuple[Array, Array]:
+    """`kept` is no attribute: before opset 12, the spec does not say what fills the mask."""
+    return x, np.full(x.shape, kept)
 
 
 @operator("Dropout", since=12)
