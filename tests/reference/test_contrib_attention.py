@@ -261,6 +261,13 @@ def test_a_layer_that_reads_the_cache_of_another(length):
     agrees("GroupQueryAttention", inputs, GROUPED, outputs=3)
 
 
+def test_a_first_prompt_counts_on_from_its_first_position():
+    inputs = decoder_step(0, [None, None], [3, 3], 3)
+    inputs[:3] = (np.tile(x, 2) for x in inputs[:3])
+    inputs += [*normal(2, 9, 8), np.array([[2, 0, 7], [5, 1, 1]])]
+    agrees("GroupQueryAttention", inputs, GROUPED | {"do_rotary": 1}, outputs=3)
+
+
 def test_group_query_attention_normalises_queries_and_keys_first():
     x, weights = normal(3, 1, 4, 2, 8), normal(2, 8, seed=1)
     attributes = {"num_heads": 2, "kv_num_heads": 2}

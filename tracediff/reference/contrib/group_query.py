@@ -78,6 +78,8 @@ def group_query_attention(
             raise ValueError("do_rotary needs cos_cache and sin_cache")
         if positions is None:
             positions = places
+        elif length == total and query_lengths is None:  # A first prompt reads only the first.
+            positions = positions.reshape(-1)[0] + places
         query, key = (
             rotate(x, positions[:, : x.shape[2]], cos, sin, rotary_interleaved)
             for x in (query, key)
