@@ -112,15 +112,6 @@ def conv_transpose(
     return y.reshape(len(x), group * maps, *y.shape[3:])
 
 
-@operator("Col2Im")
-def col2im(x: Array, image_shape: Array, block_shape: Array, **geometry: Any) -> Array:
-    sizes, kernel = image_shape.tolist(), block_shape.tolist()
-    axes = sweeps(sizes, kernel, **geometry)
-    y = np.zeros((len(x), x.shape[1] // math.prod(kernel), *sizes), x.dtype)
-    _fold(x.reshape(*y.shape[:2], *kernel, *(axis.stops for axis in axes)), axes, y)
-    return y
-
-
 def _fold(patches: Array, axes: Sequence[Sweep], image: Array) -> None:
     """Add patches, indexed [..., *kernel element, *stop], to the places that they cover."""
     for tap, stops, covered in all_taps(axes):

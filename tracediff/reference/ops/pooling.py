@@ -11,7 +11,7 @@ import numpy as np
 
 from tracediff.dtypes import Array
 from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
-from tracediff.reference.ops.sliding import Sweep, all_taps, sweeps, transposed_sweeps
+from tracediff.reference.ops.sliding import Sweep, all_taps, sweeps
 from tracediff.reference.registry import Call, operator
 
 
@@ -52,38 +52,13 @@ def lp_pool(x: Array, *, p: float = 2, **geometry: Any) -> Array:
 
 @operator("GlobalAveragePool")
 def global_average_pool(x: Array) -> Array:
-    sums = x.sum(axis=_spatial_axes(x), dtype=np.float64, keepdims=True)
+    sums = x.sum(axis=tuple(range(2, x.ndim)), dtype=np.float64, keepdims=True)
     return (sums / math.prod(x.shape[2:])).astype(x.dtype)
-
-
-@operator("GlobalMaxPool")
-def global_max_pool(x: Array) -> Array:
-    return x.max(axis=_spatial_axes(x), keepdims=True)
-
-
-@operator("GlobalLpPool")
-def global_lp_pool(x: Array, *, p: float = 2) -> Array:
-    sums = (np.abs(x, dtype=np.float64) ** p).sum(axis=_spatial_axes(x), keepdims=True)
-    return (sums ** (1 / p)).astype(x.dtype)
-
-
-@operator("MaxUnpool")
-def max_unpool(
-    x: Array, indices: Array, output_shape: Array | None = None, **geometry: Any
-) -> Array:
-    sizes = [axis.size for axis in transposed_sweeps(x.shape[2:], **geometry)]
-    y = np.zeros((*x.shape[:2], *sizes) if output_shape is None else output_shape, x.dtype)
-    np.put(y, indices, x)
-    return y
 
 
 def window_sums(x: Array, axes: Sequence[Sweep]) -> Array:
     """The sum of every window, in float64."""
     return _pool(np.add, np.float64(0), x, axes)
-
-
-def _spatial_axes(x: Array) -> tuple[int, ...]:
-    return tuple(range(2, x.ndim))
 
 
 def _pool(combine: np.ufunc, neutral: np.generic, x: Array, axes: Sequence[Sweep]) -> Array:
