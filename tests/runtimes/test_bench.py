@@ -60,8 +60,8 @@ def test_requests_really_overlap(cnn):
 
 def test_fp16_is_allowed_its_rounding_but_not_an_overflow(cnn):
     assert verdicts(bench("onnxruntime", "--fp16")[1]) == ["match"]
-    feeds, weights = {"x": normal(2, 8)}, {"past_fp16": np.float32(1e5), "gain": np.float32(1e4)}
-    nodes = [node("Div", ["x", "past_fp16"], ["small"]), node("Mul", ["small", "gain"], ["y"])]
+    feeds, weights = {"x": normal(2, 8)}, {"past_fp16": np.float32(1e5), "gain": np.float32(0.01)}
+    nodes = [node("Mul", ["x", "gain"], ["small"]), node("Mul", ["small", "past_fp16"], ["y"])]
     onnx.save(make_model(nodes, feeds, weights=weights), "overflow.onnx")
     assert verdicts(bench("onnxruntime", "--fp16", model="overflow.onnx")[1]) == ["wrong"]
 

@@ -105,7 +105,7 @@ def test_a_weight_past_fp16_is_blamed_on_its_reader():
 @pytest.mark.parametrize("as_node", [True, False])
 def test_a_mask_and_an_epsilon_may_be_clamped(as_node):
     constants = {"lowest": np.finfo(np.float32).min, "epsilon": np.float32(1e-12)}
-    feeds = {"x": normal(2, 8), "padding": np.float32([[0] * 6 + [1] * 2])}
+    feeds = {"x": normal(2, 8) - 200, "padding": np.float32([[0] * 6 + [1] * 2])}
     nodes = [
         node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(value)))
         for name, value in constants.items()

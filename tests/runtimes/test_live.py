@@ -178,3 +178,11 @@ def test_telemetry_is_off_before_a_runtime_loads(cnn, monkeypatch):
         "from tests.runtimes.faulty import correct\n"
     )
     assert tracediff_command("compare", "--runtime", "probe:correct").returncode == 0
+
+
+def test_tinyjit_sees_new_values_in_views_and_scalars():
+    need("tinygrad-jit")
+    feeds = {"x": normal(2, 3), "gain": np.array(3, np.float32)}
+    nodes = [node("Flatten", ["x"], ["view"], axis=0), node("Mul", ["view", "gain"], ["y"])]
+    trace = tracediff.record(make_model(nodes, feeds), inputs=feeds)
+    assert_all_match(tracediff.compare(trace, runtime="tinygrad-jit"))

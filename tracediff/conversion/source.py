@@ -20,6 +20,7 @@ from tracediff.dtypes import Array, Value, is_integer
 from tracediff.graph import Node
 from tracediff.source import EXACT, Resolution, Source
 from tracediff.trace.reader import Trace
+from tracediff.verdict.scan import masks_agree
 
 # The walk asks about one node's tensors many times over.
 _KEPT = 8
@@ -44,6 +45,8 @@ class ConvertedSource(Source):
             return self._before_clipping(name, stored, stored.grid, value)
         if is_floats(value):
             self.ranges.check_overflow(name, value.dtype)
+            if (masks := self._overflowed_masks(name, value)) is not None:
+                return np.where(masks, np.finfo(np.float16).min, value)
         elif isinstance(value, np.ndarray) and self._trace.info(name).is_tensor:
             return _widened(value, self._trace[name])
         return value
@@ -63,9 +66,20 @@ class ConvertedSource(Source):
         error: Array | float = 0.0
         if value.dtype == np.float16 and not self._trace.producers[name].reads:
             error = SMALLEST_FP16_CONSTANT
+        if (masks := self._overflowed_masks(name, value)) is not None:
+            error = np.where(masks, np.float32(np.finfo(np.float16).max), np.float32(error))
         if self._converted.is_quantised:
             error = error + self._quantisation_error(name, stored, value)
         return _absolute(error)
+
+    def _overflowed_masks(self, name: str, value: Array) -> Array | None:
+        """A mask clamped to fp16's limit becomes -Inf when a score is added, and still masks."""
+        if value.dtype != np.float16 or value.shape != self._trace.info(name).shape:
+            return None
+        masks = np.isneginf(value)
+        if masks.any():
+            masks = masks & masks_agree(self._trace[name], as_float32(value))
+        return masks if masks.any() else None
 
     def _quantisation_error(self, name: str, stored: Stored, value: Array) -> Array:
         """That of the tensor's own grid, and that which its node's quantised operands bring."""

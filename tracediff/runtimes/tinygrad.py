@@ -29,8 +29,9 @@ def _load(model_path: str, wrap: Callable[[Any], Any]) -> Run:
 
     def forward(*tensors: Any) -> dict[str, Any]:
         results = runner(dict(zip(runner.graph_inputs, tensors, strict=True)))
+        # A mere view of an input would stay bound to the input that TinyJit captured.
         outputs = {
-            name: value.contiguous() for name, value in results.items() if isinstance(value, Tensor)
+            name: value.clone() for name, value in results.items() if isinstance(value, Tensor)
         }
         if outputs:
             Tensor.realize(*outputs.values())
