@@ -116,7 +116,7 @@ def assert_matches(
     __tracebackhide__ = True
     report = compare(expected, actual, **options)
     if not report.passed:
-        raise AssertionError(f"{report.actual} does not match {report.expected}\n\n{report}")
+        raise AssertionError(f"the comparison did not pass\n\n{report}")
     return report
 
 

@@ -100,16 +100,15 @@ def compare(
     from tracediff.api.actual import Actual, run_comparison
     from tracediff.api.expected import split_arguments
     from tracediff.reports.terminal import format_report
-    from tracediff.verdict.options import Options, Selection, Tolerance
+    from tracediff.verdict.options import Options, Tolerance
 
     files = ReportFiles(json=json, html=html, junit=junit)
     with files.recording_errors(), progress_bar("recording") as progress:
-        op_types = tuple(op for ops in op_type or () for op in ops.split(","))
         chosen = Options(
             on_failure=on_failure,
             precision=precision,
             tolerance=Tolerance.of(atol, rtol, decimal),
-            selection=Selection(op_types, tuple(only or ()), every),
+            selection=options.selection_of(op_type, only, every),
             allow_partial=allow_partial,
             replay_all=replay_all or html is not None,
             statistics=table,

@@ -47,10 +47,7 @@ def _application(arguments: list[str]) -> typer.Typer:
     application.callback()(_tracediff)
     # Typer builds every registered command's flags, which takes longer than a small comparison.
     for name in arguments[:1] if set(arguments[:1]) & set(COMMANDS) else COMMANDS:
-        try:
-            application.command(name)(getattr(import_module(f"tracediff.cli.{name}"), name))
-        except ModuleNotFoundError:  # TEMP
-            pass
+        application.command(name)(getattr(import_module(f"tracediff.cli.{name}"), name))
     return application
 
 

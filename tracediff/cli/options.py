@@ -9,6 +9,7 @@ import typer
 
 if TYPE_CHECKING:
     from tracediff.api.recorder import Inputs
+    from tracediff.verdict.options import Selection
 
 
 def option(*names: str, metavar: str | None = None, help: str, panel: str | None = None) -> Any:
@@ -110,6 +111,13 @@ def inputs_of(
     from tracediff.models.request import InputRequest
 
     return Inputs(given, InputRequest.parse(seed, shapes, dims, fills), data_set)
+
+
+def selection_of(op_types: list[str] | None, only: list[str] | None, every: int = 1) -> Selection:
+    from tracediff.verdict.options import Selection
+
+    ops = tuple(op for listed in op_types or () for op in listed.split(","))
+    return Selection(ops, tuple(only or ()), every)
 
 
 def load_operators(specs: list[str] | None) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -69,8 +68,9 @@ def show(
     if name is None:
         if index is not None or save:
             raise TracediffError("--slice and --save need a tensor: `tracediff show TRACE TENSOR`.")
-        ops = [op for ops in op_type or () for op in ops.split(",")]
-        names = [name for name in opened.header.tensors if _is_listed(opened, name, ops, only)]
+        selection = options.selection_of(op_type, only)
+        producers = opened.producers
+        names = [n for n in opened.header.tensors if selection.admits(n, producers.get(n))]
         if unfit:
             names = [name for name in names if is_unfit(opened[name])]
         print("\n".join(trace_lines.header_lines(opened, layout)), end="\n\n")
@@ -101,14 +101,6 @@ def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     if os.path.isfile(default_path(first)) or (os.path.isfile(first) and is_trace(Path(first))):
         return find_trace(first), None
     return find_trace(None), first
-
-
-def _is_listed(trace: Trace, name: str, ops: list[str], only: list[str] | None) -> bool:
-    node = trace.producers.get(name)
-    if ops and not (node and node.op in ops):
-        return False
-    names = (name, node.name) if node else (name,)
-    return not only or any(own == glob or fnmatchcase(own, glob) for glob in only for own in names)
 
 
 def _read(trace: Trace, name: str) -> Value:

@@ -107,10 +107,21 @@ class Judge:
         return self._last[1]
 
     def _judge(self, question: Question, run: Run) -> Judgement:
+        judgement = self._against(run, run, question)
+        if judgement.mismatch:
+            opset = self.replay.reference.opset(run.node)
+            for sentence, outputs in other_readings(run.node, run.inputs, opset):
+                other = self._against(replace(run, outputs=outputs), run, question)
+                if other.mismatch is None:
+                    return replace(other, note=sentence)
+        return judgement
+
+    def _against(self, reading: Run, run: Run, question: Question) -> Judgement:
+        """Judge by one reading of the spec. `run` has ours, which the noisy worlds follow."""
         shown, output = question.shown, run.node.outputs.index(question.name)
-        bound = self.replay.bound(run, output, shown.precision)
-        expected, actual = as_array(run.outputs[output]), as_array(shown.value)
-        if form := form_difference(run.outputs[output], shown.value):
+        bound = self.replay.bound(reading, output, shown.precision)
+        expected, actual = as_array(reading.outputs[output]), as_array(shown.value)
+        if form := form_difference(reading.outputs[output], shown.value):
             case = Case(self.replay, question.index, output, run, shown.value, bound, None)
             return Judgement(mismatch=Mismatch(expected.size, expected.size, form=form), case=case)
         found = scan(expected, actual)
@@ -119,18 +130,19 @@ class Judge:
         residual = Residual(expected, actual)
         if question.poisoned:
             _excuse_spreading(residual)
-        note = None
         if self.tolerance:
             residual.allow_tolerance(self.tolerance)
         else:
             self._allow_rounding(residual, bound, question.name)
-            if residual:
-                allow_noise(residual, residual.expected, self.replay, question, output)
+            exact = as_array(run.outputs[output])
+            if residual and exact.shape == expected.shape:
+                allow_noise(residual, exact, self.replay, question, output)
                 if not residual and residual.is_float and _MOST_DOUBT < found.relative < np.inf:
                     raise Unjudgeable("rounding alone could change it as much as a fault would")
-            note = self._accept_alternatives(residual, run, bound, output) if residual else None
+            if residual:
+                _accept_flushed_inputs(residual, bound)
         if not residual:
-            return Judgement(found.relative, note=note)
+            return Judgement(found.relative)
         case = Case(self.replay, question.index, output, run, shown.value, bound, residual)
         return Judgement(found.relative, residual.mismatch(), residual, case)
 
@@ -144,21 +156,6 @@ class Judge:
             used = np.minimum(residual.error / residual.allowed, 1)
             if np.nanmean(used) > _SIGN_OF_FP16_SUMS:
                 residual.allow(accumulator)
-
-    def _accept_alternatives(
-        self, residual: Residual, run: Run, bound: Bound, output: int
-    ) -> str | None:
-        flushed = [_flushed(value, bound) for value in run.inputs]
-        if any(new is not old for new, old in zip(flushed, run.inputs, strict=True)):
-            residual.accept(bound.operation.rerun(flushed))
-        for sentence, outputs in other_readings(run.node, run.inputs, bound.operation.opset):
-            if residual and not form_difference(outputs[output], run.outputs[output]):
-                other = Residual(outputs[output], residual.actual)
-                other.allow(residual.allowed)
-                if not other:
-                    residual.excuse(True)
-                    return sentence
-        return None
 
 
 def allow_noise(
@@ -188,6 +185,13 @@ def _excuse_spreading(residual: Residual) -> None:
         residual.excuse(~(np.isfinite(residual.expected) & np.isfinite(residual.actual)))
     else:
         residual.excuse(True)
+
+
+def _accept_flushed_inputs(residual: Residual, bound: Bound) -> None:
+    inputs = bound.operation.inputs
+    flushed = [_flushed(value, bound) for value in inputs]
+    if any(new is not old for new, old in zip(flushed, inputs, strict=True)):
+        residual.accept(bound.operation.rerun(flushed))
 
 
 def _flushed(value: Value, bound: Bound) -> Value:

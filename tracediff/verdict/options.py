@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
+    from tracediff.graph import Node
     from tracediff.trace.reader import Trace
     from tracediff.verdict.case import Case
     from tracediff.verdict.report import TensorResult
@@ -34,12 +35,7 @@ class Selection:
         return bool(self.op_types or self.only) or self.every > 1
 
     def pick(self, trace: Trace) -> set[str]:
-        names = [
-            name
-            for name, node in trace.producers.items()
-            if (not self.op_types or node.op in self.op_types)
-            and (not self.only or self._is_named(name) or self._is_named(node.name))
-        ]
+        names = [name for name, node in trace.producers.items() if self.admits(name, node)]
         if self and not names:
             ops = ", ".join(sorted({node.op for node in trace.nodes}))
             raise TracediffError(
@@ -48,8 +44,14 @@ class Selection:
             )
         return {*names[:: self.every], *trace.outputs}
 
-    def _is_named(self, name: str) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for pattern in self.only)
+    def admits(self, name: str, node: Node | None) -> bool:
+        """Whether a tensor passes the filters by operator and name. Graph inputs have no node."""
+        if self.op_types and not (node and node.op in self.op_types):
+            return False
+        names = (name, node.name) if node else (name,)
+        return not self.only or any(
+            own == pattern or fnmatchcase(own, pattern) for pattern in self.only for own in names
+        )
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ class Replay:
         def rerun(inputs: Sequence[Value]) -> Array:
             return as_array(self.reference.run_node(node, inputs, run.captured)[output])
 
-        opset = self.backend.model.opsets.get(node.domain, 1)
+        opset = self.reference.opset(node)
         operation = Operation(node, opset, run.inputs, computable(result), rerun)
         return Bound(rule, operation, precision, precision.eps > own.eps)
 
