@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from tracediff.errors import TracediffError
 
@@ -34,6 +34,13 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def named_folder(parent: Path, name: str) -> Path:
+    """The folder of a model's name, which comes from a trace and may be a stranger's."""
+    if name in ("", "..") or "\0" in name or PureWindowsPath(name).name != name:
+        raise TracediffError(f"the model's name, {name!r}, is no folder name. Give the folder.")
+    return parent / name
 
 
 def write_error(path: Path, error: OSError) -> TracediffError:

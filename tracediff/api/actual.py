@@ -12,6 +12,7 @@ from tracediff.api.expected import Expected, open_expected
 from tracediff.api.recorder import Inputs
 from tracediff.dumps.open import open_dump
 from tracediff.errors import TracediffError
+from tracediff.files import named_folder
 from tracediff.source import Source
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
@@ -98,7 +99,7 @@ def _compare(
         return compare_runtime(trace, runtime, options, actual.repeat, model=expected.model)
     if actual.command:
         return _compare_command(expected, actual, actual.command, options)
-    place = OUTPUTS / trace.name if actual.place is None else actual.place
+    place = named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place
     return compare_tensors(trace, _open(place, trace, actual), options, model=expected.model)
 
 
@@ -118,7 +119,7 @@ def _compare_command(expected: Expected, actual: Actual, command: str, options: 
 
     trace = expected.trace
     dump = None if actual.place is None else Path(actual.place)
-    with run_command(command, trace, dump, actual.timeout) as run:
+    with run_command(command, trace, dump, actual.timeout, model=expected.model) as run:
         failure = "\n".join(filter(None, (run.failure, run.stderr.rstrip()))) if run.failure else ""
         try:
             source = _open(run.dump, trace, actual, run.fresh)

@@ -39,7 +39,8 @@ class Inputs:
         if isinstance(given, Path):
             from tracediff.dumps.open import read_inputs
 
-            given = read_inputs(given, input_infos(located.model))
+            infos = input_infos(located.model, self.request)
+            given = read_inputs(given, infos, optional=located.model.weights)
         return make_feeds(located, given, self.request)
 
 
@@ -96,7 +97,7 @@ def record_model(
         if path and is_folder:
             from tracediff.trace.npy_folder import write_npy_folder
 
-            write_npy_folder(path, trace, force)
+            trace.header.notes += write_npy_folder(path, trace, force)
         weakref.finalize(trace, cleanup.pop_all().close)
     outputs = expected_outputs(located, feeds)
     return _checked(trace, located, outputs) if outputs else Recorded(trace)

@@ -26,7 +26,9 @@ def export(
     force: options.Force = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
-    from tracediff.models.export import default_folder, write_model_folder
+    from tracediff.files import named_folder
+    from tracediff.models.export import write_model_folder
+    from tracediff.models.names import MODELS_FOLDER
     from tracediff.reports.text import counted
     from tracediff.trace.find import find_trace
 
@@ -35,7 +37,7 @@ def export(
             raise TracediffError(
                 f"{found.path} holds outputs only, and no model. Export a full trace."
             )
-        folder = output or default_folder(found.name)
+        folder = output or named_folder(MODELS_FOLDER, found.name)
         model, inputs = found.model, found.inputs
         # A graph may list a weight among its outputs.
         outputs = {

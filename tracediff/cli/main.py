@@ -20,7 +20,10 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     # Unwinding removes temporary files, and stops a backend under --exec.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for number in signal.valid_signals():
+        is_stop = getattr(number, "name", "") in ("SIGTERM", "SIGHUP")
+        if is_stop and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         _application(sys.argv[1:])(prog_name="tracediff")
     except TracediffError as error:

@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from onnx import TypeProto, ValueInfoProto
 
@@ -18,17 +18,9 @@ from tracediff.models.external import relative_location
 from tracediff.models.layout import MANIFEST, MODEL_FILE, numbered
 from tracediff.models.locate import overridable_inputs
 from tracediff.models.model import Model
-from tracediff.models.names import MODELS_FOLDER
 from tracediff.models.protos import serialize
 
 DATA_SET = "test_data_set_0"
-
-
-def default_folder(name: str) -> Path:
-    """models/<name>. The name is read from a trace, which may be a stranger's."""
-    if name in ("", "..") or "\0" in name or PureWindowsPath(name).name != name:
-        raise TracediffError(f"the model's name, {name!r}, is no folder name. Choose one with -o.")
-    return MODELS_FOLDER / name
 
 
 def write_model_folder(

@@ -24,28 +24,28 @@ def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
     kept: list[bytes | memoryview] = []
     weights: dict[int, memoryview] = {}
     index = 0
-    for number, field, graph in _fields(model):
+    for number, field, graph in fields_of(model):
         if number != _MODEL_GRAPH:
             kept.append(field)
             continue
         parts: list[bytes | memoryview] = []
-        for graph_number, graph_field, tensor in _fields(graph):
+        for graph_number, graph_field, tensor in fields_of(graph):
             if graph_number == _GRAPH_INITIALIZER and len(tensor) >= _SMALLEST_MAPPED:
                 header = []
-                for tensor_number, tensor_field, data in _fields(tensor):
+                for tensor_number, tensor_field, data in fields_of(tensor):
                     if tensor_number == _TENSOR_RAW_DATA:
                         weights[index] = data
                     else:
                         header.append(tensor_field)
-                parts.append(_field(_GRAPH_INITIALIZER, b"".join(header)))
+                parts.append(encode_field(_GRAPH_INITIALIZER, b"".join(header)))
             else:
                 parts.append(graph_field)
             index += graph_number == _GRAPH_INITIALIZER
-        kept.append(_field(_MODEL_GRAPH, b"".join(parts)))
+        kept.append(encode_field(_MODEL_GRAPH, b"".join(parts)))
     return b"".join(kept), weights
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+def fields_of(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
     """Each field's number, its whole encoding and its payload."""
     end = 0
     while end < len(message):
@@ -77,7 +77,7 @@ def _varint(data: memoryview, offset: int) -> tuple[int, int]:
     raise ValueError("overlong varint")
 
 
-def _field(number: int, payload: bytes) -> bytes:
+def encode_field(number: int, payload: bytes) -> bytes:
     header = bytearray([number << 3 | _LENGTH_DELIMITED])
     length = len(payload)
     while length >= 0x80:

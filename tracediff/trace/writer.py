@@ -147,6 +147,9 @@ def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
 
 
 def _create(metadata: _ForgivingFile) -> h5py.File:
+    creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+    # Otherwise HDF5 searches every gap that alignment has left, for each new dataset.
+    creation.set_file_space_strategy(h5py.h5f.FSPACE_STRATEGY_NONE, False, 1)
     # If a traceback kept this list alive until Python exits, HDF5 would crash freeing it.
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     try:
@@ -155,7 +158,7 @@ def _create(metadata: _ForgivingFile) -> h5py.File:
         # Without a sieve buffer, HDF5 never rewrites bytes next to a dataset.
         access.set_sieve_buf_size(0)
         access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
-        return h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, fapl=access))
+        return h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, creation, access))
     finally:
         del access
 

@@ -53,10 +53,6 @@ def of_one(operation: Operation) -> Array:
     return np.maximum(np.abs(operation.result), 1)
 
 
-def of_input(operation: Operation) -> Array:
-    return np.maximum(operation.size(0), np.abs(operation.result))
-
-
 def of_angle(operation: Operation) -> Array:
     return 1 + operation.size(0) * _ARGUMENT_SHARE
 

@@ -29,3 +29,10 @@ def unless_whole(value: Array, amplitude: Array | float, precision: Precision) -
     wide = computable(value)
     whole = (np.rint(wide) == wide) & (np.abs(wide) * min(precision.eps, FP16.eps) <= 1 / 8)
     return np.where(whole, wide.dtype.type(0), amplitude)
+
+
+def block_maxima(sizes: Array, block: int) -> Array:
+    """For each element, the largest of its block along the last axis."""
+    length = sizes.shape[-1]
+    maxima = np.maximum.reduceat(sizes, np.arange(0, length, block), axis=-1)
+    return np.repeat(maxima, block, axis=-1)[..., :length]

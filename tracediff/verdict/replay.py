@@ -17,7 +17,7 @@ from tracediff.verdict.backend import Backend, Shown
 from tracediff.verdict.bounds import Bound
 from tracediff.verdict.forms import as_array
 from tracediff.verdict.magnitudes import Operation
-from tracediff.verdict.noise import perturbed, unless_whole
+from tracediff.verdict.noise import block_maxima, perturbed, unless_whole
 from tracediff.verdict.precision import EXACT, FLOAT32, TF32, Precision, precision_of
 from tracediff.verdict.rules import rule_for
 
@@ -141,8 +141,8 @@ class Replay:
         for position, name in enumerate(node.inputs + node.captures):
             shown = None if name in world.distrusted else self.backend.find(name)
             if shown is None and (not name or name in self.producer):
-                values.append(world.estimates.get(name) if name else None)
-                continue
+                estimate = world.estimates.get(name) if name else None
+                shown = Shown(estimate, EXACT)
             shown = shown or self.backend.given(name)
             if shown.narrowed:
                 narrowed_to = max(narrowed_to, shown.precision)
@@ -172,19 +172,25 @@ class Replay:
     def _nudged(self, name: str, shown: Shown, reader: Node, world: _World) -> Value:
         """A known input, moved by as much as what the backend really read may differ from it."""
         rule, precision = rule_for(reader), shown.precision
-        relative = rule.nudge * min(precision.eps, FLOAT32.eps)
+        relative = rule.nudge * min(precision_of(shown.value.dtype).eps, FLOAT32.eps)
         if shown.narrowed or (precision.is_narrow and not rule.is_exact):
             relative += precision.eps / 2
         elif world.precision.is_narrow and name not in self.producer:
             relative += world.precision.eps / 2  # A weight, which the backend has rounded.
-        resolution = self.backend.source.read_resolution(name)
-        if not relative and not resolution:
+        # An estimate has been moved by its resolution already.
+        is_estimate = precision is EXACT
+        resolution = Resolution() if is_estimate else self.backend.source.read_resolution(name)
+        is_blocked = rule.block_rounding and name == reader.inputs[0]
+        if not (relative or resolution or is_blocked):
             return shown.value
         world.noisy = True
         size = np.abs(computable(shown.value))
         amplitude = unless_whole(shown.value, relative * size, precision) + _within(
             resolution, size
         )
+        if is_blocked:
+            largest = block_maxima(size, reader.attributes["block_size"])
+            amplitude = amplitude + rule.block_rounding * largest
         return perturbed(shown.value, amplitude, name, world.number)
 
     def _with_rounding(self, run: Run, world: _World) -> list[Value]:

@@ -77,7 +77,8 @@ class Residual:
 
     def _is_hopeless(self) -> bool:
         """More worlds fill gaps in the spread. They do not widen much of it many times over."""
-        return self.is_float and np.mean(self.wrong & (self.error > 20 * self.allowed)) > 0.05
+        far_off = self.wrong & (self.error > 20 * self.allowed)
+        return self.is_float and bool(far_off.mean() > 0.05)
 
     def _pooled(self, spread: Array) -> float:
         if not self.is_float or self.expected.dtype.kind == "c":

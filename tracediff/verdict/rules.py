@@ -30,6 +30,8 @@ class Rule:
     nudge: float = 0
     # Inputs from this one on are settings, such as sizes and exponents, and are never nudged.
     first_setting: int | None = None
+    # What the node itself may round its first input by, as a share of each block's largest value.
+    block_rounding: float = 0
 
     @property
     def is_exact(self) -> bool:
@@ -109,7 +111,10 @@ _FAMILIES: list[tuple[Rule, str]] = [
         """Acos Acosh Asin Asinh Atan Atanh Celu Elu Erf Expm1 HardSigmoid Log Log1p Selu Sigmoid
         Softplus Softsign Tanh""",
     ),
-    (replace(_FUNCTION, magnitude=magnitudes.of_input), "FastGelu Gelu HardSwish Mish QuickGelu"),
+    (
+        replace(_FUNCTION, magnitude=magnitudes.of_operands),
+        "BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Swish",
+    ),
     (replace(_FUNCTION, magnitude=magnitudes.of_angle), "Cos Sin"),
     (replace(_FUNCTION, magnitude=magnitudes.of_exponential, first_setting=1), "Exp Pow"),
     (_SUM, "GlobalAveragePool ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare"),
@@ -143,6 +148,8 @@ _FAMILIES: list[tuple[Rule, str]] = [
     ),
 ]
 _RULES = {op: rule for rule, ops in _FAMILIES for op in ops.split()}
+# MatMulNBits may round its activations to fp16, bf16 or int8.
+_ACCURACY_LEVELS = {2: 2**-11, 3: 2**-8, 4: 1 / 254}
 _KNOWN_DOMAINS = ("", "com.microsoft")
 
 
@@ -153,4 +160,7 @@ def rule_for(node: Node) -> Rule:
         return _GENERAL
     if node.op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest":
         return replace(MOVES, first_setting=1)
+    if node.op == "MatMulNBits":
+        level = attributes.get("accuracy_level", 0)
+        return replace(rule, block_rounding=_ACCURACY_LEVELS.get(level, 0))
     return rule

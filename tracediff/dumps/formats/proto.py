@@ -13,7 +13,7 @@ from tracediff.dumps.entry import Entry
 from tracediff.dumps.formats.disk import file_bytes
 from tracediff.graph import TensorInfo
 from tracediff.models.external import find_weight_file
-from tracediff.models.wire import _fields
+from tracediff.models.wire import fields_of
 
 _TENSOR_NAME = 8
 _TENSOR_RAW_DATA = 9
@@ -101,8 +101,8 @@ class ProtoFile(Entry):
 
 
 def _first_fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    return (field for _, field in zip(range(_MOST_FIELDS_SCANNED), _fields(data), strict=False))
+    return (field for _, field in zip(range(_MOST_FIELDS_SCANNED), fields_of(data), strict=False))
 
 
 def _held(data: memoryview, *numbers: int) -> list[memoryview]:
-    return [payload for number, _, payload in _fields(data) if number in numbers]
+    return [payload for number, _, payload in fields_of(data) if number in numbers]
