@@ -16,7 +16,6 @@ from tracediff.conversion.fp16 import convert_to_fp16
 from tracediff.dtypes import Value
 from tracediff.errors import TracediffError
 from tracediff.live import for_outputs, judge_with
-from tracediff.models.model import Model
 from tracediff.recording import record_trace
 from tracediff.repeat import Runs
 from tracediff.runtimes.batches import Batcher
@@ -85,10 +84,10 @@ class Row:
 
 
 def bench_runtime(
-    model: Model, batcher: Batcher, runtime: Runtime, plan: Plan, options: Options
+    batcher: Batcher, runtime: Runtime, plan: Plan, options: Options
 ) -> Iterator[Row]:
-    """A row for each batch size, each from a fresh load, judged against `model` unconverted."""
-    options = for_outputs(options)
+    """A row for each batch size, each from a fresh load, judged against the unconverted model."""
+    model, options = batcher.model, for_outputs(options)
     timed = convert_to_fp16(model) if plan.fp16 else model
     if plan.fp16 and options.precision != "bf16":
         options = replace(options, precision="fp16")

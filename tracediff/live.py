@@ -134,6 +134,9 @@ def _add_untouched(report: Report, runs: Runs, runtime: Runtime) -> None:
             + " Exposing tensors turns fusions off."
             f" `tracediff bisect --runtime {runtime.name}` finds the nodes at fault."
         )
+    elif reasons := [tensor.reason for tensor in untouched.tensors if tensor.reason]:
+        # As with a random model, whose every other node the exposed run has judged.
+        report.notes.append(f"The untouched model ran, but is unchecked: {reasons[0]}.")
     elif untouched.problems:
         unseen = [problem for problem in untouched.problems if problem not in report.problems]
         report.problems += [f"In the untouched model: {problem}" for problem in unseen]

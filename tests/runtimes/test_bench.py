@@ -30,6 +30,12 @@ def test_each_batch_size_has_a_row_with_times_and_a_verdict(cnn):
         assert 0 < row["median_ms"] <= row["p95_ms"]
 
 
+def test_a_fixed_batch_size_is_opened_where_the_graph_allows():
+    onnx.save(small_cnn()[0], "fixed.onnx", save_as_external_data=True, size_threshold=0)
+    result, rows = bench(FAULTY + "wrong_past_one", "--batch", "1,3", model="fixed.onnx")
+    assert verdicts(rows) == ["match", "wrong"] and "a copy with an open one" in result.stdout
+
+
 def test_stale_inputs_are_caught_and_named(cnn):
     result, rows = bench(FAULTY + "stale")
     assert result.returncode == 1 and "stale inputs" in result.stdout
@@ -84,12 +90,13 @@ def test_built_in_runtimes_take_batches_and_several_callers(cnn, runtime):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--batch", "1,8"], "no open batch size"),
+        (["--batch", "1,8"], "one batch size only"),
         (["--batch", "1;8"], "Write --batch 1,8,64"),
         (["--runs", "0"], "1 or more"),
     ],
 )
 def test_bad_flags_are_refused(flags, message):
-    onnx.save(small_cnn()[0], "fixed.onnx")
+    flatten = [node("Reshape", ["x", "shape"], ["y"])]
+    onnx.save(make_model(flatten, {"x": normal(1, 4)}, weights={"shape": [1, -1]}), "fixed.onnx")
     result, _ = bench("onnxruntime", *flags, model="fixed.onnx")
     assert result.returncode == 2 and message in result.stderr

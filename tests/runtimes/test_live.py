@@ -186,3 +186,10 @@ def test_tinyjit_sees_new_values_in_views_and_scalars():
     nodes = [node("Flatten", ["x"], ["view"], axis=0), node("Mul", ["view", "gain"], ["y"])]
     trace = tracediff.record(make_model(nodes, feeds), inputs=feeds)
     assert_all_match(tracediff.compare(trace, runtime="tinygrad-jit"))
+
+
+def test_a_random_model_passes_with_its_untouched_run_unchecked():
+    feeds = {"x": normal(2, 8)}
+    nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["x", "noise"], ["y"])]
+    report = tracediff.compare(make_model(nodes, feeds), runtime="onnxruntime")
+    assert report.passed and any("ran, but is unchecked" in note for note in report.notes)

@@ -64,13 +64,13 @@ def bench(
         located = locate_model(model, data_set)
         feeds, guesses = wanted.feeds(located)
         batcher = Batcher(located, feeds, wanted.request, given=inputs is not None)
-        batcher.check(plan.batches)
-        for note in (*located.notes, *guesses):
+        opened = batcher.allow(plan.batches)
+        for note in filter(None, (*located.notes, *guesses, opened)):
             say(note)
         converted = " in fp16" if fp16 else ""
         say(f"{runtime} on {located.description}{converted}, {concurrency} in flight:")
         rows: list[Row] = []
-        for row in bench_runtime(located.model, batcher, found_runtime, plan, chosen):
+        for row in bench_runtime(batcher, found_runtime, plan, chosen):
             if not rows:
                 say(_line(_HEADINGS, "verdict"))
             rows.append(row)

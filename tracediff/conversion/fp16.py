@@ -17,7 +17,7 @@ def convert_to_fp16(model: Model) -> Model:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     try:
-        proto = onnx.load(model.path) if model.path else onnx.load_from_string(bytes(model.data))
+        proto = _with_weights(model)
         proto = convert_float_to_float16(proto, keep_io_types=True)
         _sort(proto.graph)
         return Model.from_proto(proto, model.name)
@@ -26,6 +26,14 @@ def convert_to_fp16(model: Model) -> Model:
             f"onnxruntime cannot convert {model.name} to fp16: {first_line(error)}. "
             "Convert it yourself, and name the converted model."
         ) from error
+
+
+def _with_weights(model: Model) -> onnx.ModelProto:
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for tensor in proto.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(model.weights[tensor.name], tensor.name))
+    return proto
 
 
 def _sort(graph: onnx.GraphProto) -> None:

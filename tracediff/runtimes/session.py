@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
 from tracediff.dtypes import Value
 from tracediff.errors import TracediffError
 from tracediff.files import write_error
 from tracediff.models.external import relative_location
 from tracediff.models.model import Model
-from tracediff.models.wire import _field, _fields
 from tracediff.runtimes.decoys import decoy_feeds
 from tracediff.runtimes.runtime import Runtime
+from tracediff.runtimes.splice import spliced
 
 _LONGEST_QUOTE = 600
 
@@ -117,16 +117,10 @@ def open_session(runtime: Runtime, model: Model, exposed: Sequence[str] = ()) ->
 
 def _write_copy(model: Model, added: Sequence[str], folder: Path) -> Path:
     path = folder / "tracediff-model.onnx"
-    outputs = GraphProto(output=[ValueInfoProto(name=name) for name in added]).SerializeToString()
+    outputs = GraphProto(output=[ValueInfoProto(name=name) for name in added])
     try:
         with open(path, "wb") as file:
-            # A second graph field would do for protobuf, but tinygrad's parser keeps only the last.
-            for number, field, payload in _fields(model.data):
-                if number == ModelProto.GRAPH_FIELD_NUMBER:
-                    file.write(_field(number, b"".join((payload, outputs))))
-                    outputs = b""
-                else:
-                    file.write(field)
+            file.writelines(spliced(model.data, outputs))
         for location, source in model.weight_files.items():
             target = folder / relative_location(location)
             target.parent.mkdir(parents=True, exist_ok=True)
