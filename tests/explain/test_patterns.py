@@ -105,7 +105,7 @@ def test_an_error_barely_above_the_bound_is_not_explained():
     norm = Operator("LayerNormalization", normal(16, 32), np.ones(32, np.float32))
     noise = np.random.default_rng(0).uniform(0, 9e-6, (16, 32))
     cause = norm.cause(lambda y, *_: (y * (1 + noise)).astype(np.float32))
-    assert not cause.is_reproduced
+    assert cause.explanation is None
 
 
 def test_one_flipped_boolean_names_no_other_operator():
@@ -114,6 +114,13 @@ def test_one_flipped_boolean_names_no_other_operator():
 
 def test_a_later_copy_of_the_wrong_output_does_not_explain_it():
     assert SIGMOID.pattern(lambda y, x: normal(20, 30, seed=5)) is None
+
+
+def test_an_operator_that_works_in_fp16_throughout():
+    def in_fp16(y, x):
+        return (1 / (1 + np.exp(-x.clip(-10).astype(np.float16)))).astype(np.float32)
+
+    assert SIGMOID.pattern(in_fp16).startswith("lower precision: every value is one that fp16")
 
 
 def test_patterns_outlast_the_time_budget(monkeypatch):

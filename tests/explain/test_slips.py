@@ -135,6 +135,12 @@ def test_the_node_behaves_as_another(operator, changes, expected):
     assert first.endswith(expected)
 
 
+def test_softmax_11_takes_one_other_axis():
+    softmax = Operator("Softmax", normal(3, 4, 5), opset=11, axis=2)
+    explanation = softmax.hypothesis(softmax.like(opset=13, axis=1))
+    assert explanation == "behaves as axis=1 does in opset 13"
+
+
 def test_erf_is_computed_by_its_tanh_form():
     def tanh_form(y, x):
         z = x * np.sqrt(2)

@@ -46,5 +46,6 @@ def shown(value: Any) -> str:
     if isinstance(value, list):
         return format_shape(map(shown, value))
     if isinstance(value, float | np.floating):
-        return str(np.float32(value)).removesuffix(".0")
+        # The fewest digits that name the float32.
+        return repr(float(str(np.float32(value)))).removesuffix(".0")
     return str(value)

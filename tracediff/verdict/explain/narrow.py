@@ -59,6 +59,7 @@ def lower_precision(step: Step, target: Target) -> Iterator[Hypothesis]:
             yield Hypothesis(text, partial(stored, target.expected.view), "result")
             text = f"lower precision: the operands and the result are {how}"
             yield Hypothesis(text, partial(stored, on_operands), "result")
+            continue
         yield Hypothesis(f"lower precision: the operands are {how}", on_operands, how)
         if 0 < len(weights) < len(floats) and how.startswith("rounded to") and how in _STORED:
             on_weights = partial(_on_rounded, step, weights, rounding)
@@ -74,9 +75,13 @@ def _stored(target: Target, rounding: Rounding, result: Callable[[], Value]) -> 
     exact, actual = result(), target.actual
     if not isinstance(exact, np.ndarray) or exact.shape != actual.shape:
         return None
-    exact, slack = computable(exact), target.tolerance.reshape(actual.shape)
-    is_near = (rounding(exact - slack) <= actual) & (actual <= rounding(exact + slack))
-    return np.where(is_near & (rounding(actual) == actual), actual, rounding(exact))
+    exact, values = computable(exact).ravel(), actual.ravel()
+    rounded = rounding(exact)
+    other = np.flatnonzero(rounded != values)
+    exact, values, slack = exact[other], values[other], target.tolerance[other]
+    is_near = (rounding(exact - slack) <= values) & (values <= rounding(exact + slack))
+    rounded[other] = np.where(is_near & (rounding(values) == values), values, rounded[other])
+    return rounded.reshape(actual.shape)
 
 
 def overflows(step: Step, target: Target) -> Iterator[Hypothesis]:

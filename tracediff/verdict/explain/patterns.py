@@ -6,15 +6,18 @@ import math
 
 import numpy as np
 
-from tracediff.dtypes import BFLOAT16, Array
+from tracediff.dtypes import BFLOAT16, Array, computable
 from tracediff.verdict.case import Case
 from tracediff.verdict.explain import zones
 from tracediff.verdict.explain.narrow import first_value, past
+from tracediff.verdict.forms import as_array
 from tracediff.verdict.precision import FP16, precision_of
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.scan import scan
 
 _FEWEST_ELEMENTS = 8
+_SAMPLE = 4093
+_CONTRAST = 4
 _FEW_EPS = 8
 _FITTED_HANDICAP = 1.25
 # A few elements that happen to lie in a large zone would send the reader the wrong way.
@@ -36,7 +39,9 @@ def _first_non_finite(case: Case, residual: Residual) -> str | None:
         return None
     expected, actual = residual.expected, residual.actual
     if np.isnan(actual[residual.wrong]).any():
-        return "first NaN"
+        inputs = (computable(as_array(value)) for value in case.run.inputs)
+        came_in = any(value.dtype.kind == "f" and np.isnan(value).any() for value in inputs)
+        return "NaN where a number belongs" if came_in else "first NaN"
     infinite = residual.wrong & np.isinf(actual) & np.isfinite(expected)
     if not infinite.any():
         return None
@@ -49,7 +54,7 @@ def _first_non_finite(case: Case, residual: Residual) -> str | None:
 def _where(case: Case, residual: Residual) -> str | None:
     wrong = residual.wrong
     count = int(np.count_nonzero(wrong))
-    if count == wrong.size:
+    if count == wrong.size or not _stand_out(residual):
         return None
     is_number = residual.expected.dtype.kind in "fiu"
     live = (residual.expected != 0) | wrong if is_number else np.ones_like(wrong)
@@ -61,6 +66,16 @@ def _where(case: Case, residual: Residual) -> str | None:
     if best and is_number and not residual.actual[wrong].any():
         return f"{best.text}, and the wrong values are all zero"
     return best.text if best else None
+
+
+def _stand_out(residual: Residual) -> bool:
+    """Whether the wrong elements are a kind of their own, not the tip of an error all over."""
+    if not residual.is_float:
+        return True
+    shares = np.fmax(residual.error / residual.allowed, 0)
+    others = shares[~residual.wrong & (shares <= 1)]
+    usual = np.quantile(others[:: others.size // _SAMPLE | 1], 0.9) if others.size else 0
+    return bool(np.mean(shares[residual.wrong] > _CONTRAST * usual) >= 0.5)
 
 
 def _vagueness(zone: zones.Zone) -> float:

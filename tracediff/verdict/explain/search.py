@@ -18,8 +18,9 @@ from tracediff.verdict.explain.target import ROUNDING_FLOOR, Fit, Target
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import rule_for
 
-# With operands of this size, a product is worth running only until the cause is explained.
-_HEAVY_ELEMENTS = 1 << 17
+# With operands of this size, a node is worth running only until the cause is explained.
+_HEAVY_PRODUCT = 1 << 17
+_HEAVY_OTHER = 1 << 22
 # Hypotheses whose misfits are within this factor cannot be told apart.
 _ALIKE = 1.5
 _MOST_STATED = 2
@@ -79,18 +80,23 @@ class Search:
             region, target = Region(case, budget), Target(case)
             ops = tuple(step.node.op for step in region.steps)
             is_heavy = any(map(_is_heavy, region.steps))
-            for rank in self._order(region, target, self._last_success.get(ops)):
-                cost = self._kinds[rank[0]].cost
-                decisive = [entry.rank[0] for entry in found if entry.fit.is_decisive]
-                if decisive and cost is not Cost.CHEAP:  # noqa: SIM102
-                    if is_heavy or (cost is Cost.FALLBACK and min(decisive) < rank[0]):
-                        continue
-                found.extend(self._try(rank, region, target))
+            # Light nodes get the whole search, so that earlier causes do not change its result.
+            last = self._last_success.get(ops) if is_heavy else None
+            for rank in self._order(region, target, last):
+                if self._is_worth_trying(rank[0], found, is_heavy):
+                    found.extend(self._try(rank, region, target))
         if not found:
             return None
         stated = _best(found)
         self._last_success[ops] = stated[0].rank
         return "; or, alike on these inputs, ".join(entry.text for entry in stated)
+
+    def _is_worth_trying(self, place: int, found: list[_Found], is_heavy: bool) -> bool:
+        cost = self._kinds[place].cost
+        decisive = [entry.rank[0] for entry in found if entry.fit.is_decisive]
+        if not decisive or cost is Cost.CHEAP:
+            return True
+        return not is_heavy and (cost is Cost.PLAIN or place <= min(decisive))
 
     def _order(
         self, region: Region, target: Target, last: tuple[int, int] | None
@@ -117,7 +123,7 @@ class Search:
                 fit := target.fit(hypothesis.output(), hypothesis.is_fitted)
             ):
                 yield _Found(rank, place + hypothesis.text, group, fit)
-                if fit.is_decisive:
+                if fit.misfit <= ROUNDING_FLOOR:
                     settled.add(group)
 
 
@@ -133,4 +139,4 @@ def _best(found: list[_Found]) -> list[_Found]:
 
 def _is_heavy(step: Step) -> bool:
     size = sum(value.size for value in step.inputs if isinstance(value, np.ndarray))
-    return rule_for(step.node).is_product and size > _HEAVY_ELEMENTS
+    return size > (_HEAVY_PRODUCT if rule_for(step.node).is_product else _HEAVY_OTHER)

@@ -25,7 +25,8 @@ _MOST_GROWTH = 16
 def other_settings(step: Step, target: Target) -> Iterator[Hypothesis]:
     node = step.node
     defaults = attribute_values(default_attributes(node.domain, node.op, step.opset))
-    for name, value in step.attributes.items():
+    # Explicit pads say more than the auto_pad that equals them.
+    for name, value in sorted(step.attributes.items(), key=lambda item: item[0] == "auto_pad"):
         # Other strides give another shape, often a far larger one.
         if name == "strides" and target.residual is not None:
             continue

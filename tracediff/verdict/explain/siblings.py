@@ -103,6 +103,11 @@ def other_opsets(step: Step, target: Target) -> Iterator[Hypothesis]:
         if "axis" in step.attributes and "axis" not in node.attributes:
             axis = {"axis": step.attributes["axis"]}
             yield Hypothesis(text, step.variant(attributes=axis, opset=opset), "opset")
+    # Before opset 13, no value of `axis` picks a single axis other than the last.
+    if node.op in ("Softmax", "LogSoftmax", "Hardmax") and step.opset < 13:
+        for single in range(step.outputs[0].ndim):
+            variant = step.variant(attributes={"axis": single}, opset=13)
+            yield Hypothesis(f"behaves as axis={single} does in opset 13", variant, "opset")
 
 
 def other_operators(step: Step, target: Target) -> Iterator[Hypothesis]:

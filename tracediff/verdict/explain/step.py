@@ -49,7 +49,7 @@ class Step:
     @cached_property
     def operands(self) -> dict[int, Array]:
         """By position, the tensors that a hypothesis may change."""
-        if self.node.op in _SIZED_BY_INPUTS or has_bodies(self.node.domain, self.node.op):
+        if _is_sized_by_inputs(self.node):
             return {}
         inputs = enumerate(self.inputs)
         return {at: value for at, value in inputs if isinstance(value, np.ndarray) and value.size}
@@ -162,12 +162,7 @@ class Region:
         for node in self._nodes[self._nodes.index(start) + 1 :]:
             if changed.keys().isdisjoint(node.reads):
                 continue
-            # Another shape or size on the way could blow up, and is no fault of a fused kernel.
-            if node.op in _SIZED_BY_INPUTS or not all(
-                np.shape(changed[name]) == np.shape(self._values[name])
-                for name in node.reads
-                if isinstance(changed.get(name), np.ndarray) and len(node.reads) > 1
-            ):
+            if self._could_blow_up(node, changed):
                 return None
             try:
                 outputs = self._run(node, lambda name: changed.get(name, self._values[name]))
@@ -175,6 +170,18 @@ class Region:
                 return None
             changed.update(zip(node.outputs, outputs, strict=True))
         return changed.get(self.case.run.node.outputs[self.case.output])
+
+    def _could_blow_up(self, node: Node, changed: Mapping[str, Value]) -> bool:
+        """Whether the node would read other sizes, or broadcast other shapes."""
+        if _is_sized_by_inputs(node):
+            return True
+        if node.op in ("Pad", "Resize", "Upsample") and changed.keys() & node.reads[1:]:
+            return True
+        return len(node.reads) > 1 and any(
+            changed[name].shape != self._values[name].shape
+            for name in node.reads
+            if isinstance(changed.get(name), np.ndarray)
+        )
 
     def _known(self, name: str) -> Value:
         if name not in self._values:
@@ -186,3 +193,7 @@ class Region:
         self.budget.check()
         inputs = [value_of(name) if name else None for name in node.inputs]
         return self.case.replay.reference.run_node(node, inputs, [*map(value_of, node.captures)])
+
+
+def _is_sized_by_inputs(node: Node) -> bool:
+    return node.op in _SIZED_BY_INPUTS or has_bodies(node.domain, node.op)

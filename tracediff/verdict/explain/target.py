@@ -29,7 +29,7 @@ _LEAST_BITS = 8
 _FEWEST_FITTED = 3
 # In units of the tolerance. Misfits below the first are all just rounding.
 ROUNDING_FLOOR = 0.02
-_NOTABLE_CHANGE = 0.25
+_NOTABLE_CHANGE = 0.15
 _FARTHEST = 1e6
 
 
@@ -70,11 +70,10 @@ class Target:
 
     @cached_property
     def can_be_fitted(self) -> bool:
-        """Any constant fits one element, and many fit a tensor that holds one value."""
+        """Many constants fit a tensor that holds only a value or two."""
         if self.residual is None or self.actual.dtype.kind != "f":
             return False
-        is_varied = np.unique(self.expected.flat[self.probes]).size >= _FEWEST_FITTED
-        return self.wrong.size >= _FEWEST_FITTED and is_varied
+        return np.unique(self.expected.flat[self.probes]).size >= _FEWEST_FITTED
 
     def may_be(self, variant: Array) -> bool:
         """Whether the probed elements agree. `variant` has the output's size, in any shape."""
@@ -107,10 +106,12 @@ class Target:
         # Where the hypothesis changes something, it must be right about that too.
         at_stake = self._in_units(distance(values, self.expected.ravel())) > _NOTABLE_CHANGE
         at_stake[self.wrong] = True
+        if is_fitted and np.count_nonzero(at_stake) < _FEWEST_FITTED:
+            return None
         gain = _rms(before[at_stake]) / max(_rms(left[at_stake]), ROUNDING_FLOOR)
         if gain < (_LEAST_FITTED_GAIN if is_fitted else _LEAST_GAIN):
             return None
-        if self._bits(before[self.wrong], left[self.wrong]) < _LEAST_BITS:
+        if self._bits(before[at_stake], left[at_stake]) < _LEAST_BITS:
             return None
         return Fit(misfit, gain > _DECISIVE_GAIN or not self.is_float)
 
