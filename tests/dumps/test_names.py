@@ -161,6 +161,7 @@ NAMES_FILES = {
         ";", [(n, "C:\\out\\" + f.replace("/", "\\")) for n, f in rows]
     ),
     "quoted": lambda rows: "# names\ntensor file\n" + "".join(f'"{n}"  "{f}"\n' for n, f in rows),
+    "more columns": lambda rows: "".join(f"7,{name},{file},f32\n" for name, file in rows),
     "no extension": lambda rows: _lines("\t", [(n, f.removesuffix(".npy")) for n, f in rows]),
     "decomposed": lambda rows: unicodedata.normalize("NFD", _lines("\t", rows)),
 }
@@ -203,3 +204,12 @@ def test_a_names_file_reaches_nothing_outside_the_dump(cnn, tmp_path):
 def test_a_bad_names_file_is_named(cnn, tmp_path, data, message):
     with pytest.raises(TracediffError, match=message):
         cnn.compare(cnn.right, names=put(tmp_path / "names", data))
+
+
+def test_the_rule_of_a_large_model(case_of, tmp_path):
+    feeds = {"x": normal(2)}
+    nodes = [node("Neg", ["x"], [f"/l.{i}/Neg_output_0"], name=f"/l.{i}/Neg") for i in range(1300)]
+    case = case_of(make_model(nodes, feeds), feeds)
+    tensors = {f"_l.{index}_Neg_0": -feeds["x"] for index in range(1300)}
+    case.assert_all_match(tensors | {"scratch": feeds["x"]})
+    assert case.compare({"_l.1299_Neg_0": -feeds["x"]}).counts["match"] == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from contextlib import suppress
 from functools import cached_property
 
@@ -27,8 +28,9 @@ from tracediff.trace.reader import Trace
 
 # The error that a backend piles up, in units of its type's precision.
 _ROUNDINGS = 8
-# A difference has reached an output if that is at least this fraction as far from the trace's.
-_FAINTEST_ECHO = 1 / 30
+# A difference counts as inherited if one of the last few tensors had a fair part of it.
+_MOST_LOOKED_BACK = 8
+_MOST_GROWTH = 30
 
 
 class Dump(Source):
@@ -72,15 +74,21 @@ class Dump(Source):
 
     def distance_from_trace(self) -> float:
         """The mean over all tensors that have an entry to themselves."""
-        distances = [self._distance(name) for name in self._uncollided()]
+        distances = [self._distance(name) for name in self._uncollided]
         return sum(distances) / max(len(distances), 1)
 
-    @cached_property
-    def _drift(self) -> float:
-        """How far the graph's outputs are from the trace's."""
-        outputs = set(self._trace.outputs).intersection(self._uncollided())
-        return max(map(self._distance, outputs), default=0.0)
+    def _drift_before(self, group: Group) -> float:
+        """How far from the trace's the last tensors before the group's end already are."""
+        end = max(self._places.get(name, 0) for name in group.tensors)
+        count = bisect_left(self._uncollided, end, key=self._places.__getitem__)
+        earlier = self._uncollided[max(count - _MOST_LOOKED_BACK, 0) : count]
+        return max(map(self._distance, earlier), default=0.0)
 
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self._trace)}
+
+    @cached_property
     def _uncollided(self) -> list[str]:
         return [name for name, _, _ in self._witnesses.entries(lambda info: True)]
 
@@ -103,8 +111,9 @@ class Dump(Source):
 
     def _settle(self, group: Group) -> Settlement:
         settlement = settle(group, self._measure)
-        # A difference that reaches an output is judged there. Any other would be lost.
-        if settlement.unexplained and settlement.unexplained * _FAINTEST_ECHO > self._drift:
+        # An earlier difference is judged where it begins. A new one would be judged nowhere.
+        unexplained = settlement.unexplained
+        if unexplained and unexplained > _MOST_GROWTH * self._drift_before(group):
             self._add_problem(f"A fault may hide where {settlement.reason}.")
         return settlement
 

@@ -6,15 +6,18 @@ import csv
 import json
 import unicodedata
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 
 from tracediff.dumps.entry import Entry, reason_of
 from tracediff.dumps.listing import FILE_FORMATS, split_extension
-from tracediff.dumps.rules import Subject, Targets
+from tracediff.dumps.targets import Subject, Targets
 from tracediff.errors import TracediffError
 
 Rows = list[tuple[str, str]]
 
+# Beside the two names, a table may have an index or a shape.
+_MOST_COLUMNS = 4
 _FORMS = 'Write {"tensor": "file", ...} as JSON, or a tensor and its file on each line.'
 
 
@@ -81,7 +84,11 @@ def _readings(path: Path) -> list[Rows]:
         raise TracediffError(f"cannot read the names file {path}: {error}. {_FORMS}") from error
     tables.append([line.split() for line in lines])
     filled = [[[cell for cell in row if cell.strip()] for row in table] for table in tables]
-    return [[(row[0], row[1]) for row in table if len(row) == 2] for table in filled]
+    return [
+        [(row[left], row[right]) for row in table if len(row) > right]
+        for table in filled
+        for left, right in combinations(range(_MOST_COLUMNS), 2)
+    ]
 
 
 def _json_rows(text: str, path: Path) -> Rows:

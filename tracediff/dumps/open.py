@@ -13,8 +13,8 @@ from tracediff.dumps.inputs import read_input
 from tracediff.dumps.listing import Listing, list_dump, open_archives
 from tracediff.dumps.names_file import NamesFile
 from tracediff.dumps.pairing import Group, Pairer, Pairing
-from tracediff.dumps.rules import Targets
 from tracediff.dumps.runs import pair_run
+from tracediff.dumps.targets import Targets
 from tracediff.errors import TracediffError
 from tracediff.graph import TensorInfo
 from tracediff.source import Source, Unjudgeable

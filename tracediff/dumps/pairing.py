@@ -12,7 +12,8 @@ from tracediff.dumps.entry import Entry, Items
 from tracediff.dumps.formats.proto import ProtoFile
 from tracediff.dumps.formats.text import TextFile
 from tracediff.dumps.names_file import NamesFile
-from tracediff.dumps.rules import Targets, find_rule
+from tracediff.dumps.rules import find_rule
+from tracediff.dumps.targets import Targets
 
 _TEST_DATA = re.compile(r"(input|output)_(\d{1,9})")
 

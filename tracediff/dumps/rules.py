@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import random
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations, product
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from tracediff.graph import Node
+from tracediff.dumps.targets import Subject, Targets
 
 
 class Step(NamedTuple):
@@ -19,6 +19,12 @@ class Step(NamedTuple):
 
     words: str
     apply: Callable[[str], str]
+
+
+Steps = tuple[Step, Step, Step]
+
+_SAMPLED_NAMES = 300
+_HITS_BY_CHANCE = 40
 
 
 def _substitute(words: str, pattern: str, replacement: str) -> Step:
@@ -58,79 +64,12 @@ _READINGS = (
 )
 
 
-class Subject(NamedTuple):
-    """What files are named after."""
-
-    by_node: bool = False
-    # What stands before the output's number, if there is one.
-    separator: str = ""
-    first_is_numbered: bool = True
-
-    @property
-    def words(self) -> str:
-        which = "the output's number" if self.first_is_numbered else "later outputs' numbers"
-        behind = f", `{self.separator}` and {which} behind" if self.separator else ""
-        return ("node names" if self.by_node else "tensor names") + behind
-
-
 _SUBJECTS = (
     Subject(),
     Subject(by_node=True),
     *(Subject(True, separator, first_is_numbered=False) for separator in ":_.-"),
     *(Subject(by_node, separator) for by_node in (False, True) for separator in "_:.-"),
 )
-
-
-@dataclass
-class Targets:
-    """The names that a dump can hold."""
-
-    # The graph's, in order.
-    inputs: Sequence[str]
-    outputs: Sequence[str] = ()
-    weights: Sequence[str] = ()
-    nodes: Sequence[Node] = ()
-    # Sequences, which a folder holds as `name.0`, `name.1`...
-    sequences: frozenset[str] = frozenset()
-
-    @cached_property
-    def made(self) -> dict[str, None]:
-        return dict.fromkeys(name for node in self.nodes for name in node.outputs if name)
-
-    def names(self, subject: Subject) -> list[tuple[str, str]]:
-        """Each name that a tensor can go by, before spelling, with that tensor."""
-        named = [(name, name) for name in (*self.weights, *self.inputs)]
-        if subject == Subject():
-            named += [(name, name) for name in self.made]
-        else:
-            named += (pair for node in self.nodes for pair in _output_names(node, subject))
-        return named + self._inner_names(named, subject)
-
-    def _inner_names(self, named: list[tuple[str, str]], subject: Subject) -> list[tuple[str, str]]:
-        """Names inside bodies and functions without their scope, where they stay unique."""
-        inner: dict[str, list[str]] = {}
-        for node in self.nodes:
-            if node.scope:
-                for name, tensor in _output_names(node, subject):
-                    inner.setdefault(name.removeprefix(node.scope), []).append(tensor)
-        taken = {name for name, _ in named} if inner else set()
-        return [(name, one[0]) for name, one in inner.items() if not (one[1:] or name in taken)]
-
-
-def _output_names(node: Node, subject: Subject) -> Iterator[tuple[str, str]]:
-    for index, tensor in enumerate(node.outputs):
-        if not tensor:
-            continue
-        by_node = subject.by_node and node.name
-        name = node.scope + node.name.removeprefix(node.scope) if by_node else tensor
-        if not subject.separator or not (index or subject.first_is_numbered):
-            yield name, tensor
-            continue
-        yield f"{name}{subject.separator}{index}", tensor
-        if index and not by_node:
-            # A node that has no name of its own goes by its first output's.
-            yield f"{node.outputs[0]}{subject.separator}{index}", tensor
-            yield f"{name}{subject.separator}0" if subject.first_is_numbered else name, tensor
 
 
 class Rule(NamedTuple):
@@ -170,7 +109,7 @@ def find_rule(entry_names: Sequence[str], targets: Targets, *, lossy: bool) -> R
         if subject.separator and not _any_numbered(entry_names, subject.separator):
             continue
         winner = _Candidate(Rule(), 0, 0)
-        for candidate in _candidates(subject, readings, targets):
+        for candidate in _candidates(subject, readings, targets, best.entries):
             if candidate.score(lossy) > winner.score(lossy):
                 winner = candidate
             if winner.entries == entries and (not lossy or entries >= len(targets.made) > 0):
@@ -197,35 +136,45 @@ class _Candidate(NamedTuple):
 
 
 def _candidates(
-    subject: Subject, readings: dict[frozenset[str], Step], targets: Targets
+    subject: Subject, readings: dict[frozenset[str], Step], targets: Targets, to_beat: int
 ) -> Iterator[_Candidate]:
     named = targets.names(subject)
     names = [name for name, _ in named]
     names += [f"{name}.0" for name, tensor in named if tensor in targets.sequences]
     # Most dumps hold no weights, so landing on a file's name says nothing for a weight.
     weights = len(targets.weights)
-    for steps, keys in _spellings(names):
+    for steps, keys in _spellings(names, _promising(names, readings, to_beat)):
         for entry_keys, reading in readings.items():
             if found := entry_keys.intersection(keys):
                 tensors = sum(map(found.__contains__, keys[weights:]))
                 yield _Candidate(Rule(subject, steps, reading), len(found), tensors)
 
 
-def _spellings(names: Sequence[str]) -> Iterator[tuple[tuple[Step, ...], list[str]]]:
+def _promising(names: list[str], readings: Iterable[frozenset[str]], to_beat: int) -> list[Steps]:
+    """In a large model, a sample of the names rules out the spellings that are far behind."""
+    every = list(product(_STARTS, _SPELLINGS, _ENDS))
+    if len(names) < 4 * _SAMPLED_NAMES:
+        return every
+    sample = random.Random(0).sample(names, _SAMPLED_NAMES)
+    hits = {}
+    for steps in every:
+        keys = Rule(steps=steps).keys_of_tensors(sample)
+        hits[steps] = max(len(entry_keys.intersection(keys)) for entry_keys in readings)
+    most = max(*hits.values(), to_beat * _SAMPLED_NAMES // len(names))
+    return [steps for steps in every if 2 * hits[steps] + _HITS_BY_CHANCE >= most]
+
+
+def _spellings(names: Sequence[str], choices: Sequence[Steps]) -> Iterator[tuple[Steps, list[str]]]:
     """Each distinct way to spell the names."""
     whole = _lines(names)
-    stems: set[str] = set()
+    # Choices that follow each other share their first steps.
+    apply = lru_cache(8)(lambda step, lines: step.apply(lines))
     seen: set[int] = set()
-    for start, spelling in product(_STARTS, _SPELLINGS):
-        stem = spelling.apply(start.apply(whole))
-        if stem in stems:
-            continue
-        stems.add(stem)
-        for end in _ENDS:
-            lines = end.apply(stem)
-            if hash(lines) not in seen:
-                seen.add(hash(lines))
-                yield (start, spelling, end), lines.split("\n")
+    for start, spelling, end in choices:
+        lines = apply(end, apply(spelling, apply(start, whole)))
+        if hash(lines) not in seen:
+            seen.add(hash(lines))
+            yield (start, spelling, end), lines.split("\n")
 
 
 def _any_numbered(names: Sequence[str], separator: str) -> bool:

@@ -19,8 +19,8 @@ _SAMPLE_BYTES = 16 << 10
 _COMMENT = re.compile(r"#[^\n\r]*")
 # Microsoft's C library writes `-nan(ind)`.
 _NAN_PAYLOAD = re.compile(r"nan\(\w*\)")
-_SEPARATORS = str.maketrans(dict.fromkeys(' \t\r,;[](){}"', "\n"))
-_BRACKETS_AND_SPACE = str.maketrans(dict.fromkeys(' \t\r;[](){}"', "\n"))
+_SEPARATORS = str.maketrans(dict.fromkeys(' \t\r,;[]{}"', "\n"))
+_BRACKETS_AND_SPACE = str.maketrans(dict.fromkeys(' \t\r;[]{}"', "\n"))
 
 
 class TextFile(Entry):
