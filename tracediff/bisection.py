@@ -45,8 +45,9 @@ class Subgraph:
 class Bisection:
     node_count: int
     runs: int
-    # None if the untouched model is right.
+    # None if no subgraph goes wrong, not even all the nodes when they are run again.
     subgraph: Subgraph | None = None
+    # None if the untouched model is right.
     cause: TensorResult | None = None
     # Whether the subgraph is right once its inner tensors are exposed.
     vanishes: bool = False
@@ -62,11 +63,13 @@ def bisect_runtime(trace: Trace, runtime: Runtime, options: Options) -> Bisectio
         if not whole.passed:
             raise TracediffError(" ".join(whole.failures + whole.problems))
         return Bisection(node_count, search.runs)
-    part = search.start(whole.causes[0])
+    part = start = search.start(whole.causes[0])
     while (smaller := search.shrink(part)) != part:
         part = smaller
     smallest = not search.spent
     subgraph = search.cut(part)
+    if part == start and not search.fault_in(subgraph, exposed=()):
+        return Bisection(node_count, search.runs, cause=whole.causes[0])
     try:
         vanishes = len(part) > 1 and search.fault_in(subgraph, exposed=None) is None
     except TracediffError:
@@ -92,7 +95,8 @@ class _Search:
         return self.runs >= self._most_runs
 
     def start(self, cause: TensorResult) -> Part:
-        part = tuple(node.position for node in self.model.nodes if node.op != "Constant")
+        nodes = self.model.nodes
+        part = tuple(n.position for n in nodes if n.op != "Constant" or cause.name in n.outputs)
         self.faults[part] = cause
         return part
 
@@ -103,6 +107,8 @@ class _Search:
         needed: Part = ()
         rest, last = part[:-1], part[-1:]
         while rest and not (needed and self._is_wrong(needed + last)):
+            if self.spent:
+                return needed + rest + last
             # The nodes of a fusion lie together, so the next one is likely to be needed too.
             if not needed or self._is_wrong(needed + rest[1:] + last):
                 found = self._shortest(len(rest) + 1, _with_tail(needed, rest + last))

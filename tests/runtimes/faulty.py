@@ -61,6 +61,10 @@ def flaky_fusion(path):
     return _one_in_fifty(correct(path), bad_fusion(path))
 
 
+def wrong_once(path):
+    return correct(path) if loaded else bad_fusion(path)
+
+
 def jittery(path):
     """Right, though the last bit of its outputs changes from run to run."""
     run, numbers = correct(path), itertools.count()

@@ -52,6 +52,13 @@ def test_a_correct_runtime_has_nothing_to_find(cnn):
     assert result.returncode == 0 and not Path("bug").exists()
 
 
+def test_a_fault_that_does_not_return_blames_no_node(cnn):
+    result = tracediff_command(
+        "bisect", "--runtime", "tests.runtimes.faulty:wrong_once", "-o", "bug"
+    )
+    assert result.returncode == 1 and "--repeat" in result.stdout and not Path("bug").exists()
+
+
 @pytest.mark.parametrize("place", [0, 77, 253])
 def test_runs_grow_with_the_logarithm_of_the_graph(place):
     ops = ["Neg"] * 256

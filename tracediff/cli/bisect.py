@@ -76,15 +76,20 @@ def bisect(
         say(f"Saved it as the model folder {output}, with its inputs and right outputs.")
     elif found.subgraph:
         say("-o DIR saves it as a model folder.")
-    raise typer.Exit(1 if found.subgraph else 0)
+    raise typer.Exit(1 if found.cause else 0)
 
 
 def _lines(found: "Bisection", runtime: str) -> list[str]:
     from tracediff.live import what_is_wrong
     from tracediff.reports.text import counted, printable, told_apart
 
-    if found.subgraph is None or found.cause is None:
+    if found.cause is None:
         return [f"✓ {runtime} runs the untouched model correctly, so there is nothing to find."]
+    if found.subgraph is None:
+        return [
+            f"✗ {runtime} ran the untouched model wrongly: {what_is_wrong(found.cause)}.",
+            "No subgraph shows that again. If the fault comes and goes, try `compare --repeat`.",
+        ]
     nodes = found.subgraph.nodes
     width = max(len(node.op) for node in nodes[:_MOST_LISTED])
     lines = [
@@ -110,7 +115,7 @@ def _fields(found: "Bisection", runtime: str) -> dict[str, Any]:
     nodes = found.subgraph.nodes if found.subgraph else []
     return {
         "format": 1,
-        "passed": found.subgraph is None,
+        "passed": found.cause is None,
         "runtime": runtime,
         "runs": found.runs,
         "nodes": [{"node": node.label, "op": node.op, "outputs": node.outputs} for node in nodes],
