@@ -27,6 +27,7 @@ DType = np.dtype[Any]
 
 # Models say "to the end" with the largest int64, which a backend with less clamps or wraps.
 _SMALLEST_SENTINEL = 2**62
+_MOST_AXES = 32
 # Text usually gives a float six digits.
 _SMALLEST_ROUNDED_IN_TEXT = 10**6
 _SIX_DIGITS = 5e-6
@@ -43,6 +44,8 @@ class Types:
     def fit(self, name: str, array: Array, entry: Entry) -> Array:
         wanted = dtype_named(self._trace.info(name).dtype)
         if array.dtype == wanted and wanted.kind != "O":
+            if wanted == np.int64 and _may_hold_clamped_ends(array):
+                return _as_integers(array, self._trace[name], from_text=False)
             return array
         array = as_written(array, wanted, entry)
         stored = array.dtype
@@ -100,6 +103,12 @@ def as_written(array: Array, wanted: DType | None, entry: Entry) -> Array:
 
 def _text(item: str | bytes) -> str:
     return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
+
+
+def _may_hold_clamped_ends(array: Array) -> bool:
+    """OpenVINO computes in int32 and hands back int64. Such a tensor has one value an axis."""
+    values = array.ravel().tolist() if array.size <= _MOST_AXES else ()
+    return any(2**31 - 1 <= abs(value) <= 2**31 for value in values)
 
 
 def _is_discrete(dtype: DType) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, dtype_named, is_float
+from tracediff.dtypes import Value, dtype_named, is_float
 from tracediff.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
 from tracediff.verdict.forms import as_array
@@ -16,9 +16,6 @@ from tracediff.verdict.precision import EXACT, NAMED, TF32, Precision, precision
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
-
-_MOST_AXES = 32
-_INT32_LIMITS = (-(2**31), 1 - 2**31, 2**31 - 1)
 
 
 class Shown(NamedTuple):
@@ -93,16 +90,4 @@ class Backend:
             if value.dtype != dtype and is_float(dtype) and is_float(value.dtype):
                 with np.errstate(all="ignore"):
                     value = value.astype(dtype)
-            elif dtype == value.dtype == np.int64 and value.size <= _MOST_AXES:
-                value = self._with_open_ends(name, value)
         return self.held(value, shown)
-
-    def _with_open_ends(self, name: str, value: Array) -> Array:
-        """Slice's "to the end" is int64's limit, and int32's in a backend that holds only those."""
-        if set(value.ravel().tolist()).isdisjoint(_INT32_LIMITS):
-            return value
-        expected = self.trace[name]
-        if expected.shape != value.shape:
-            return value
-        is_end = np.isin(value, _INT32_LIMITS) & (expected * np.sign(value, dtype=float) > 2.0**61)
-        return np.where(is_end, expected, value)
