@@ -132,3 +132,14 @@ def test_a_model_made_of_links_into_a_folder_of_blobs_loads(tmp_path):
         (tmp_path / "blobs" / name).rename(tmp_path / "blobs" / blob)
         (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{blob}")
     assert len(tracediff.record("snapshot/m.onnx", feeds)) == 10
+
+
+def test_a_growing_sequence_holds_each_item_once():
+    feeds = {"x": normal(1 << 16)}
+    nodes = [node("SequenceEmpty", [], ["s0"])]
+    for step in range(40):
+        nodes.append(node("Neg", ["x"], [f"item{step}"]))
+        nodes.append(node("SequenceInsert", [f"s{step}", f"item{step}"], [f"s{step + 1}"]))
+    trace = tracediff.record(make_model(nodes, feeds), feeds)
+    np.testing.assert_array_equal(trace["s40"], [-feeds["x"]] * 40)
+    assert trace.path.stat().st_size < 90 * feeds["x"].nbytes

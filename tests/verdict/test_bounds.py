@@ -166,3 +166,12 @@ def test_one_operator_in_lower_precision_is_a_cause():
     report = tracediff.compare(tracediff.record(MODEL, FEEDS), actual, "continue")
     assert [cause.name for cause in report.causes] == ["conv2_out"]
     assert "--precision" not in str(report)
+
+
+def test_an_unsorted_top_k_may_come_in_any_order():
+    feeds = {"x": normal(4, 9)}
+    nodes = [node("TopK", ["x", "k"], ["values", "indices"], sorted=0)]
+    trace = tracediff.record(make_model(nodes, feeds, weights={"k": np.array([3])}), feeds)
+    reversed_order = {name: value[:, ::-1] for name, value in trace.items()}
+    assert tracediff.compare(trace, reversed_order).passed
+    assert not tracediff.compare(trace, reversed_order | {"values": feeds["x"][:, :3]}).passed

@@ -148,10 +148,10 @@ class Trace(Mapping[str, Value]):
         if info.dtype == "none":
             return None
         if not info.is_tensor:
-            inner = h5py.h5g.open(group, _own(group, key))
-            infos = json.loads(bytes(self._stored(inner, "index")))
+            pool = h5py.h5g.open(self._file.id, _own(self._file.id, "items"))
             items = [
-                self._read(inner, str(index), TensorInfo(*item)) for index, item in enumerate(infos)
+                self._read(pool, str(number), TensorInfo(dtype, shape))
+                for dtype, shape, number in json.loads(bytes(self._stored(group, key)))
             ]
             if info.dtype == "sequence":
                 return items

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +22,9 @@ from tracediff.files import replacing
 from tracediff.graph import Node, TensorInfo
 from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
 
+# An item of a sequence: its type, its shape and its number in /items.
+Item = tuple[str, tuple[int, ...], int]
+
 _ALIGNMENT = 64
 # Below this size, handing a write to the other thread costs more than the write.
 _SMALLEST_BACKGROUND_WRITE = 1 << 16
@@ -34,6 +39,9 @@ class TraceWriter:
         self._file = file
         self._raw = raw
         self._tensors = file.create_group("tensors")
+        self._items = file.create_group("items")
+        self._item_numbers = itertools.count()
+        self._written_items: dict[int, tuple[weakref.ref[Array], Item]] = {}
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[tuple[Future[None], int]] = deque()
         self._pending_bytes = 0
@@ -71,10 +79,18 @@ class TraceWriter:
             self._write_array(group, key, bits, value.nbytes)
         return TensorInfo(type_name(value.dtype), value.shape)
 
-    def _write_items(self, parent: h5py.Group, key: str, items: list[Value]) -> None:
-        group = parent.create_group(key)
-        infos = [self._write(group, str(index), item) for index, item in enumerate(items)]
-        self._write_bytes(group, "index", json.dumps(infos).encode())
+    def _write_items(self, group: h5py.Group, key: str, items: list[Value]) -> None:
+        self._write_bytes(group, key, json.dumps(list(map(self._item_entry, items))).encode())
+
+    def _item_entry(self, item: Value) -> Item:
+        """Write an item once, however many sequences hold it: a loop's grows by one each time."""
+        seen, entry = self._written_items.get(id(item), (None, None))
+        if seen is None or entry is None or seen() is not item:
+            number = next(self._item_numbers)
+            entry = (*self._write(self._items, str(number), item), number)
+            if isinstance(item, np.ndarray):
+                self._written_items[id(item)] = weakref.ref(item), entry
+        return entry
 
     def _write_bytes(self, group: h5py.Group, key: str, data: bytes) -> None:
         self._write_array(group, key, np.array(data), len(data))

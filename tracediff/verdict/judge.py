@@ -124,6 +124,9 @@ class Judge:
         if form := form_difference(reading.outputs[output], shown.value):
             case = Case(self.replay, question.index, output, run, shown.value, bound, None)
             return Judgement(mismatch=Mismatch(expected.size, expected.size, form=form), case=case)
+        if run.node.op == "TopK" and not run.node.attributes.get("sorted", 1):  # Any order will do.
+            axis = run.node.attributes.get("axis", -1)
+            expected, actual = np.sort(expected, axis), np.sort(actual, axis)
         found = scan(expected, actual)
         if found.identical or (not self.tolerance and found.peak <= bound.least_peak):
             return Judgement(found.relative)
