@@ -108,6 +108,11 @@ def test_an_error_barely_above_the_bound_is_not_explained():
     assert cause.explanation is None
 
 
+def test_an_error_that_grows_with_the_input_has_no_threshold():
+    gains = np.random.default_rng(0).uniform(1.0001, 1.0003, (20, 30)).astype(np.float32)
+    assert Operator("Tanh", normal(20, 30)).pattern(lambda y, x: y * gains) is None
+
+
 def test_one_flipped_boolean_names_no_other_operator():
     assert Operator("Less", floats(1), floats(2)).pattern(lambda y, *_: ~y) is None
 

@@ -16,6 +16,8 @@ from tracediff.verdict.case import Case
 NATURAL, FIXED, FITTED = 3, 8, 12
 _ROW_WISE = ("MatMul", "Gemm", "Gather", "Softmax", "LogSoftmax", "LayerNormalization")
 _LONGEST_PERIOD = 16
+# Any error that grows with the input spares the smallest inputs, so that tells nothing.
+_WIDEST_RANGE = 0.5
 
 
 class Zone(NamedTuple):
@@ -122,7 +124,8 @@ def by_input(case: Case, wrong: Array, live: Array) -> Iterator[Zone]:
         which = f" (in input {position})" if position or len(operands) > 1 else ""
         for text, zone, needed_bits in _value_zones(x, x[wrong], case.run.node.op):
             size = int(np.count_nonzero(zone & live))
-            yield Zone(f"only {text} are wrong{which}", size, among, needed_bits)
+            if needed_bits != FITTED or size <= among * _WIDEST_RANGE:
+                yield Zone(f"only {text} are wrong{which}", size, among, needed_bits)
 
 
 def _value_zones(x: Array, failed: Array, op: str) -> Iterator[tuple[str, Array, int]]:
