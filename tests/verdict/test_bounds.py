@@ -175,3 +175,12 @@ def test_an_unsorted_top_k_may_come_in_any_order():
     reversed_order = {name: value[:, ::-1] for name, value in trace.items()}
     assert tracediff.compare(trace, reversed_order).passed
     assert not tracediff.compare(trace, reversed_order | {"values": feeds["x"][:, :3]}).passed
+
+
+def test_an_early_dropout_mask_may_be_boolean():
+    feeds = {"x": normal(4)}
+    model = make_model([node("Dropout", ["x"], ["y", "mask"])], feeds, opset=7)
+    report = tracediff.compare(
+        tracediff.record(model, feeds), {"y": feeds["x"], "mask": np.ones(4, bool)}
+    )
+    assert report.passed

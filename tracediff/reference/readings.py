@@ -20,6 +20,8 @@ class _Reading(NamedTuple):
     # Keywords for the kernel, over the node's attributes.
     changes: dict[str, Any]
     inputs: Sequence[Value] | None = None
+    # Whether the outputs keep the kernel's types, instead of the schema's.
+    retyped: bool = False
 
 
 def other_readings(
@@ -39,7 +41,8 @@ def other_readings(
     with np.errstate(all="ignore"):
         for reading in find(Call(node.op, opset, node.outputs), prepared, attributes):
             result = kernel(*(reading.inputs or prepared), **attributes | reading.changes)
-            outputs = precision.finished(result if isinstance(result, tuple) else [result], inputs)
+            results = result if isinstance(result, tuple) else [result]
+            outputs = list(results) if reading.retyped else precision.finished(results, inputs)
             outputs += [None] * len(node.outputs)
             found.append((reading.sentence, outputs[: len(node.outputs)]))
     return found
@@ -118,6 +121,9 @@ def _lstm(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> It
 def _dropout(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
     if call.opset < 12 and any(call.outputs[1:]):
         yield _Reading("outside training, the mask is all zeros", {"kept": False})
+        if call.opset < 10:
+            yield _Reading("the mask is boolean", {}, retyped=True)
+            yield _Reading("the mask is boolean, and all false", {"kept": False}, retyped=True)
 
 
 def _clip(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
