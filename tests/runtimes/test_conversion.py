@@ -182,6 +182,19 @@ def test_dynamic_quantisation_ranks_the_weight_with_an_outlier_first():
     assert blamed(compare(trace, rescale(onnx.load("dynamic.onnx"), "w1_scale", 1.3))) == ["m1"]
 
 
+@pytest.mark.parametrize("rows", [64, 256])
+def test_a_gemm_weight_may_be_transposed_and_round_one_way(rows):
+    from onnxruntime.quantization import quantize_dynamic
+
+    # Beside the outlier every weight rounds down to zero, so their errors add up.
+    weight = np.abs(normal(rows, 256, scale=0.01))
+    weight[0, 1] = 10
+    gemm = node("Gemm", ["x", "w", "b"], ["y"], name="dense", transB=1)
+    model, trace = record([gemm], {"x": np.abs(normal(2, 256))}, {"w": weight, "b": normal(rows)})
+    quantize_dynamic(model, "dynamic.onnx")
+    assert compare(trace, "dynamic.onnx").passed
+
+
 def conv_with_norm():
     weights = {"w": normal(8, 3, 3, 3, scale=0.3), "gain": np.geomspace(0.05, 3, 8, dtype="f")}
     weights |= {"bias": normal(8, seed=1), "mean": normal(8, seed=2), "var": np.ones(8, "f")}

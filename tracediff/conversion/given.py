@@ -13,7 +13,7 @@ from tracediff.conversion.ranges import LESS_THAN_TYPICAL, Ranges
 from tracediff.dtypes import Array
 from tracediff.trace.reader import Trace
 from tracediff.verdict.precision import precision_of
-from tracediff.verdict.scan import masks_agree
+from tracediff.verdict.scan import masks_agree, scan
 
 # Converters raise tiny constants to about this, so that an epsilon does not become zero.
 SMALLEST_FP16_CONSTANT = 2.0**-23
@@ -39,9 +39,13 @@ class Given:
             # A channel that was quantised to zeros has lost all of its weights.
             yield np.where(factors == 0, -original, error / np.where(factors == 0, 1, factors))
             return
-        forms = [self._converted.find(own_name), *self._converted.read_forms(own_name)]
+        forms = [*map(self._converted.find, (own_name, f"{name}_Transposed"))]
+        forms += self._converted.read_forms(own_name)
         for form in {form.name: form for form in forms if form}.values():
-            yield self._error(name, original, form)
+            if _is_transposed(original, self._converted.read(form)):
+                yield self._error(name, original.T, form).T
+            else:
+                yield self._error(name, original, form)
 
     def _folded(self, name: str, original: Array) -> Stored | None:
         """A Conv's weight, if the Conv has swallowed the nodes after it."""
@@ -83,6 +87,15 @@ def difference(one: Array, other: Array) -> Array:
     with np.errstate(all="ignore"):
         error = as_float32(other) - as_float32(one)
     return np.where(np.isfinite(error), error, np.float32(0))
+
+
+def _is_transposed(original: Array, value: Array) -> bool:
+    """A quantiser turns a Gemm into a MatMul, and transposes its weight, under either name."""
+    if original.ndim != 2 or not is_floats(value) or value.T.shape != original.shape:
+        return False
+    if value.shape != original.shape:
+        return True
+    return scan(original.T, value).error_square < scan(original, value).error_square
 
 
 def _channel_factors(original: Array, folded: Array) -> Array:
