@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import tracediff
 from tests.support.backend import run_backend
-from tests.support.models import small_cnn
+from tests.support.models import make_model, normal, small_cnn
 
 MODEL, FEEDS = small_cnn()
 
@@ -177,3 +178,17 @@ def test_the_table_gives_both_values_at_the_largest_difference(trace):
     statistics = tracediff.compare(trace, actual, table=True).tensors[-1].statistics
     assert statistics.largest.index == (0, 3)
     assert statistics.mean_difference == pytest.approx(0.05, rel=1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_reduction_that_drops_its_axis_is_no_convention_of_the_dump(axis):
+    feeds = {"x": normal(6, 10)}
+    nodes = [
+        make_node("Neg", ["x"], ["a"]),
+        make_node("ReduceMax", ["a"], ["b"], axes=[axis]),
+        make_node("Neg", ["b"], ["c"]),
+    ]
+    model = make_model(nodes, feeds, opset=13)
+    actual = run_backend(model, feeds, {"b": lambda value, *_: value.squeeze()})
+    report = tracediff.compare(model, actual, "continue", inputs=feeds)
+    assert [cause.name for cause in report.causes] == ["b"]

@@ -61,10 +61,7 @@ def compare(
     atol: options.Atol = None,
     rtol: options.Rtol = None,
     decimal: options.Decimal = None,
-    allow_partial: Annotated[
-        bool,
-        option("--allow-partial", help="Pass even if an output went uncompared.", panel="Verdicts"),
-    ] = False,
+    allow_partial: options.AllowPartial = False,
     replay_all: Annotated[
         bool, option("--replay-all", help="Replay even what the scan clears.", panel="Verdicts")
     ] = False,

@@ -94,6 +94,10 @@ Precision = Annotated[
     str | None,
     _rule("--precision", "fp16|bf16|tf32", "What the backend computes in, if less than it dumps."),
 ]
+AllowPartial = Annotated[
+    bool,
+    option("--allow-partial", help="Pass even if an output went uncompared.", panel="Verdicts"),
+]
 Atol = Annotated[float | None, _rule("--atol", "X", "A fixed absolute tolerance instead.")]
 Rtol = Annotated[float | None, _rule("--rtol", "X", "A fixed relative tolerance instead.")]
 Decimal = Annotated[int | None, _rule("--decimal", "N", "Agreement to N decimals instead.")]

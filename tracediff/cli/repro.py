@@ -33,10 +33,7 @@ def repro(
     atol: options.Atol = None,
     rtol: options.Rtol = None,
     decimal: options.Decimal = None,
-    allow_partial: Annotated[
-        bool,
-        option("--allow-partial", help="Pass even if an output went uncompared.", panel="Verdicts"),
-    ] = False,
+    allow_partial: options.AllowPartial = False,
     inputs: options.GivenInputs = None,
     data_set: options.DataSet = None,
     seed: options.Seed = None,

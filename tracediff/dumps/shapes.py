@@ -70,7 +70,21 @@ class Shapes:
         return other.of(shape) == packing.of(shape) and bool(self._packs(other))
 
     def _vote_on_packing(self, packing: Packing) -> bool | None:
-        return holds(vote for _, vote in self._packing_votes(packing))
+        """A reduction that drops its axis, and hands that on, must not pass for a convention."""
+        shapes = (self._trace.info(name).shape for name in self._trace.header.inputs)
+        if packing is Packing.BATCHLESS and not any(shape[:1] == (1,) for shape in shapes):
+            return False
+        votes = self._packing_votes(packing)
+        if packing is Packing.FLAT:
+            # With one long axis, a flat tensor is merely squeezed.
+            telling = holds(vote for name, vote in votes if self._has_two_long_axes(name))
+            if telling is not None:
+                return telling
+            votes = self._packing_votes(packing)
+        return holds(vote for _, vote in votes)
+
+    def _has_two_long_axes(self, name: str) -> bool:
+        return sum(size > 1 for size in self._trace.info(name).shape) > 1
 
     def _packing_votes(self, packing: Packing) -> Iterator[tuple[str, bool]]:
         first = True
