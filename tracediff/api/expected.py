@@ -107,7 +107,9 @@ def _recorded(
     if converted and inputs.given is None and (inputs.request or not located.inputs):
         from tracediff.conversion import conversion_request
 
-        inputs = replace(inputs, request=conversion_request(converted, inputs.request))
+        inputs = replace(
+            inputs, request=conversion_request(converted, inputs.request, located.model)
+        )
     recorded = record_model(located, inputs, None, progress=progress)
     notes = [*recorded.trace.header.notes, *filter(None, [recorded.disagreement])]
     return Expected(recorded.trace, notes=notes)

@@ -140,8 +140,6 @@ class Judge:
             exact = as_array(run.outputs[output])
             if residual and exact.shape == expected.shape:
                 allow_noise(residual, exact, self.replay, question, output)
-                if not residual and residual.is_float and _MOST_DOUBT < found.relative < np.inf:
-                    raise Unjudgeable("rounding alone could change it as much as a fault would")
             if residual:
                 _accept_flushed_inputs(residual, bound)
         if not residual:
@@ -153,7 +151,7 @@ class Judge:
         residual.allow(bound.allowed())
         residual.allow_resolution(self.replay.backend.source.resolution(name))
         if bound.narrowed:
-            residual.excuse_masks()
+            residual.excuse_masks(as_array(self.replay.backend.trace[name]))
         if residual and (accumulator := bound.accumulator_allowance()) is not None:
             # Only for a tensor that shows such sums all over: a lone wrong element does not.
             used = np.minimum(residual.error / residual.allowed, 1)
@@ -164,7 +162,10 @@ class Judge:
 def allow_noise(
     residual: Residual, exact: Array, replay: Replay, question: Question, output: int
 ) -> None:
-    """Allow for the rounding of undumped or coarsely dumped inputs, if there is any."""
+    """Allow for the rounding of undumped or coarsely dumped inputs, if there is any.
+
+    Raises Unjudgeable if that explains an error too large to be sure of.
+    """
     precision = question.shown.precision if question.shown.narrowed else EXACT
 
     def worlds() -> Iterator[Array | None]:
@@ -180,6 +181,10 @@ def allow_noise(
                 yield as_array(run.outputs[output])
 
     residual.allow_spread(exact, worlds())
+    if residual or not residual.is_float:
+        return
+    if _MOST_DOUBT < scan(residual.expected, residual.actual).relative < np.inf:
+        raise Unjudgeable("rounding alone could change it as much as a fault would")
 
 
 def _excuse_spreading(residual: Residual) -> None:

@@ -48,9 +48,10 @@ class Residual:
     def excuse(self, elements: Array | bool) -> None:
         self.wrong = np.asarray(self.wrong & ~np.asarray(elements))
 
-    def excuse_masks(self) -> None:
-        if self.is_float:
-            self.excuse(masks_agree(self.expected, self.actual))
+    def excuse_masks(self, recorded: Array) -> None:
+        """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
+        if self.is_float and recorded.shape == self.actual.shape:
+            self.excuse(masks_agree(computable(recorded), self.actual))
 
     def accept(self, alternative: Array) -> None:
         """Excuse the elements that agree with another right result."""
