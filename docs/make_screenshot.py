@@ -17,7 +17,7 @@ import tracediff
 from tracediff.models.resnet import build_resnet18
 
 PICTURE = Path(__file__).with_name("report.png")
-FAULTY_TENSOR = "layer2.0/conv1"
+FAULTY_TENSOR = "layer2_0/conv1"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 

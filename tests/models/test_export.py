@@ -48,7 +48,7 @@ def test_the_built_in_can_be_recorded_and_exported_over_and_over():
     said("export", "resnet")
     onnx.checker.check_model("models/resnet/model.onnx", full_check=True)
     trace = tracediff.open_trace("traces/resnet.h5")
-    assert len(trace) == 69 and trace["layer4.1/relu"].shape == (1, 512, 7, 7)
+    assert len(trace) == 69 and trace["layer4_1/relu"].shape == (1, 512, 7, 7)
     assert all(0.1 < value.std() < 10 for value in trace.values())
 
 

@@ -41,8 +41,8 @@ def causes():
     ("switches", "nodes"),
     [
         ("", []),
-        ("--bug", ["layer2.0/conv1"]),
-        ("--bug pads --bug epsilon --bug bias", ["layer2.0/conv1", "layer3.1/bn1", "fc"]),
+        ("--bug", ["layer2_0/conv1"]),
+        ("--bug pads --bug epsilon --bug bias", ["layer2_0/conv1", "layer3_1/bn1", "fc"]),
     ],
 )
 def test_exactly_the_planted_nodes_are_blamed(workshop, switches, nodes):
@@ -58,7 +58,7 @@ def test_it_runs_by_itself_on_the_default_folders(workshop):
     said("export")
     subprocess.run(cargo_run(workshop, "--bug", "epsilon"), check=True)
     said("compare", "--on-failure", "continue", "--json", "r.json", status=1)
-    assert causes() == ["layer3.1/bn1"]
+    assert causes() == ["layer3_1/bn1"]
 
 
 def test_the_dump_writer_stands_alone_and_keeps_any_name():

@@ -23,8 +23,8 @@ def build_resnet18() -> ModelProto:
     x = net.add("MaxPool", "maxpool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     channels = _WIDTHS[0]
     for layer, width in enumerate(_WIDTHS, 1):
-        x = _block(net, f"layer{layer}.0", x, channels, width)
-        x = _block(net, f"layer{layer}.1", x, width, width)
+        x = _block(net, f"layer{layer}_0", x, channels, width)
+        x = _block(net, f"layer{layer}_1", x, width, width)
         channels = width
     x = net.add("Flatten", "flatten", net.add("GlobalAveragePool", "avgpool", x))
     weight = net.weight("fc.weight", net.centred(channels**-0.5, _CLASSES, channels))

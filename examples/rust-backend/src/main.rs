@@ -15,8 +15,8 @@ const USAGE: &str = "usage: rust-backend [--bug [pads|epsilon|bias]]...";
 
 /// Each bug's name, and the one node that it is planted in.
 const BUGS: [(&str, &str, Bug); 3] = [
-    ("pads", "layer2.0/conv1", Bug::Pads),
-    ("epsilon", "layer3.1/bn1", Bug::Epsilon),
+    ("pads", "layer2_0/conv1", Bug::Pads),
+    ("epsilon", "layer3_1/bn1", Bug::Epsilon),
     ("bias", "fc", Bug::Bias),
 ];
 
