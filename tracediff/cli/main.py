@@ -1,5 +1,7 @@
 """The `tracediff` command."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -24,6 +26,10 @@ def main() -> None:
         is_stop = getattr(number, "name", "") in ("SIGTERM", "SIGHUP")
         if is_stop and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
+    # again and once more at exit, costs a tenth of a small run.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         _application(sys.argv[1:])(prog_name="tracediff")
     except TracediffError as error:

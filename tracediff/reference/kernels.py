@@ -1,23 +1,21 @@
-"""The numpy code of a single operator: the user's, ours or the stock evaluator's."""
+"""The numpy code of a single operator: the user's or ours."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, NodeProto
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
+from onnx import NodeProto
 
 from tracediff.dtypes import Value
 from tracediff.reference.custom import CustomOperator, describe_failure
 from tracediff.reference.program import Computation, Site
 from tracediff.reference.registry import Call, Kernel
-from tracediff.reference.schemas import attribute_values, attributes_of, default_attributes
+from tracediff.reference.schemas import attributes_of
 
 
 def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation:
@@ -53,40 +51,6 @@ def custom_computation(custom: CustomOperator, proto: NodeProto, opset: int) -> 
             raise ValueError("its function returned nothing")
         several = isinstance(result, tuple) or (isinstance(result, list) and len(proto.output) > 1)
         return [_checked(value) for value in (result if several else [result])]
-
-    return compute
-
-
-@cache
-def stock_class(domain: str, op: str, opset: int) -> type[OpRun] | None:
-    """None also where the stock evaluator would expand the schema's function."""
-    loader = ReferenceEvaluator(GraphProto(), opsets={domain: opset})
-    try:
-        found = loader._load_impl(NodeProto(op_type=op, domain=domain))
-    except (RuntimeError, ValueError):
-        return None
-    return found if isinstance(found, type) and not inspect.isabstract(found) else None
-
-
-def stock_computation(stock: type[OpRun], proto: NodeProto, opsets: dict[str, int]) -> Computation:
-    parameters = {
-        "log": lambda *_: None,
-        "opsets": opsets,
-        "new_ops": None,
-        "evaluator_cls": ReferenceEvaluator,
-    }
-    runner = stock(proto, parameters)
-    # It took the defaults of the latest schema, which suit only attributes added since.
-    given = {attribute.name for attribute in proto.attribute}
-    defaults = default_attributes(proto.domain, proto.op_type, opsets[proto.domain])
-    for name, value in attribute_values(d for d in defaults if d.name not in given).items():
-        setattr(runner, name, value)
-
-    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
-        try:
-            return runner.run(*inputs)
-        except TypeError as error:  # It hides the cause behind a list of Python types.
-            raise error.__cause__ or error from None
 
     return compute
 

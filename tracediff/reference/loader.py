@@ -20,6 +20,7 @@ from tracediff.reference.program import Computation, Program, Run, Runner, Site,
 from tracediff.reference.registry import find_kernel
 from tracediff.reference.schemas import default_attributes, has_function, schema_function
 from tracediff.reference.scopes import has_bodies, scope_names
+from tracediff.reference.stock import stock_class, stock_computation
 
 # An inner node's definition notes under this key each opset that is not the model's.
 _OPSET_KEY = "tracediff.opset:"
@@ -116,8 +117,8 @@ class Loader:
             return partial(kernels.custom_computation, custom, proto, opset)
         if kernel := find_kernel(*key):
             return partial(kernels.our_computation, kernel, proto, opset)
-        if stock := kernels.stock_class(*key):
-            return partial(kernels.stock_computation, stock, proto, {domain: opset} | self._opsets)
+        if stock := stock_class(*key):
+            return partial(stock_computation, stock, proto, {domain: opset} | self._opsets)
         if has_function(*key):
             return lambda: partial(self._expand, proto, opset)
         return None

@@ -22,7 +22,7 @@ from tracediff.verdict.precision import EXACT, precision_of
 from tracediff.verdict.replay import Replay, Run
 from tracediff.verdict.report import Mismatch
 from tracediff.verdict.residual import Residual
-from tracediff.verdict.rules import rule_for
+from tracediff.verdict.rules import ARITHMETIC, rule_for
 from tracediff.verdict.scan import scan
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
@@ -127,6 +127,9 @@ class Judge:
         if run.node.op == "TopK" and not run.node.attributes.get("sorted", 1):  # Any order will do.
             axis = run.node.attributes.get("axis", -1)
             expected, actual = np.sort(expected, axis), np.sort(actual, axis)
+        # Exactly rounded operators usually agree bit for bit, which is quicker to see.
+        if bound.rule.limit <= ARITHMETIC.limit and np.array_equal(expected, actual):
+            return Judgement(0.0)
         found = scan(expected, actual)
         if found.identical or (not self.tolerance and found.peak <= bound.least_peak):
             return Judgement(found.relative)

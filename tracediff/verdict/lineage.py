@@ -8,8 +8,10 @@ from typing import NamedTuple
 from tracediff.verdict.precision import Precision
 from tracediff.verdict.scan import Scan
 
-# All in eps. The scan never clears a tensor whose worst element is further off than this.
+# All in eps. The scan never clears a tensor whose worst element is further off than this, or
+# than this many of the node's least allowances: a replay allows a long product about as much.
 _HIGHEST_CLEARED_PEAK = 256
+_MOST_ALLOWANCES = 5
 # How far the error may grow from a node's inputs to its output without having jumped.
 _GROWTH = 1.5
 _LEVEL_ADDED = 4
@@ -81,7 +83,7 @@ class Lineage(NamedTuple):
         has_jumped = peak > _GROWTH * self.peak + limit / 2 or (
             level > _GROWTH * self.level + _LEVEL_ADDED
         )
-        return peak <= _HIGHEST_CLEARED_PEAK and not has_jumped
+        return peak <= max(_HIGHEST_CLEARED_PEAK, _MOST_ALLOWANCES * limit) and not has_jumped
 
     def differs(self, found: Scan, precision: Precision) -> bool:
         """Whether a tensor that is right for its inputs is further off than rounding."""

@@ -13,8 +13,9 @@ import numpy as np
 from tracediff.dtypes import Array, computable, is_float, is_string
 from tracediff.verdict.report import Difference
 
-_BLOCK = 1 << 16
-_SMALLEST_SHARE = 1 << 17
+# Threads take turns at the interpreter between calls, so both pay only on large pieces.
+_BLOCK = 1 << 18
+_SMALLEST_SHARE = 1 << 18
 _THREADS = min(4, os.cpu_count() or 1)
 _SAMPLE = 1021
 # Attention masks are -1e4 or less, far beyond the scores that they are added to.

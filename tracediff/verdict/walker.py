@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from tracediff.models.model import Model
     from tracediff.verdict.judge import Judge
 
+_REARRANGING = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
+
 
 class Walk:
     def __init__(
@@ -52,6 +54,7 @@ class Walk:
         # Dumped graph inputs that are not the trace's.
         self.other_inputs: list[str] = []
         self._lineages: dict[str, Lineage] = {}
+        self._scans: dict[str, Scan] = {}
         self._causes: set[str] = set()
 
     @cached_property
@@ -120,14 +123,33 @@ class Walk:
             self.findings.add_unchecked(result, error)
             self._pass_on(name, node, lineage)
             return
-        expected = self.trace[name]
-        found = _scan(expected, shown.value)
-        result.difference = found.difference
-        if self.options.statistics and not form_difference(expected, shown.value):
-            result.statistics = statistics(as_array(expected), as_array(shown.value), found)
         question = Question(index, name, shown, lineage.poisoned, self._causes)
-        origin = self._decide(result, question, found, lineage)
+        if found := self._scan_of_rearranged(node, name, shown):
+            result.local_error = 0.0
+            origin = self._decide_if_inherited(result, question, found, lineage)
+        else:
+            expected = self.trace[name]
+            found = _scan(expected, shown.value)
+            if self.options.statistics and not form_difference(expected, shown.value):
+                result.statistics = statistics(as_array(expected), as_array(shown.value), found)
+            origin = self._decide(result, question, found, lineage)
+        result.difference = found.difference
+        self._scans[name] = found
         self._lineages[name] = Lineage.of(found, shown.precision, origin)
+
+    def _scan_of_rearranged(self, node: Node, name: str, shown: Shown) -> Scan | None:
+        """An input that is rightly reshaped or transposed differs from the trace just as it did."""
+        if node.op not in _REARRANGING or node.domain or self.options.statistics:
+            return None
+        found, info = self._scans.get(node.inputs[0]), self.trace.info(name)
+        if found in (None, INCOMPARABLE) or self.options.tolerance or not info.is_tensor:
+            return None
+        right = self.backend.read(node.inputs[0]).value
+        if node.op == "Transpose":
+            right = right.transpose(node.attributes.get("perm"))
+        right = right.reshape(info.shape)
+        is_right = not form_difference(right, shown.value) and np.array_equal(right, shown.value)
+        return found if is_right else None
 
     def _decide(
         self, result: TensorResult, question: Question, found: Scan, lineage: Lineage
@@ -153,9 +175,16 @@ class Walk:
             self._causes.add(name)
             self.findings.add_cause(result, judgement)
             return Origin(False, question.index, name)
-        precision = (
-            max(shown.precision, self.backend.stated) if shown.precision.eps else shown.precision
-        )
+        return self._decide_if_inherited(result, question, found, lineage)
+
+    def _decide_if_inherited(
+        self, result: TensorResult, question: Question, found: Scan, lineage: Lineage
+    ) -> Origin | None:
+        """For a tensor that is right given its inputs."""
+        name, precision = result.name, question.shown.precision
+        result.verdict = Verdict.MATCH
+        if precision.eps:
+            precision = max(precision, self.backend.stated)
         is_coarse = self.source.resolution(name) and not lineage.origin
         if not self.options.tolerance and (is_coarse or not lineage.differs(found, precision)):
             return None
