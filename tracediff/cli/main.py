@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import signal
 import sys
 from importlib import import_module
@@ -26,6 +27,8 @@ def main() -> None:
         is_stop = getattr(number, "name", "") in ("SIGTERM", "SIGHUP")
         if is_stop and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
+    # By default, idle BLAS threads spin for 30 ms on the cores that writing and scanning need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "14")
     # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
     # again and once more at exit, costs a tenth of a small run.
     gc.set_threshold(200_000)

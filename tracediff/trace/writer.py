@@ -6,10 +6,8 @@ import io
 import itertools
 import json
 import weakref
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,38 +18,34 @@ import numpy as np
 from tracediff.dtypes import Array, Value, is_extension, is_string, type_name
 from tracediff.files import replacing
 from tracediff.graph import Node, TensorInfo
+from tracediff.trace.filler import Filler
 from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
 
 # An item of a sequence: its type, its shape and its number in /items.
 Item = tuple[str, tuple[int, ...], int]
 
 _ALIGNMENT = 64
-# Below this size, handing a write to the other thread costs more than the write.
-_SMALLEST_BACKGROUND_WRITE = 1 << 16
-_MOST_PENDING_BYTES = 32 << 20
 
 
 class TraceWriter:
     """HDF5 lays out each dataset; a second thread fills it while the next node computes."""
 
-    def __init__(self, file: h5py.File, raw: io.BufferedIOBase, header: Header) -> None:
+    def __init__(self, file: h5py.File, filler: Filler, header: Header) -> None:
         self.header = header
         self._file = file
-        self._raw = raw
+        self._filler = filler
         self._tensors = file.create_group("tensors")
         self._items = file.create_group("items")
         self._item_numbers = itertools.count()
         self._written_items: dict[int, tuple[weakref.ref[Array], Item]] = {}
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: deque[tuple[Future[None], int]] = deque()
-        self._pending_bytes = 0
         self._layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         self._layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         self._layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
         self._layout.set_obj_track_times(False)
 
     def add_model(self, data: memoryview) -> None:
-        self._write_array(self._file, "model", np.frombuffer(data, np.uint8), held_bytes=0)
+        array = np.frombuffer(data, np.uint8)
+        self._filler.put_when_idle(self._lay_out(self._file, "model", array), array)
 
     def add_node(self, node: Node) -> None:
         self.header.nodes.append(node)
@@ -76,7 +70,7 @@ class TraceWriter:
             self._write_bytes(group, key, json.dumps(strings).encode())
         else:
             bits = value.view(f"u{value.itemsize}") if is_extension(value.dtype) else value
-            self._write_array(group, key, bits, value.nbytes)
+            self._write_array(group, key, bits)
         return TensorInfo(type_name(value.dtype), value.shape)
 
     def _write_items(self, group: h5py.Group, key: str, items: list[Value]) -> None:
@@ -93,36 +87,22 @@ class TraceWriter:
         return entry
 
     def _write_bytes(self, group: h5py.Group, key: str, data: bytes) -> None:
-        self._write_array(group, key, np.array(data), len(data))
+        self._write_array(group, key, np.array(data))
 
-    def _write_array(self, group: h5py.Group, key: str, array: Array, held_bytes: int) -> None:
-        space = h5py.h5s.create_simple(array.shape)
-        dataset = h5py.h5d.create(
-            group.id, key.encode(), _hdf5_type(array.dtype), space, self._layout
-        )
-        if array.nbytes < _SMALLEST_BACKGROUND_WRITE:
-            if array.size:
-                dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, np.asarray(array, order="C"))
-            return
-        self._wait(_MOST_PENDING_BYTES)
-        filling = self._thread.submit(self._fill, dataset.get_offset(), array)
-        self._pending.append((filling, held_bytes))
-        self._pending_bytes += held_bytes
+    def _write_array(self, group: h5py.Group, key: str, array: Array) -> None:
+        offset = self._lay_out(group, key, array)
+        if array.size:
+            self._filler.put(offset, array)
 
-    def _fill(self, offset: int, array: Array) -> None:
-        self._raw.seek(offset)
-        self._raw.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-
-    def _wait(self, most_bytes: int) -> None:
-        while self._pending and (self._pending_bytes > most_bytes or self._pending[0][0].done()):
-            filling, held_bytes = self._pending.popleft()
-            self._pending_bytes -= held_bytes
-            filling.result()
+    def _lay_out(self, group: h5py.Group, key: str, array: Array) -> int:
+        """Make an unfilled dataset, and return where its bytes go."""
+        space, dtype = h5py.h5s.create_simple(array.shape), _hdf5_type(array.dtype)
+        return h5py.h5d.create(group.id, key.encode(), dtype, space, self._layout).get_offset()
 
     def _finish(self) -> None:
         self._write_bytes(self._file, "index", self.header.to_json())
         self._file.attrs[FORMAT_ATTRIBUTE] = FORMAT
-        self._wait(-1)
+        self._filler.finish()
 
 
 class _ForgivingFile(io.FileIO):
@@ -151,13 +131,10 @@ class _ForgivingFile(io.FileIO):
 def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
     """Write a trace that takes the place of `path` only once it is whole."""
     with replacing(path) as partial, _ForgivingFile(partial, "w+") as metadata:
-        with open(partial, "r+b") as raw, _create(metadata) as file:
-            writer = TraceWriter(file, raw, header)
-            try:
-                yield writer
-                writer._finish()
-            finally:
-                writer._thread.shutdown(cancel_futures=True)
+        with open(partial, "r+b") as raw, _create(metadata) as file, closing(Filler(raw)) as filler:
+            writer = TraceWriter(file, filler, header)
+            yield writer
+            writer._finish()
         if metadata.error:
             raise metadata.error
 

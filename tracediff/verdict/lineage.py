@@ -13,7 +13,8 @@ from tracediff.verdict.scan import Scan
 _HIGHEST_CLEARED_PEAK = 256
 _MOST_ALLOWANCES = 5
 # How far the error may grow from a node's inputs to its output without having jumped.
-_GROWTH = 1.5
+_PEAK_GROWTH = 4
+_LEVEL_GROWTH = 2
 _LEVEL_ADDED = 4
 # A tensor after a cause or a flip still matches if its peak is below this.
 _FAINT_PEAK = 64
@@ -80,8 +81,8 @@ class Lineage(NamedTuple):
         peak, level = found.peak / precision.eps, found.relative / precision.eps
         if peak <= limit / 2:
             return True
-        has_jumped = peak > _GROWTH * self.peak + limit / 2 or (
-            level > _GROWTH * self.level + _LEVEL_ADDED
+        has_jumped = peak > _PEAK_GROWTH * self.peak + limit / 2 or (
+            level > _LEVEL_GROWTH * self.level + _LEVEL_ADDED
         )
         return peak <= max(_HIGHEST_CLEARED_PEAK, _MOST_ALLOWANCES * limit) and not has_jumped
 

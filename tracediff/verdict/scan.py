@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tracediff.dtypes import Array, computable, is_float, is_string
+from tracediff.threads import in_shares
 from tracediff.verdict.report import Difference
 
-# Threads take turns at the interpreter between calls, so both pay only on large pieces.
 _BLOCK = 1 << 18
-_SMALLEST_SHARE = 1 << 18
-_THREADS = min(4, os.cpu_count() or 1)
 _SAMPLE = 1021
 # Attention masks are -1e4 or less, far beyond the scores that they are added to.
 SMALLEST_MASK = 1e3
@@ -69,17 +64,14 @@ def scan(expected: Array, actual: Array) -> Scan:
     if expected.dtype.kind == "c":
         expected, actual = (side.view(side.real.dtype) for side in (expected, actual))
     typical = typical_size(expected)
-    shares = min(_THREADS, expected.size // _SMALLEST_SHARE)
-    if shares < 2:
-        return _scan_floats(expected, actual, typical)
-    ends = [expected.size * share // shares for share in range(shares + 1)]
-    first, *rest = map(slice, ends, ends[1:])
-    others = [_pool().submit(_scan_floats, expected[part], actual[part], typical) for part in rest]
-    own = _scan_floats(expected[first], actual[first], typical)
-    return combine([own, *(other.result() for other in others)])
+    return combine(
+        in_shares(lambda part: _scan_floats(expected[part], actual[part], typical), expected.size)
+    )
 
 
 def combine(parts: list[Scan]) -> Scan:
+    if len(parts) == 1:
+        return parts[0]
     peaks, largest, *sums = zip(Scan(), *parts, strict=True)
     return Scan(max(peaks), max(largest), *map(sum, sums))
 
@@ -169,13 +161,3 @@ def masks_agree(expected: Array, actual: Array) -> Array:
     """Where a mask at float32's limit has become one of those that stand for it in fp16."""
     at_limit = (expected < -1e38) & (expected > -np.inf)
     return at_limit & (np.isneginf(actual) | ((actual <= -9.9e3) & (actual >= -65504)))
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS)
-
-
-if hasattr(os, "register_at_fork"):
-    # A forked child has none of the pool's threads, and would wait for them for ever.
-    os.register_at_fork(after_in_child=_pool.cache_clear)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tracediff.dtypes import Array
+from tracediff.threads import in_shares
 
 # Slices or integers, to unpack into a subscript.
 Index: TypeAlias = tuple[Any, ...]
@@ -35,9 +36,14 @@ def blocks(shape: Sequence[int], weight: int = 1, budget: int = BLOCK_ELEMENTS) 
 def map_rows(fill: Callable[[Array, Array], object], rows: Array) -> Array:
     """The array like `rows` that `fill(block, out)` writes, some of the first axis at a time."""
     result = np.empty(rows.shape, rows.dtype)
+
+    def fill_share(part: slice) -> None:
+        own, out = rows[part], result[part]
+        for block in blocks(own.shape[:1], rows[0].size, 2 * BLOCK_ELEMENTS):
+            fill(own[block], out[block])
+
     if rows.size:
-        for block in blocks(rows.shape[:1], rows[0].size):
-            fill(rows[block], result[block])
+        in_shares(fill_share, len(rows), rows[0].size)
     return result
 
 
