@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -80,6 +79,8 @@ class Model:
     @cached_property
     def digest(self) -> str:
         """SHA-256 of the model file, followed by its external weights."""
+        import hashlib
+
         digest = hashlib.sha256(self.data)
         for _, path in sorted(self.weight_files.items()):
             digest.update(map_file(path))

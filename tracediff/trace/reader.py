@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -23,6 +23,7 @@ from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
 if TYPE_CHECKING:
     from tracediff.models.model import Model
 
+_LOCATED_AT_ONCE = 64
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, IndexError, AttributeError, RuntimeError)
 
 
@@ -47,9 +48,10 @@ class Trace(Mapping[str, Value]):
             self._tensors = h5py.h5g.open(self._file.id, _own(self._file.id, "tensors"))
         except _DAMAGE as error:
             raise self._damaged(error) from error
-        self._keys = {name: str(index) for index, name in enumerate(self.header.tensors)}
+        self._numbers = {name: number for number, name in enumerate(self.header.tensors)}
+        self._located: dict[int, memoryview] = {}
         inputs = set(self.header.inputs)
-        self._names = [name for name in self._keys if name not in inputs]
+        self._names = [name for name in self._numbers if name not in inputs]
 
     @property
     def name(self) -> str:
@@ -126,14 +128,14 @@ class Trace(Mapping[str, Value]):
         self.close()
 
     def __getitem__(self, name: str) -> Value:
-        key = self._keys[name]
+        number = self._numbers[name]
         try:
-            return self._read(self._tensors, key, self.info(name))
+            return self._value(self._tensor_bytes(number), self.info(name))
         except _DAMAGE as error:
             raise self._damaged(error) from error
 
     def __contains__(self, name: object) -> bool:
-        return name in self._keys
+        return name in self._numbers
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -144,29 +146,40 @@ class Trace(Mapping[str, Value]):
     def __repr__(self) -> str:
         return f"<Trace of {self.name}: {len(self)} tensors in {self.path}>"
 
-    def _read(self, group: Any, key: str, info: TensorInfo) -> Value:
+    def _tensor_bytes(self, number: int) -> memoryview:
+        """Asks for a batch at once: between two large tensors, HDF5 drops out of the cache."""
+        if number not in self._located:
+            self._located[number] = self._stored(self._tensors, str(number))
+            with suppress(*_DAMAGE):
+                for later in range(number + 1, min(number + _LOCATED_AT_ONCE, len(self._numbers))):
+                    if later in self._located:
+                        break
+                    self._located[later] = self._stored(self._tensors, str(later))
+        return self._located[number]
+
+    def _value(self, data: memoryview, info: TensorInfo) -> Value:
         if info.dtype == "none":
             return None
-        if not info.is_tensor:
-            pool = h5py.h5g.open(self._file.id, _own(self._file.id, "items"))
-            items = [
-                self._read(pool, str(number), TensorInfo(dtype, shape))
-                for dtype, shape, number in json.loads(bytes(self._stored(group, key)))
-            ]
-            if info.dtype == "sequence":
-                return items
-            return dict(zip(items[0].tolist(), items[1].tolist(), strict=True))
         if info.dtype == "string":
-            strings = json.loads(bytes(self._stored(group, key)))
-            return np.array(strings, object).reshape(info.shape)
-        data = self._stored(group, key) if math.prod(info.shape) else b""
-        return np.frombuffer(data, dtype_named(info.dtype)).reshape(info.shape)
+            return np.array(json.loads(bytes(data)), object).reshape(info.shape)
+        if info.is_tensor:
+            return np.frombuffer(data, dtype_named(info.dtype)).reshape(info.shape)
+        pool = h5py.h5g.open(self._file.id, _own(self._file.id, "items"))
+        items = [
+            self._value(self._stored(pool, str(number)), TensorInfo(dtype, shape))
+            for dtype, shape, number in json.loads(bytes(data))
+        ]
+        if info.dtype == "sequence":
+            return items
+        return dict(zip(items[0].tolist(), items[1].tolist(), strict=True))
 
     def _stored(self, group: Any, key: str) -> memoryview:
         """A dataset's bytes. Mapping them also rules out datasets that point to other files."""
         dataset = h5py.h5d.open(group, _own(group, key))
         offset = dataset.get_offset()
         if offset is None:
+            if 0 in dataset.shape:
+                return memoryview(b"")
             raise ValueError(f"dataset {key} is not contiguous")
         return self._bytes[offset : offset + dataset.get_storage_size()]
 

@@ -57,6 +57,7 @@ class TraceWriter:
 
     def _write(self, group: h5py.Group, key: str, value: Value) -> TensorInfo:
         if value is None:
+            self._write_array(group, key, np.zeros(0, np.uint8))
             return TensorInfo("none", ())
         if isinstance(value, dict):
             self._write_items(group, key, [np.array(list(value)), np.array(list(value.values()))])
