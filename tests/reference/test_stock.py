@@ -15,7 +15,7 @@ def test_it_finds_the_class_that_the_registry_would():
         for opset in schema.since_version, onnx.defs.onnx_opset_version():
             is_ours = find_kernel("", schema.name, opset)
             if not is_ours and (quick := from_its_own_module(schema.name, opset)):
-                # The registry lists ReduceMin_1 but not its subclass for opset 11, which adds nothing.
+                # The registry leaves out ReduceMin_11, a subclass that adds nothing.
                 assert quick._run is from_the_registry("", schema.name, opset)._run, schema.name
                 found += 1
     assert found > 300

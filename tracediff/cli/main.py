@@ -28,7 +28,7 @@ def main() -> None:
         if is_stop and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     # By default, idle BLAS threads spin for 30 ms on the cores that writing and scanning need.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "14")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
     # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
     # again and once more at exit, costs a tenth of a small run.
     gc.set_threshold(200_000)

@@ -70,7 +70,7 @@ class Precision:
         if value.itemsize < 4 and not self._exact and is_float(value.dtype):
             return value.astype(np.float32)
         # BLAS refuses unaligned arrays, and most mapped weights are.
-        return value if value.flags.aligned else value.copy()
+        return value if value.flags.aligned else value.copy("K")
 
     def _output_type(
         self, index: int, value: Array, inputs: Sequence[Value]

@@ -12,7 +12,7 @@ from tracediff.dtypes import Array
 
 # Handing work to the other thread costs more than a small write, so those go in batches.
 _BATCH_BYTES = 1 << 20
-_MOST_PENDING_BYTES = 32 << 20
+_MOST_PENDING_BYTES = 64 << 20
 
 
 class Filler:
