@@ -39,12 +39,7 @@ class CommandRun:
     dump: Path
     # For a dump at a fixed path: whether this run wrote the given file.
     fresh: Callable[[Path], bool] | None
-    # Negative for a signal; None after a timeout.
-    status: int | None
-    timed_out: bool
-    # The end of it.
-    stderr: str
-    # A sentence, if the command did not end well.
+    # If the command did not end well: a sentence, then the end of its standard error.
     failure: str | None
 
 
@@ -62,7 +57,8 @@ def run_command(
     """
     if not command.strip():
         raise TracediffError('--exec has no command. Write it in quotes: --exec "cargo run".')
-    with _scratch_folder() as scratch:
+    with tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as temporary:
+        scratch = Path(temporary).absolute()
         folder = scratch / "model"
         write_model_folder(folder, model or trace.model, trace.inputs, {})
         write_files(folder / DATA_SET, npy_files(trace.inputs)[0], force=False)
@@ -80,17 +76,8 @@ def run_command(
             "TRACEDIFF_DUMP": str(dump.absolute()),
         }
         status, stderr = _run(command, variables, timeout)
-        yield CommandRun(dump, fresh, status, status is None, stderr, _failure(status, timeout))
-
-
-@contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise write_error(Path("$TMPDIR"), error) from error
-    with scratch as path:
-        yield Path(path).absolute()
+        failure = _failure(status, timeout)
+        yield CommandRun(dump, fresh, failure and f"{failure}\n{stderr}".rstrip())
 
 
 def _watch(dump: Path) -> Callable[[Path], bool]:
@@ -116,6 +103,7 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def _run(command: str, variables: dict[str, str], timeout: float | None) -> tuple[int | None, str]:
+    """The status, negative for a signal and None after a timeout, and the end of stderr."""
     try:
         process = subprocess.Popen(
             command,

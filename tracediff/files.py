@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import mmap
 import os
@@ -45,7 +46,19 @@ def named_folder(parent: Path, name: str) -> Path:
 
 def write_error(path: Path, error: OSError) -> TracediffError:
     reason = os.strerror(error.errno) if error.errno else str(error)
-    return TracediffError(f"cannot write {path}: {reason}. Make room, or choose another path.")
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        reason = "a file stands where a folder belongs"
+    other = "set TMPDIR to another folder" if _is_scratch(path) else "choose another path"
+    is_full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = f"Make room, or {other}" if is_full else other[0].upper() + other[1:]
+    return TracediffError(f"cannot write {path}: {reason}. {remedy}.")
+
+
+def _is_scratch(path: Path) -> bool:
+    """Whether tracediff chose the path, in the system's temporary folder."""
+    import tempfile
+
+    return str(path).startswith(os.path.join(tempfile.tempdir or os.devnull, "tracediff-"))
 
 
 def _remove_abandoned(path: Path) -> None:

@@ -41,7 +41,7 @@ def test_contents_settle_a_collision(chain, tmp_path, last):
         written, "match"
     )
     reason = next(tensor.reason for tensor in report.tensors if tensor.reason)
-    assert "input.npy" in reason and "input.4" in reason and "--names" in reason
+    assert "input.npy" in reason and "input.4" in reason and noted(report, "--names")
 
 
 def test_a_faulty_file_in_a_collision_is_not_blamed_on_a_guess(chain, tmp_path):

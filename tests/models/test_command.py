@@ -89,7 +89,7 @@ def test_a_fixed_file_counts_only_if_this_run_wrote_it(trace):
 def test_stopping_ends_the_commands_children_too(stop):
     # The pipe reads as ended once every process that holds it is dead.
     os.mkfifo("alive")
-    command = 'cp right/a.npy "$TRACEDIFF_DUMP"; sleep 100 > alive & wait'
+    command = 'cp right/a.npy "$TRACEDIFF_DUMP"; (echo up; sleep 100) > alive & wait'
     flags = ["--timeout", "1"] if stop == "timeout" else []
     process = subprocess.Popen(
         [sys.executable, "-m", "tracediff", "compare", "t.h5", "--exec", command, *flags],
@@ -98,7 +98,8 @@ def test_stopping_ends_the_commands_children_too(stop):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    with open("alive") as alive:
+    with open(os.open("alive", os.O_RDONLY | os.O_NONBLOCK)) as alive:
+        assert select.select([alive], [], [], 60)[0] and alive.readline() == "up\n"
         if stop != "timeout":
             process.send_signal(stop)
         output = process.communicate(timeout=60)[0]

@@ -171,3 +171,9 @@ def test_assert_matches_fails_with_the_finding():
     trace = tracediff.record(model, inputs=feeds, path="net.h5")
     with pytest.raises(AssertionError, match=r"cause  conv2_out  Conv(.|\n)*1 of 240 elements"):
         tracediff.assert_matches(trace, run_backend(model, feeds, {"conv2_out": one_element}))
+
+
+def test_a_large_region_is_named_by_a_few_of_its_nodes():
+    names = [f"t{number}" for number in range(30)]
+    report = compared({"t29": tripled}, chain(names), drop=names[:-1])
+    assert "and 26 more" in unwrapped(str(report)).partition("fused")[2].partition("inputs")[0]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracediff.api.expected import Expected, open_expected
 from tracediff.api.recorder import Inputs
+from tracediff.dumps.listing import NoTensors
 from tracediff.dumps.open import open_dump
 from tracediff.errors import TracediffError
 from tracediff.files import named_folder
@@ -22,6 +23,7 @@ from tracediff.verdict.walk import compare_tensors
 if TYPE_CHECKING:
     from tracediff.models.model import Model
     from tracediff.recording import Progress
+    from tracediff.runtimes.runtime import Load
 
 OUTPUTS = Path("outputs")
 
@@ -32,7 +34,7 @@ class Actual:
 
     # A dump's path, a mapping of tensors, or a converted model; by default outputs/<name>/.
     place: Any = None
-    runtime: str | None = None
+    runtime: str | Load | None = None
     repeat: int = 1
     command: str | None = None
     timeout: float | None = None
@@ -40,11 +42,17 @@ class Actual:
     layout: str | None = None
 
     def __post_init__(self) -> None:
+        given = {"ACTUAL": self.place, "--runtime": self.runtime, "--exec": self.command}
+        for name, value in given.items():
+            if isinstance(value, str) and not value:
+                raise TracediffError(f"{name} is empty. Name the backend, or leave it out.")
         is_dump = self.place is not None and not self.is_model
         if self.runtime and (self.command or is_dump):
             raise TracediffError("--runtime and a dump or --exec are two backends. Give one.")
         if self.command and self.is_model:
             raise TracediffError("--exec and a converted model are two backends. Give one.")
+        if (self.names or self.layout) and (self.runtime or self.is_model):
+            raise TracediffError("--names and --layout describe a dump. Here, leave them out.")
         if self.repeat != 1 and (not self.runtime or self.is_model):
             raise TracediffError("--repeat runs a live runtime on the model. Give --runtime alone.")
         if self.timeout is not None and not (self.command and 0 < self.timeout < float("inf")):
@@ -100,7 +108,11 @@ def _compare(
     if actual.command:
         return _compare_command(expected, actual, actual.command, options)
     place = named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place
-    return compare_tensors(trace, _open(place, trace, actual), options, model=expected.model)
+    source = _open(place, trace, actual)
+    report = compare_tensors(trace, source, options, model=expected.model)
+    if os.path.realpath(source.label) == os.path.realpath(trace.path):
+        report.notes.append("EXPECTED and ACTUAL are the same file, so no backend was checked.")
+    return report
 
 
 def _open(
@@ -120,18 +132,20 @@ def _compare_command(expected: Expected, actual: Actual, command: str, options: 
     trace = expected.trace
     dump = None if actual.place is None else Path(actual.place)
     with run_command(command, trace, dump, actual.timeout, model=expected.model) as run:
-        failure = "\n".join(filter(None, (run.failure, run.stderr.rstrip()))) if run.failure else ""
         try:
             source = _open(run.dump, trace, actual, run.fresh)
-        except TracediffError as error:
-            advice = "Make it dump into $TRACEDIFF_DUMP, or give its own dump folder as ACTUAL."
+        except NoTensors as error:
+            place = dump or "$TRACEDIFF_DUMP"
+            advice = "Have it dump there, or give the folder that it writes to as ACTUAL."
             raise TracediffError(
-                f"the backend wrote nothing to compare. {failure or f'{error} {advice}'}"
+                f"the backend wrote nothing to {place}. {run.failure or advice}"
             ) from error
+        except TracediffError as error:
+            raise TracediffError("\n".join(filter(None, (str(error), run.failure)))) from error
         report = compare_tensors(trace, source, options, model=expected.model)
         report.actual = command
-        if failure:
-            report.problems.insert(0, f"{_where_it_stopped(trace, source, report)} {failure}")
+        if run.failure:
+            report.problems.insert(0, f"{_where_it_stopped(trace, source, report)} {run.failure}")
     return report
 
 

@@ -66,7 +66,7 @@ def open_expected(
         raise TracediffError("--variant needs the model that it is a variant of. Add -m MODEL.")
     if isinstance(expected, Trace):
         trace = expected
-    elif (name := expected if variant and expected else None if expected else model) is not None:
+    elif (name := expected or model) and (variant or not expected):
         trace = _trace_of(name, variant)
     else:
         trace = find_trace(expected)
@@ -79,6 +79,11 @@ def open_expected(
             "record again."
         )
     return found
+
+
+def open_named_trace(spec: str | None) -> Trace:
+    """A TRACE argument, where a model stands for its trace in traces/."""
+    return _trace_of(spec, None) if spec and is_model(spec) else find_trace(spec)
 
 
 def _is_dump_file(path: Path) -> bool:

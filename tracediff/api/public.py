@@ -19,6 +19,7 @@ from tracediff.verdict.report import Report
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from tracediff.runtimes.runtime import Load
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -33,7 +34,7 @@ def record(
     dims: Mapping[str, int] | None = None,
     fills: Mapping[str, str] | None = None,
     data_set: int | None = None,
-    runtime: str | None = None,
+    runtime: str | Load | None = None,
     outputs_only: bool = False,
     force: bool = False,
 ) -> Trace:
@@ -70,7 +71,7 @@ def compare(
     actual: Mapping[str, Any] | PathLike | ModelProto | None = None,
     on_failure: str = "terminate",
     *,
-    runtime: str | None = None,
+    runtime: str | Load | None = None,
     repeat: int = 1,
     precision: str | None = None,
     atol: float | None = None,
@@ -110,11 +111,12 @@ def compare(
 def assert_matches(
     expected: Trace | PathLike | ModelProto,
     actual: Mapping[str, Any] | PathLike | ModelProto | None = None,
+    on_failure: str = "terminate",
     **options: Any,
 ) -> Report:
     """`compare`, but raise AssertionError with the findings unless the run passes."""
     __tracebackhide__ = True
-    report = compare(expected, actual, **options)
+    report = compare(expected, actual, on_failure, **options)
     if not report.passed:
         raise AssertionError(f"the comparison did not pass\n\n{report}")
     return report

@@ -19,6 +19,7 @@ from tracediff.trace.reader import Trace, is_trace
 if TYPE_CHECKING:
     from tracediff.models.locate import Located
     from tracediff.recording import Progress
+    from tracediff.runtimes.runtime import Load
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def record_model(
     inputs: Inputs,
     path: Path | None,
     *,
-    runtime: str | None = None,
+    runtime: str | Load | None = None,
     outputs_only: bool = False,
     force: bool = False,
     progress: Progress | None = None,

@@ -11,6 +11,7 @@ from tracediff.cli import options
 from tracediff.cli.console import progress_bar, say_error, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
+from tracediff.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.verdict.report import Report
@@ -99,8 +100,10 @@ def compare(
     from tracediff.reports.terminal import format_report
     from tracediff.verdict.options import Options, Tolerance
 
-    files = ReportFiles(json=json, html=html, junit=junit)
+    files = ReportFiles(json, html, junit, [expected, actual, names, inputs, *(operators or ())])
     with files.recording_errors(), progress_bar("recording") as progress:
+        if quiet and verbose:
+            raise TracediffError("-q prints less and -v more. Give one.")
         chosen = Options(
             on_failure=on_failure,
             precision=precision,
@@ -131,8 +134,10 @@ def compare(
         list_unpaired=list_unpaired,
         repro_command=None if backend.is_model else _repro_command(context.params, report),
     )
-    files.write(report)
-    print(text.rstrip("\n"))
+    try:
+        files.write(report)
+    finally:  # A long run's verdict is worth having even if its file cannot be written.
+        print(text.rstrip("\n"))
     for problem in report.problems:
         say_error(problem)
     raise typer.Exit(report.exit_status)

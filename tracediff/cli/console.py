@@ -2,16 +2,46 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
 
 from tracediff.reports.text import printable
 
 _QUIET_SECONDS = 1.0
+_PLAIN_SIGNS = str.maketrans(
+    {"✓": "+", "✗": "x", "≈": "~", "○": "o", "·": "-", "±": "+-", "…": "..."}
+)
+
+
+def prepare_streams() -> None:
+    """Make printing safe where a stream is closed, or its encoding lacks a character."""
+    codecs.register_error("plain", _plainly)
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="plain")
+
+
+def drop_unwritable_output() -> None:
+    """At exit, Python would try it again, complain, and change the status to 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _plainly(error: Any) -> tuple[str, int]:
+    text = error.object[error.start : error.end].translate(_PLAIN_SIGNS)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
@@ -19,8 +49,10 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def say_error(text: str) -> None:
-    sys.stdout.flush()
-    say(f"error: {text}", sys.stderr)
+    with suppress(OSError):
+        sys.stdout.flush()
+    with suppress(OSError):
+        say(f"error: {text}", sys.stderr)
 
 
 def wants_colour() -> bool:

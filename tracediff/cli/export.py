@@ -3,22 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from tracediff.cli import options
 from tracediff.cli.console import say
 from tracediff.errors import TracediffError
 
 
 def export(
-    trace: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[TRACE]",
-            help="A trace, or a model's name. Default: the newest in traces/.",
-            show_default=False,
-        ),
-    ] = None,
+    trace: options.TraceArgument = None,
     output: Annotated[
         Path | None,
         options.option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
@@ -26,13 +17,13 @@ def export(
     force: options.Force = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
+    from tracediff.api.expected import open_named_trace
     from tracediff.files import named_folder
     from tracediff.models.export import write_model_folder
     from tracediff.models.names import MODELS_FOLDER
     from tracediff.reports.text import counted
-    from tracediff.trace.find import find_trace
 
-    with find_trace(trace) as found:
+    with open_named_trace(trace) as found:
         if found.header.outputs_only:
             raise TracediffError(
                 f"{found.path} holds outputs only, and no model. Export a full trace."

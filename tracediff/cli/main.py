@@ -2,16 +2,16 @@
 
 import atexit
 import gc
-import io
 import os
 import signal
 import sys
 from importlib import import_module
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
-from tracediff.cli.console import say_error
+from tracediff.cli.console import drop_unwritable_output, prepare_streams, say_error
 from tracediff.errors import TracediffError, first_line
 from tracediff.version import __version__
 
@@ -19,9 +19,7 @@ COMMANDS = ("record", "compare", "show", "export", "repro", "bisect", "bench")
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    prepare_streams()
     # Unwinding removes temporary files, and stops a backend under --exec.
     for number in signal.valid_signals():
         is_stop = getattr(number, "name", "") in ("SIGTERM", "SIGHUP")
@@ -34,7 +32,9 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     try:
-        _application(sys.argv[1:])(prog_name="tracediff")
+        _run(sys.argv[1:])
+    except BrokenPipeError:
+        pass  # The reader has seen enough, as in `tracediff show | head`.
     except TracediffError as error:
         say_error(str(error))
     except MemoryError:
@@ -46,7 +46,23 @@ def main() -> None:
         # Python's own status for a crash is 1, which here would blame the backend.
         sys.excepthook(*sys.exc_info())
         say_error("this is a bug in tracediff. Please report it with the lines above.")
+    drop_unwritable_output()
     sys.exit(2)
+
+
+def _run(arguments: list[str]) -> None:
+    # An empty path is the current folder, and an empty --exec would pass on an old dump.
+    for before, argument in pairwise(["tracediff", *arguments]):
+        if not argument:
+            raise TracediffError(f"the argument after {before} is empty. Is a variable not set?")
+    try:
+        _application(arguments)(prog_name="tracediff")
+    except SystemExit as stop:
+        # Typer answers a closed pipe with status 1, which here would blame the backend.
+        if isinstance(stop.__context__, BrokenPipeError):
+            raise stop.__context__ from None
+        sys.stdout.flush()
+        raise
 
 
 def _application(arguments: list[str]) -> typer.Typer:

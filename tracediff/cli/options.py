@@ -49,6 +49,14 @@ ActualArgument = Annotated[
         show_default=False,
     ),
 ]
+TraceArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[TRACE]",
+        help="A trace, or the model that it is of. Default: the newest in traces/.",
+        show_default=False,
+    ),
+]
 Model = Annotated[str, option("--model", "-m", metavar="MODEL", help=_MODEL_FORMS)]
 TraceModel = Annotated[
     str | None, option("--model", "-m", metavar="MODEL", help="Use this model's trace in traces/.")

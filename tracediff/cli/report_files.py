@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracediff.errors import TracediffError
+from tracediff.errors import TracediffError, first_line
 from tracediff.files import replacing, write_error
 
 if TYPE_CHECKING:
@@ -22,12 +23,20 @@ class ReportFiles:
     json: Path | None = None
     html: Path | None = None
     junit: Path | None = None
+    # The files that the command reads.
+    reads: Sequence[str | Path | None] = ()
 
     def __post_init__(self) -> None:
-        # `compare --json trace.h5 dump` would otherwise write the report over the trace.
-        for flag, path in vars(self).items():
-            if path and (path.is_dir() or path.suffix in _DATA_SUFFIXES):
+        taken = {os.path.realpath(path) for path in self.reads if path}
+        for flag, path in (("json", self.json), ("html", self.html), ("junit", self.junit)):
+            if path is None:
+                continue
+            # `compare --json trace.h5 dump` would otherwise write the report over the trace.
+            if path.is_dir() or path.suffix in _DATA_SUFFIXES or path == Path("-"):
                 raise TracediffError(f"{path} is no place for a report. Write --{flag} FILE.")
+            if os.path.realpath(path) in taken:
+                raise TracediffError(f"{path} is named twice. Give --{flag} a file of its own.")
+            taken.add(os.path.realpath(path))
 
     def write(self, report: Report) -> None:
         if self.json:
@@ -48,11 +57,12 @@ class ReportFiles:
         """Report a run that could not compare, so that CI never reads an earlier run's pass."""
         try:
             yield
-        except TracediffError as error:
+        except Exception as error:
             from tracediff.verdict.report import Report
 
+            problem = str(error) if isinstance(error, TracediffError) else first_line(error)
             with suppress(TracediffError):
-                self.write(Report("", "", "", problems=[str(error)]))
+                self.write(Report("", "", "", problems=[problem]))
             raise
 
 

@@ -22,14 +22,7 @@ _LIST, _ONE = "Listing", "One tensor"
 
 
 def show(
-    trace: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[TRACE]",
-            help="A trace file, or a model's name. Default: the newest in traces/.",
-            show_default=False,
-        ),
-    ] = None,
+    trace: options.TraceArgument = None,
     tensor: Annotated[
         str | None,
         typer.Argument(metavar="[TENSOR]", help="A tensor, input or weight.", show_default=False),
@@ -92,15 +85,16 @@ def show(
 
 def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     """A single argument that is no trace names a tensor of the newest one."""
-    from tracediff.trace.find import default_path, find_trace
+    from tracediff.api.expected import open_named_trace
+    from tracediff.trace.find import default_path
     from tracediff.trace.reader import is_trace
 
     if first is None or second is not None or first.endswith((".h5", ".onnx")):
-        return find_trace(first), second
+        return open_named_trace(first), second
     # Unlike Path.is_file, this takes a name that is too long for a path.
     if os.path.isfile(default_path(first)) or (os.path.isfile(first) and is_trace(Path(first))):
-        return find_trace(first), None
-    return find_trace(None), first
+        return open_named_trace(first), None
+    return open_named_trace(None), first
 
 
 def _read(trace: Trace, name: str) -> Value:

@@ -15,8 +15,7 @@ _MARGIN = 30
 _ROUNDING = 1e-6
 # Every file is measured against every tensor.
 _MOST_ENTRIES = 16
-
-REMEDY = "Keep whole names in the file names, percent-encoded, or give --names"
+_MOST_NAMED = 3
 
 
 class Settlement(NamedTuple):
@@ -33,7 +32,7 @@ def settle(group: Group, measure: Callable[[str, Entry], tuple[float, float]]) -
     """`measure` gives an entry's distance from a tensor, and how much of it storage explains."""
     collision = _describe(group)
     if len(group.entries) > _MOST_ENTRIES:
-        return Settlement({}, f"{collision}. {REMEDY}")
+        return Settlement({}, collision)
     held: dict[str, Entry] = {}
     farthest: dict[str, float] = {}
     for entry in group.entries:
@@ -41,24 +40,26 @@ def settle(group: Group, measure: Callable[[str, Entry], tuple[float, float]]) -
         nearest, coarseness, name = ranked[0]
         if nearest > max(_NEAR, coarseness):
             # It could be any of them gone wrong, so no other file may vouch for them.
-            finding = f"{entry.label} is like none: a fault, or an earlier difference"
-            return Settlement({}, f"{collision}, and {finding}. {REMEDY}", nearest)
+            finding = f"{entry.label} is like none of them"
+            return Settlement({}, f"{collision}, and {finding}", nearest)
         if ranked[1:] and ranked[1][0] <= _MARGIN * max(nearest, _ROUNDING):
             continue
         if nearest >= farthest.get(name, 0.0):
             held[name], farthest[name] = entry, nearest
     finding = f"its values are those of {some(list(held))}" if held else "its values fit several"
-    return Settlement(held, f"{collision}, and {finding}. {REMEDY}")
+    return Settlement(held, f"{collision}, and {finding}")
 
 
 def _describe(group: Group) -> str:
     files = some([entry.label for entry in group.entries])
     if len(group.tensors) == 1:
         return f"names collide: {files} all pair with {group.tensors[0]}"
-    return f"names collide: {some(group.tensors)} all land in {files}"
+    count = len(group.tensors)
+    tensors = some(group.tensors) if count <= _MOST_NAMED else f"{count:,} tensors"
+    return f"names collide: {tensors} all land in {files}"
 
 
 def some(names: Sequence[str]) -> str:
-    if len(names) > 3:
+    if len(names) > _MOST_NAMED:
         return f"{names[0]}, {names[1]} and {len(names) - 2:,} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

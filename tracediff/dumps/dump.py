@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from tracediff.dtypes import Array, Value, is_float
-from tracediff.dumps.collisions import REMEDY, Settlement, settle
+from tracediff.dumps.collisions import Settlement, settle
 from tracediff.dumps.entry import Entry, Items
 from tracediff.dumps.evidence import distance
 from tracediff.dumps.formats.memory import MappingItem
@@ -183,7 +183,8 @@ class Dump(Source):
             self.notes.append(
                 f"Names collide: {tensors:,} tensor{'s' * (tensors != 1)} and {files:,} "
                 f"file{'s' * (files != 1)}, such as {largest.entries[0].label}, pair only where "
-                f"values tell them apart. {REMEDY}."
+                "values tell them apart. Keep whole names in the file names, percent-encoded, or "
+                "give --names."
             )
 
     def _add_problem(self, sentence: str) -> None:

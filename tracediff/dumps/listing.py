@@ -38,6 +38,10 @@ _MOST_FILES = 1_000_000
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX", ".git")
 
 
+class NoTensors(TracediffError):
+    """A dump is absent or empty. What to do about it depends on who should have written it."""
+
+
 @dataclass
 class Listing:
     """The entries of one dump."""
@@ -58,7 +62,7 @@ def list_dump(
 ) -> list[Listing]:
     """One listing, or one for each runner of a Polygraphy file."""
     if isinstance(dump, Mapping):
-        label = str(dump.path) if isinstance(dump, Trace) else "the given tensors"
+        label = str(dump.path) if isinstance(dump, Trace) else "the given mapping"
         return [Listing(label, mapping_entries(dump))]
     try:
         if dump.is_dir():
@@ -67,7 +71,7 @@ def list_dump(
     except OSError as error:
         raise TracediffError(f"cannot read {dump}: {reason_of(error)}.") from error
     if file is None:
-        raise TracediffError(
+        raise NoTensors(
             f"there is no dump at {dump}. Have the backend write its tensors there, or name the "
             "folder or file that holds them."
         )

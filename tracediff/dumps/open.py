@@ -10,7 +10,7 @@ from typing import Any
 from tracediff.dtypes import Value
 from tracediff.dumps.dump import Dump
 from tracediff.dumps.inputs import read_input
-from tracediff.dumps.listing import Listing, list_dump, open_archives
+from tracediff.dumps.listing import Listing, NoTensors, list_dump, open_archives
 from tracediff.dumps.names_file import NamesFile
 from tracediff.dumps.pairing import Group, Pairer, Pairing
 from tracediff.dumps.runs import pair_run
@@ -55,7 +55,8 @@ def open_dump(
         names = own if own.is_file() and not own.is_symlink() else None
     names_file = NamesFile(Path(names), targets) if names else None
     pairer = Pairer(targets, names_file)
-    paired = _pair(listings, pairer, targets.made)
+    advice = "Name each file after its tensor, or map the names with --names FILE."
+    paired = _pair(listings, pairer, targets.made, advice)
     dumps = {one.runner: Dump(one, pairing, trace, layout) for one, pairing in paired}
     if len(dumps) == 1:
         return dumps.popitem()[1]
@@ -78,33 +79,40 @@ def _suspicion(runner: str, dump: Dump) -> float:
 
 
 def read_inputs(
-    path: Path | Mapping[str, Any],
-    wanted: Mapping[str, TensorInfo],
-    *,
-    optional: Collection[str] = (),
+    path: Path, wanted: Mapping[str, TensorInfo], *, optional: Collection[str] = ()
 ) -> dict[str, Value]:
     """Those of the wanted inputs that a dump has, as stored. Sizes of -1 are unknown.
 
     `optional` are those among them for which the model has a value of its own.
     """
+    try:
+        return _read_inputs(path, wanted, optional)
+    except NoTensors as error:
+        raise TracediffError(
+            f"there are no inputs at {path}. Name a file or a folder that holds them."
+        ) from error
+    except Unjudgeable as error:
+        raise TracediffError(f"{error}. Check the inputs in {path}.") from error
+
+
+def _read_inputs(
+    path: Path, wanted: Mapping[str, TensorInfo], optional: Collection[str]
+) -> dict[str, Value]:
     listings = list_dump(path)
     entries = listings[0].entries
     needed = [name for name in wanted if name not in optional]
-    is_single = isinstance(path, Path) and path.is_file() and len(entries) == len(needed) == 1
+    is_single = path.is_file() and len(entries) == len(needed) == 1
     if is_single and entries[0].name not in optional:
         groups = {needed[0]: Group(needed, entries)}
     else:
         sequences = frozenset(name for name, info in wanted.items() if info.dtype == "sequence")
         pairer = Pairer(Targets(list(wanted), sequences=sequences))
-        groups = _pair(listings, pairer, wanted)[0][1].groups
-    try:
-        return {name: read_input(groups[name], wanted[name]) for name in wanted if name in groups}
-    except Unjudgeable as error:
-        raise TracediffError(f"{listings[0].label}: {error}.") from error
+        groups = _pair(listings, pairer, wanted, "Name each after its input.")[0][1].groups
+    return {name: read_input(groups[name], wanted[name]) for name in wanted if name in groups}
 
 
 def _pair(
-    listings: list[Listing], pairer: Pairer, needed: Mapping[str, Any]
+    listings: list[Listing], pairer: Pairer, needed: Mapping[str, Any], advice: str
 ) -> list[tuple[Listing, Pairing]]:
     """The listings in which at least one of the needed tensors pairs."""
 
@@ -116,19 +124,16 @@ def _pair(
         return paired
     listing = listings[0]
     if listing.archives:
-        return _pair(open_archives(listing), pairer, needed)
+        return _pair(open_archives(listing), pairer, needed, advice)
     if not listing.entries:
-        raise TracediffError(
-            f"{listing.label} holds no tensors. Have the backend write one file for each."
-        )
+        raise NoTensors(f"{listing.label} holds no tensors. Have the backend put them there.")
     problems = "".join(f" {problem}" for problem in listing.problems[:3])
     by_file = f", even by {pairer.names.path}" if pairer.names else ""
     raise TracediffError(
         f"nothing in {listing.label} pairs with a tensor of the model{by_file}.{problems}\n"
         f"  it has:      {_few(entry.label for entry in listing.entries)}\n"
         f"  the model's: {_few(needed)}\n"
-        "Check that both come from one model. Name each file after its tensor, or map the names "
-        "with --names FILE."
+        f"Check that both come from one model. {advice}"
     )
 
 

@@ -39,6 +39,11 @@ def locate_model(
     if isinstance(spec, onnx.ModelProto):
         _refuse_data_set(data_set, "a ModelProto")
         return Located(Model.from_proto(spec), "a ModelProto")
+    if not isinstance(spec, str | os.PathLike):
+        raise TracediffError(
+            f"a {type(spec).__name__} is no model. Give a path or a ModelProto, and a mapping of "
+            "tensors only as the inputs or as ACTUAL."
+        )
     spec = os.fspath(spec)
     place = find_place(spec)
     if place is None:

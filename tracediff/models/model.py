@@ -39,6 +39,9 @@ class Model:
         graph = self.proto.graph
         if not graph.output or not self.proto.opset_import:
             raise self._invalid("it has no graph outputs or no opset")
+        # Protobuf hands over text that is not UTF-8 as bytes.
+        if bytes in map(type, self._names()):
+            raise self._invalid("a name in it is not UTF-8")
         self.weights = Weights(graph, embedded, locate)
         # The real path of each external weight file, by the model's name for it.
         self.weight_files = {
@@ -108,6 +111,16 @@ class Model:
         yield from all_nodes(self.proto.graph.node)
         for function in self.proto.functions:
             yield from all_nodes(function.node)
+
+    def _names(self) -> Iterator[str]:
+        graph = self.proto.graph
+        for value in (*graph.input, *graph.output, *graph.initializer):
+            yield value.name
+        for tensor in graph.initializer:
+            yield from (entry.value for entry in tensor.external_data)
+        for node in self._every_node():
+            yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+            yield from (attribute.name for attribute in node.attribute)
 
     def _inner_tensors(self) -> Iterator[TensorProto]:
         """The tensors that are not initializers of the main graph."""

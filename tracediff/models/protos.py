@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,8 @@ def from_proto(proto: Any) -> Value:
             raise ValueError("its data is in another file")
         if not proto.data_type or min(proto.dims, default=0) < 0:
             raise ValueError("it has no element type or no valid shape")
+        if math.prod(proto.dims) > 8 * proto.ByteSize():
+            raise ValueError(f"its shape, {proto.dims}, claims more than it holds")
         return numpy_helper.to_array(proto)
     if isinstance(proto, MapProto):
         keys = [*proto.keys, *(key.decode() for key in proto.string_keys)]

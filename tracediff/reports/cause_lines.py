@@ -8,6 +8,7 @@ from tracediff.reports.text import attribute_words, counted, printable, some_of
 from tracediff.verdict.report import TensorResult
 
 _MOST_NAMES = 12
+_FEW_NAMES = 3
 
 
 def finding_lines(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
@@ -38,7 +39,7 @@ def title_lines(findings: Findings, finding: Finding, layout: Layout) -> list[st
 
 
 def marked_input(read: Input, layout: Layout) -> str:
-    """Only a match is marked by a sign alone, since an ASCII terminal shows every sign as `?`."""
+    """Only a match, the usual case, is marked by a sign alone."""
     if read.state == "match":
         return f"{read.name} {layout.paint(SIGNS['match'], 'match')}"
     if read.state in SIGNS:
@@ -53,13 +54,15 @@ def _node_lines(findings: Findings, cause: TensorResult, layout: Layout) -> list
         lines += layout.field(
             "  node" if name else "  with", name + attribute_words(node.attributes)
         )
+    # A dozen of a region's hundreds of names say no more than three do.
+    most = _MOST_NAMES if len(cause.region) <= _MOST_NAMES else _FEW_NAMES
     if cause.region:
         labels = [printable(other.label) for other in cause.region]
         start = words_of("with nodes whose outputs are missing, so any may be at fault:")
-        lines += layout.field("  fused", start + some_of(labels, _MOST_NAMES))
+        lines += layout.field("  fused", start + some_of(labels, most))
     if inputs := [marked_input(read, layout) for read in findings.inputs(cause)]:
-        if len(inputs) > _MOST_NAMES + 1:
-            inputs[_MOST_NAMES:] = [f"and {len(inputs) - _MOST_NAMES:,} more"]
+        if len(inputs) > most + 1:
+            inputs[most:] = [f"and {len(inputs) - most:,} more"]
         lines += layout.field("  inputs", inputs, "   ")
     return lines
 

@@ -6,6 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,9 @@ def save_npy(value: Value, path: Path, *, replace: bool) -> str:
     elif is_extension(value.dtype):
         value = computable(value)
     with replacing(path) as partial, open(partial, "wb") as file:
-        np.save(file, value, allow_pickle=False)
+        # Given a real file, numpy writes past Python, and misses a full disk at the last block.
+        writer: Any = SimpleNamespace(write=file.write)
+        np.save(writer, value, allow_pickle=False)
     return describe(value)
 
 

@@ -20,7 +20,6 @@ _TENSOR_RAW_DATA = 9
 # Fields that SequenceProto and OptionalProto share.
 _HELD_TENSOR = 3
 _HELD_SEQUENCE = 5
-_HELD_MAP = 6
 # An unpacked list of numbers is one field an element, and protobuf's parser is then quicker.
 _MOST_FIELDS_SCANNED = 100
 
@@ -52,21 +51,19 @@ class ProtoFile(Entry):
             raise ValueError("it is cut off") from error
 
     def _value(self, data: memoryview, expected: TensorInfo) -> Value:
-        if expected.dtype == "sequence":
-            return self._sequence(data)
+        if expected.dtype not in ("sequence", "map"):
+            return self._tensor(data)
+        from onnx import MapProto, SequenceProto
+
+        from tracediff.models.protos import from_proto
+
         if expected.dtype == "map":
-            from onnx import MapProto, numpy_helper
-
-            return numpy_helper.to_dict(MapProto.FromString(bytes(data)))
-        return self._tensor(data)
-
-    def _sequence(self, data: memoryview) -> list[Value]:
-        if optional := _held(data, _HELD_SEQUENCE):
-            data = optional[0]
-        maps = [self._value(item, TensorInfo("map", ())) for item in _held(data, _HELD_MAP)]
-        return maps or [self._tensor(item) for item in _held(data, _HELD_TENSOR)]
+            return from_proto(MapProto.FromString(bytes(data)))
+        in_optional = _held(data, _HELD_SEQUENCE)
+        return from_proto(SequenceProto.FromString(bytes(in_optional[0] if in_optional else data)))
 
     def _tensor(self, data: memoryview) -> Array:
+        """Mapped and not copied, since a dump's tensors can be gigabytes."""
         from onnx import GraphProto, TensorProto
 
         from tracediff.models.weights import Weights
