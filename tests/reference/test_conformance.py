@@ -13,7 +13,7 @@ from tests.reference.differential import assert_same
 # The cases that fail, and why. Each pattern must still match a failure.
 EXCEPTIONS = {
     "test_bernoulli.*": "Random: the expected values are one draw of an unseeded generator.",
-    "test_logsoftmax_small_log_probability_.*_expanded.*": (
+    "test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": (
         "The case is at fault. It expects the values of the unexpanded operator, which "
         "log(sum(exp(x))) rounds to 0 in any runtime."
     ),

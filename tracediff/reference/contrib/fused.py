@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,28 +10,9 @@ import numpy as np
 from tracediff.dtypes import Array
 from tracediff.reference.contrib.activations import fast_gelu, plus
 from tracediff.reference.contrib.domain import microsoft
-from tracediff.reference.ops.activations import leaky_relu, relu, sigmoid
+from tracediff.reference.ops.activations import NAMED
 from tracediff.reference.ops.convolution import conv
 from tracediff.reference.ops.matmul import gemm, matmul
-
-# Each takes the operator's attributes by position.
-_ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "": lambda x: x,
-    "Clip": np.clip,
-    "Elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
-    "HardSigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-    "HardSwish": lambda x, *_: x * np.clip(x / 6 + 0.5, 0, 1),
-    "LeakyRelu": lambda x, alpha: leaky_relu(x, alpha=alpha),
-    "ParametricSoftplus": lambda x, alpha, beta: alpha * np.logaddexp(beta * x, 0),
-    "Relu": relu,
-    "ScaledTanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
-    "Selu": lambda x, alpha, gamma: gamma * np.where(x > 0, x, alpha * np.expm1(x)),
-    "Sigmoid": sigmoid,
-    "Softplus": lambda x: np.logaddexp(x, 0),
-    "Softsign": lambda x: x / (1 + np.abs(x)),
-    "Tanh": np.tanh,
-    "ThresholdedRelu": lambda x, alpha: np.where(x > alpha, x, 0),
-}
 
 
 @microsoft("FusedMatMul", "TransposeMatMul")
@@ -91,6 +72,8 @@ def fused_conv(
 
 
 def _activate(x: Array, name: str, parameters: Sequence[float]) -> Array:
-    if name not in _ACTIVATIONS:
+    if not name:
+        return x
+    if name.lower() not in NAMED:
         raise NotImplementedError(f"the fused activation {name} is not implemented")
-    return _ACTIVATIONS[name](x, *parameters)
+    return NAMED[name.lower()](x, *parameters)

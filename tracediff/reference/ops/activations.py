@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -97,6 +97,26 @@ def hard_swish(x: Array) -> Array:
 @operator("Softsign")
 def softsign(x: Array) -> Array:
     return x / (1 + np.abs(x))
+
+
+# Those that other operators name in an attribute. Each takes its own attributes by position.
+NAMED: dict[str, Callable[..., Array]] = {
+    "affine": lambda x, alpha, beta: alpha * x + beta,
+    "clip": np.clip,
+    "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+    "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
+    "hardswish": lambda x, *_: hard_swish(x),
+    "leakyrelu": lambda x, alpha: leaky_relu(x, alpha=alpha),
+    "parametricsoftplus": lambda x, alpha, beta: alpha * np.logaddexp(beta * x, 0),
+    "relu": relu,
+    "scaledtanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
+    "selu": lambda x, alpha, gamma: gamma * np.where(x > 0, x, alpha * np.expm1(x)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),  # Quicker than blocks on a recurrent step.
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "softsign": softsign,
+    "tanh": np.tanh,
+    "thresholdedrelu": lambda x, alpha: np.where(x > alpha, x, 0),
+}
 
 
 def _odd_polynomial(coefficients: Sequence[float], x: Array, out: Array) -> Array:

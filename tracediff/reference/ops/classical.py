@@ -47,6 +47,12 @@ def category_mapper(
     return np.array([texts.get(v, default_string) for v in x.flat], object).reshape(x.shape)
 
 
+@operator("LabelEncoder", domain=ML, until=1)
+def label_encoder(x: Array, *, classes_strings: Sequence[str], **defaults: Any) -> Array:
+    numbers = range(len(classes_strings))
+    return category_mapper(x, cats_int64s=numbers, cats_strings=classes_strings, **defaults)
+
+
 @operator("Scaler", domain=ML)
 def scaler(x: Array, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Array:
     return (x - np.array(offset, np.float32)) * np.array(scale, np.float32)

@@ -8,26 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracediff.dtypes import Array
-from tracediff.reference.ops.activations import softsign
+from tracediff.reference.ops.activations import NAMED
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.registry import operator
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]
 
-# Each function, and the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
-    "relu": (lambda x: np.maximum(x, 0), ()),
-    "tanh": (np.tanh, ()),
-    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), ()),
-    "affine": (lambda x, alpha, beta: alpha * x + beta, (1, 0)),
-    "leakyrelu": (lambda x, alpha: np.where(x < 0, alpha * x, x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: np.where(x < alpha, 0, x), (1,)),
-    "scaledtanh": (lambda x, alpha, beta: alpha * np.tanh(beta * x), (1, 1)),
-    "hardsigmoid": (lambda x, alpha, beta: (alpha * x + beta).clip(0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1,)),
-    "softsign": (softsign, ()),
-    "softplus": (lambda x: np.logaddexp(0, x), ()),
+# Unlike the operator of that name, this one lets the threshold itself through.
+_ACTIVATIONS = NAMED | {"thresholdedrelu": lambda x, alpha: np.where(x < alpha, 0, x)}
+# The defaults of the alpha and the beta, for each activation that takes any.
+_DEFAULTS = {
+    "affine": (1, 0),
+    "elu": (1,),
+    "hardsigmoid": (0.2, 0.5),
+    "leakyrelu": (0.01,),
+    "scaledtanh": (1, 1),
+    "thresholdedrelu": (1,),
 }
 
 
@@ -161,7 +158,7 @@ def _activations(
     def bind(name: str) -> Activation:
         if name.lower() not in _ACTIVATIONS:
             raise ValueError(f"unknown activation {name!r}")
-        function, defaults = _ACTIVATIONS[name.lower()]
+        function, defaults = _ACTIVATIONS[name.lower()], _DEFAULTS.get(name.lower(), ())
         values = [float(next(s, default)) for s, default in zip(supplies, defaults, strict=False)]
         return lambda x: function(x, *values)
 
