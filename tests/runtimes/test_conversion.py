@@ -151,7 +151,7 @@ def test_a_calibrated_model_has_no_cause(cnn, setting):
 @pytest.mark.parametrize(("factor", "why"), [(1 / 8, "saturates"), (16, "too large")])
 @pytest.mark.parametrize(
     ("tensor", "culprit"),
-    [("conv2_out", "conv2"), ("add_out", "add"), ("relu1_out", "relu1"), ("image", "relu1")],
+    [("conv2_out", "conv2"), ("add_out", "add"), ("relu1_out", "relu1"), ("image", "conv1")],
 )
 def test_a_bad_scale_is_blamed_on_its_node(cnn, tensor, culprit, factor, why):
     report = compare(cnn, rescale(quantize("cnn.onnx"), f"{tensor}_scale", factor))
@@ -163,9 +163,33 @@ def test_a_bad_weight_scale_is_blamed_on_its_reader(cnn):
     assert blamed(compare(cnn, rescale(quantize("cnn.onnx"), "w2_scale", 1.5))) == ["conv2"]
 
 
+@pytest.mark.parametrize("scale", ["w1_scale", "b1_quantized_scale"])
+def test_a_relu_that_the_quantiser_removed_is_not_blamed_for_its_conv(cnn, scale):
+    report = compare(cnn, rescale(quantize("cnn.onnx"), scale, 10))
+    assert blamed(report) == ["conv1"] and report.ranking[0].node.name == "conv1"
+
+
+def test_the_ranking_names_a_conv_and_not_the_relu_that_it_swallowed(cnn):
+    ranked = [tensor.node.name for tensor in compare(cnn, quantize("cnn.onnx")).ranking]
+    assert "conv1" in ranked and "relu1" not in ranked
+
+
+def test_nodes_that_saturate_on_a_causes_values_are_not_ranked_or_kept(cnn):
+    report = compare(cnn, rescale(quantize("cnn.onnx"), "w2_scale", 10))
+    assert report.keep_float32[0] == "conv2" and "average" not in report.keep_float32
+    assert "average" not in [tensor.node.name for tensor in report.ranking]
+
+
+def test_a_scale_that_calibration_could_explain_is_a_note(cnn):
+    converted = quantize("cnn.onnx")
+    assert not any("of its range" in note for note in compare(cnn, converted).notes)
+    report = compare(cnn, rescale(converted, "conv2_out_scale", 4))
+    assert report.passed and any(note.startswith("conv2_out uses") for note in report.notes)
+
+
 def test_saturation_does_not_hide_a_wrong_node(cnn):
     report = compare(cnn, rescale(quantize("cnn.onnx"), "w1_scale", 100))
-    assert blamed(report) == ["relu1"] and report.causes[0].region[0].name == "conv1"
+    assert blamed(report) == ["conv1"]
 
 
 def test_dynamic_quantisation_ranks_the_weight_with_an_outlier_first():

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tracediff.conversion.converted import Converted
 from tracediff.conversion.feeds import converted_feeds, input_names
-from tracediff.conversion.ranking import keep_float32, rank, touched
+from tracediff.conversion.ranking import keep_float32, rank, touched, under_its_worker
 from tracediff.conversion.source import ConvertedSource
 from tracediff.dtypes import Value
 from tracediff.errors import TracediffError
@@ -41,9 +41,10 @@ def compare_conversion(
     source.notes += _pairing_notes(trace, names, source.pairing.moved)
     report = compare_tensors(trace, source, replace(options, replay_all=True))
     _explain_ranges(report, source.ranges.faults)
+    report.notes += source.ranges.doubts()[:3]
     if report.causes and seen.is_quantised and source.ranges.faults:
         report.notes.append("Scales are judged on these inputs. Use some like the calibration's.")
-    report.ranking = rank(report)
+    report.ranking = rank(report, source)
     kept = keep_float32(report, source) if seen.is_quantised or seen.is_narrowed else []
     report.keep_float32 = [node.name for node in kept if node.name]
     if unnamed := [node.label for node in kept if not node.name]:
@@ -51,6 +52,7 @@ def compare_conversion(
             f"{', '.join(unnamed[:5])} should stay in float32 too, but converters take nodes by "
             "name. Name the original's nodes."
         )
+    _clear_swallowed_clips(report, source)
     return report
 
 
@@ -80,6 +82,16 @@ def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, s
         others = f" {len(moved) - 1:,} more names have moved likewise." if len(moved) > 1 else ""
         notes.append(f"After a fusion, {name!r} holds what the original calls {meaning!r}.{others}")
     return notes
+
+
+def _clear_swallowed_clips(report: Report, source: ConvertedSource) -> None:
+    """A Relu or Clip that has become a quantised range is at fault only if that range is."""
+    for cause in report.causes:
+        stored = source.pairing.tensors.get(cause.name)
+        if cause.node.op in ("Relu", "Clip") and stored and stored.grid:
+            moved = under_its_worker(cause, source)
+            cause.region = tuple(node for node in moved.region if node is not cause.node)
+            cause.node = moved.node
 
 
 def _explain_ranges(report: Report, faults: Mapping[str, str]) -> None:

@@ -95,6 +95,10 @@ class Grid:
         shares = np.divide(values, ends, out=np.zeros(values.shape, np.float32), where=ends != 0)
         return float(shares.max(initial=0))
 
+    def is_judged(self, values: Array) -> bool:
+        """Whether a range that these values leave unused says anything of the scale."""
+        return values.size >= _FEWEST_TO_JUDGE and not is_float(self.codes)
+
     def fault(self, values: Array, least_share: float) -> str | None:
         """Why the scale is wrong for these float values, if it is."""
         if not values.size or not np.isfinite(values).all():
@@ -103,11 +107,7 @@ class Grid:
         if clipped := self._saturated(values):
             return f"saturates {self.codes.name} in {clipped:,} of {values.size:,} elements: {span}"
         share = self.share_used(values)
-        if (
-            values.size >= _FEWEST_TO_JUDGE
-            and not is_float(self.codes)
-            and 0 < share < min(least_share, _ENOUGH_LEVELS / self.levels)
-        ):
+        if self.is_judged(values) and 0 < share < min(least_share, _ENOUGH_LEVELS / self.levels):
             return f"has a scale about {1 / share:.0f} times too large: {span}"
         return None
 

@@ -63,6 +63,11 @@ class Pairing:
         maker = self._converted.maker(stored) if stored else None
         return maker if maker and maker.op == node.op else None
 
+    def op_making(self, name: str) -> str:
+        """The operator that computes the tensor in the converted model, if one does."""
+        maker = self._converted.maker(self.tensors[name]) if name in self.tensors else None
+        return maker.op if maker else ""
+
     def _candidates(self) -> Iterator[tuple[str, str]]:
         """The original's names with the converted model's, best guesses first."""
         trace, model = self._trace, self._converted.model

@@ -23,6 +23,8 @@ from tracediff.verdict.precision import precision_of
 LESS_THAN_TYPICAL = 6
 # ...or less than this in any case.
 _LEAST_SHARE = 1 / 32
+# From this much less than the typical tensor, a scale is worth a note.
+_DOUBTFUL = 3
 # Quantisers give these their whole range, however little of it an input uses.
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "HardSigmoid")
 
@@ -34,6 +36,8 @@ class Ranges:
         self.faults: dict[str, str] = {}
         # The narrow float type that a tensor overflowed, if one did.
         self.overflowed: np.dtype[Any] | None = None
+        # The share of its range that each activation uses, where that could be too little.
+        self._shares: dict[str, float] = {}
         self._judged: dict[tuple[str, bytes], bool] = {}
 
     def original(self, name: str) -> Value:
@@ -49,10 +53,22 @@ class Ranges:
         key = name, grid.low.tobytes() + grid.high.tobytes()
         if key not in self._judged:
             values = self.mattering(name) if values is None else values
-            if fault := grid.fault(values, self._least_share(name, grid)):
+            least = self._least_share(name, grid)
+            if fault := grid.fault(values, least):
                 self.faults[name] = fault
+            elif least and name in self._trace and grid.levels <= 256 and grid.is_judged(values):
+                self._shares[name] = grid.share_used(values)
             self._judged[key] = fault is not None
         return self._judged[key]
+
+    def doubts(self) -> list[str]:
+        """Sentences on scales that look too large, though calibration may have called for them."""
+        return [
+            f"{name} uses {share:.0%} of its range, and the typical tensor "
+            f"{self._typical_share:.0%}. Its scale is too large, unless other inputs fill it."
+            for name, share in sorted(self._shares.items(), key=lambda item: item[1])
+            if 0 < share < self._typical_share / _DOUBTFUL and name not in self.faults
+        ]
 
     def check_overflow(self, name: str, dtype: np.dtype[Any]) -> None:
         if peak := self.overflow(name, dtype):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tracediff.conversion.converted import is_floats
 from tracediff.conversion.source import ConvertedSource
 from tracediff.graph import Node
-from tracediff.verdict.report import Report, TensorResult
+from tracediff.verdict.report import Report, TensorResult, Verdict
 
 # Below this, a node has not been converted, or has lost nothing by it.
 _FLOAT32_ERROR = 1e-5
@@ -17,18 +19,38 @@ _NOTICEABLE = 0.01
 _TIMES_TYPICAL = 2
 
 
-def rank(report: Report) -> list[TensorResult]:
+def rank(report: Report, source: ConvertedSource) -> list[TensorResult]:
     """The worst tensor of each node that adds an error, the largest first."""
     worst: dict[int, TensorResult] = {}
-    # A clamped constant, such as an epsilon, is judged by what it does to its readers.
+    causes = {cause.name for cause in report.causes}
     lossy = [
         tensor
         for tensor in report.tensors
-        if (tensor.local_error or 0) > _FLOAT32_ERROR and (tensor.node.reads or tensor.mismatch)
+        # Clipping what a cause has made too large is no loss of this node's.
+        if _adds_error(tensor) and not (tensor.origin in causes and tensor.name in source.clipped)
     ]
     for tensor in sorted(lossy, key=lambda tensor: -(tensor.local_error or 0)):
-        worst.setdefault(tensor.node.position, tensor)
+        worst.setdefault(tensor.node.position, under_its_worker(tensor, source))
     return list(worst.values())
+
+
+def _adds_error(tensor: TensorResult) -> bool:
+    error = tensor.local_error or 0
+    if tensor.verdict is Verdict.CAUSE:
+        return error > _FLOAT32_ERROR
+    # An infinite error that is no cause is a mask's. A clamped constant, such as an epsilon, is
+    # judged by what it does to its readers.
+    return bool(tensor.node.reads) and _FLOAT32_ERROR < error < math.inf
+
+
+def under_its_worker(tensor: TensorResult, source: ConvertedSource) -> TensorResult:
+    """The error of a Conv that has swallowed a Relu is the Conv's, unless it is the range's."""
+    if tensor.name in source.ranges.faults:
+        return tensor
+    nodes, op = source.region(tensor.name), source.pairing.op_making(tensor.name)
+    # An operator keeps its name at the end of its other forms: FusedConv, QLinearConv, QGemm.
+    worker = next((node for node in reversed(nodes) if op.endswith(node.op)), tensor.node)
+    return replace(tensor, node=worker, region=tuple(n for n in nodes if n is not worker))
 
 
 def keep_float32(report: Report, source: ConvertedSource) -> list[Node]:

@@ -22,7 +22,7 @@ def shifted(
     name: str, trace: Trace, shown: Mapping[str, Value], error_of: Callable[[str], Array | None]
 ) -> tuple[Array, Array] | None:
     """`name` from the tensors as shown, and from those moved by their signed errors."""
-    nodes = _region(name, trace, shown)
+    nodes = region_of(name, trace, shown)
     made = {made for node in nodes for made in node.outputs}
     reads = {read for node in nodes for read in node.reads} - made
     plain = {read: _operand(read, trace, shown) for read in reads}
@@ -40,7 +40,8 @@ def shifted(
     return (before, after) if before.shape == after.shape == trace.info(name).shape else None
 
 
-def _region(name: str, trace: Trace, shown: Mapping[str, Value]) -> list[Node]:
+def region_of(name: str, trace: Trace, shown: Mapping[str, Value]) -> list[Node]:
+    """The nodes that compute `name` from the nearest tensors that are shown, in order."""
     waiting = [trace.producers[name]]
     nodes = {waiting[0].position: waiting[0]}
     while waiting:

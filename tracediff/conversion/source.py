@@ -15,12 +15,11 @@ from tracediff.conversion.given import SMALLEST_FP16_CONSTANT, Given, difference
 from tracediff.conversion.grid import Grid
 from tracediff.conversion.pairing import Pairing
 from tracediff.conversion.ranges import Ranges
-from tracediff.conversion.shift import shifted
+from tracediff.conversion.shift import region_of, shifted
 from tracediff.dtypes import Array, Value, is_integer
 from tracediff.graph import Node
 from tracediff.source import EXACT, Resolution, Source
 from tracediff.trace.reader import Trace
-from tracediff.verdict.scan import masks_agree
 
 # The walk asks about one node's tensors many times over.
 _KEPT = 8
@@ -35,6 +34,8 @@ class ConvertedSource(Source):
         self._names = self.pairing.names | inputs
         self.ranges = Ranges(trace, self.pairing)
         self._given = Given(trace, converted, self.pairing, self.ranges)
+        # The tensors that are clipped, though their range suits the original's values.
+        self.clipped: set[str] = set()
         self._read_error = lru_cache(_KEPT)(self._find_read_error)
         self._resolution = lru_cache(1)(self._find_resolution)
 
@@ -45,11 +46,12 @@ class ConvertedSource(Source):
             return self._before_clipping(name, stored, stored.grid, value)
         if is_floats(value):
             self.ranges.check_overflow(name, value.dtype)
-            if (masks := self._overflowed_masks(name, value)) is not None:
-                return np.where(masks, np.finfo(np.float16).min, value)
         elif isinstance(value, np.ndarray) and self._trace.info(name).is_tensor:
             return _widened(value, self._trace[name])
         return value
+
+    def region(self, name: str) -> list[Node]:
+        return [node for node in region_of(name, self._trace, self) if node.op != "Constant"]
 
     def resolution(self, name: str) -> Resolution:
         return self._resolution(name) if name in self else EXACT
@@ -66,20 +68,9 @@ class ConvertedSource(Source):
         error: Array | float = 0.0
         if value.dtype == np.float16 and not self._trace.producers[name].reads:
             error = SMALLEST_FP16_CONSTANT
-        if (masks := self._overflowed_masks(name, value)) is not None:
-            error = np.where(masks, np.float32(np.finfo(np.float16).max), np.float32(error))
         if self._converted.is_quantised:
             error = error + self._quantisation_error(name, stored, value)
         return _absolute(error)
-
-    def _overflowed_masks(self, name: str, value: Array) -> Array | None:
-        """A mask clamped to fp16's limit becomes -Inf when a score is added, and still masks."""
-        if value.dtype != np.float16 or value.shape != self._trace.info(name).shape:
-            return None
-        masks = np.isneginf(value)
-        if masks.any():
-            masks = masks & masks_agree(self._trace[name], as_float32(value))
-        return masks if masks.any() else None
 
     def _quantisation_error(self, name: str, stored: Stored, value: Array) -> Array:
         """That of the tensor's own grid, and that which its node's quantised operands bring."""
@@ -91,7 +82,10 @@ class ConvertedSource(Source):
         rounding = grid.rounding(value)
         if self.ranges.is_faulty(name, grid):
             return error + np.minimum(rounding, grid.fair_rounding(self.ranges.original(name)))
-        return error + rounding + grid.excess(after)
+        excess = grid.excess(after)
+        if (excess > rounding).any():
+            self.clipped.add(name)
+        return error + rounding + excess
 
     def _operand_error(self, maker: Node | None, name: str) -> Array | None:
         """A node that reads a tensor itself is spared the rounding of the copy that others read."""
