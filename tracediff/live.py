@@ -45,7 +45,7 @@ def compare_runtime(
     if not wanted:
         return _report_of(run((), options), trace)
     try:
-        report = _report_of(run(wanted, options), trace)
+        report = _report_of(run(wanted, options), trace, " with tensors exposed")
     except RuntimeFailure as failure:
         report = _report_of(run((), options), trace)
         report.notes.append(f"Only the outputs were compared. With its tensors exposed, {failure}")
@@ -60,6 +60,12 @@ def compare_runtime(
 
 def judge_with(trace: Trace, runtime: Runtime, options: Options, model: Model) -> Judge:
     def judge(tensors: Mapping[str, Value]) -> Report:
+        # None is an empty optional's value, but in a tensor's place it withholds the tensor.
+        tensors = {
+            name: value
+            for name, value in tensors.items()
+            if value is not None or (name in trace and not trace.info(name).is_tensor)
+        }
         if not any(name in trace for name in tensors):
             raise TracediffError(
                 f"{runtime.name} returned none of the graph's outputs, such as "
@@ -103,7 +109,7 @@ def _positions(trace: Trace, selection: Selection) -> set[int]:
     return {producers[name].position for name in selection.pick(trace) if name in producers}
 
 
-def _report_of(runs: Runs, trace: Trace) -> Report:
+def _report_of(runs: Runs, trace: Trace, how: str = "") -> Report:
     report = runs.report
     if runs.count == 1:
         return report
@@ -116,7 +122,7 @@ def _report_of(runs: Runs, trace: Trace) -> Report:
     if runs.wrong:
         report.failures.append(f"{_tally(runs)}, which this report shows. {variation}")
     else:
-        report.notes.append(f"None of {runs.count:,} runs went wrong. {variation}")
+        report.notes.append(f"None of {runs.count:,} runs went wrong{how}. {variation}")
     return report
 
 
@@ -127,6 +133,7 @@ def _tally(runs: Runs) -> str:
 def _add_untouched(report: Report, runs: Runs, runtime: Runtime) -> None:
     untouched = runs.report
     if runs.wrong:
+        report.drift = untouched.drift
         found = "; ".join([*map(what_is_wrong, untouched.causes[:1]), *untouched.failures])
         report.failures.append(
             f"The untouched model goes wrong, though it is right with its tensors exposed: {found}."

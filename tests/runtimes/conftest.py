@@ -8,6 +8,7 @@ import tracediff
 from tests.support.models import small_cnn
 
 ROOT = Path(__file__).parents[2]
+MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 @pytest.fixture(autouse=True)
@@ -32,9 +33,15 @@ def minilm():
     """A function from a file's name to its path, or a skip where the hub cannot be reached."""
     hub = pytest.importorskip("huggingface_hub")
 
+    try:  # One try for the whole session: a download retries for a long time.
+        hub.get_hf_file_metadata(hub.hf_hub_url(MINILM, "onnx/model.onnx"), timeout=5)
+        offline = False
+    except Exception:
+        offline = True
+
     def download(name):
         try:
-            return hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}")
+            return hub.hf_hub_download(MINILM, f"onnx/{name}", local_files_only=offline)
         except Exception as error:
             pytest.skip(f"MiniLM cannot be had from the hub: {type(error).__name__}")
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from onnx import TensorProto
 
 import tracediff
+from tests.runtimes import faulty
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
 from tracediff import TracediffError
@@ -169,8 +171,37 @@ def test_a_missing_extra_gives_the_install_command(cnn, monkeypatch):
         tracediff.compare(cnn, runtime="tract")
 
 
-def test_telemetry_is_off_before_a_runtime_loads(cnn, monkeypatch):
+def test_a_tensor_given_as_none_is_missing(cnn):
+    def load(path):
+        run = faulty.correct(path)
+        return lambda feeds: run(feeds) | {"add_out": None}
+
+    report = tracediff.compare(cnn, runtime=load)
+    assert report.passed and report.counts["missing"] == 1
+
+
+def test_the_drift_is_that_of_the_run_that_went_wrong(cnn):
+    def load(path):
+        run = faulty.correct(path)
+        untouched = len(onnx.load(path).graph.output) == 1
+        return lambda feeds: run({"image": -feeds["image"]} if untouched else feeds)
+
+    report = tracediff.compare(cnn, runtime=load)
+    assert report.failures and report.drift[0].difference.relative > 0.01
+
+
+def test_a_plug_in_may_be_given_as_a_function(cnn):
+    report = tracediff.compare(cnn, runtime=faulty.bad_tanh)
+    assert report.causes[0].node.name == "tanh" and report.actual == FAULTY + "bad_tanh"
+    recorded = tracediff.record("cnn.onnx", cnn.inputs, runtime=partial(faulty.correct))
+    assert tracediff.compare(cnn, recorded).passed
+
+
+@pytest.mark.parametrize("setting", [None, "", "0"])
+def test_telemetry_is_off_before_a_runtime_loads(cnn, monkeypatch, setting):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    if setting is not None:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", setting)
     Path("probe.py").write_text(
         "import os, sys\n"
         "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'\n"

@@ -11,7 +11,7 @@ from importlib import import_module, metadata, util
 from typing import Any, NamedTuple
 
 from tracediff.errors import TracediffError, first_line
-from tracediff.runtimes.runtime import Runtime
+from tracediff.runtimes.runtime import Load, Runtime
 
 ENTRY_POINT_GROUP = "tracediff.runtimes"
 
@@ -33,13 +33,17 @@ _BUILT_INS = {
 }
 
 
-def find_runtime(spec: str) -> Runtime:
+def find_runtime(spec: str | Load) -> Runtime:
     """A built-in name, an entry point or `package.module:function`, then any `,key=value`.
 
-    The settings reach the `load` function as keywords, with text for values.
+    The settings reach the `load` function as keywords, with text for values. From Python,
+    `spec` may be that function itself.
     """
-    name, *settings = (part.strip() for part in spec.split(","))
     turn_off_telemetry()
+    if callable(spec):
+        named = spec if hasattr(spec, "__qualname__") else type(spec)
+        return Runtime(f"{named.__module__}:{named.__qualname__}", spec)
+    name, *settings = (part.strip() for part in spec.split(","))
     built_in = _BUILT_INS.get(name)
     if built_in:
         require_extra(built_in.package)
@@ -60,7 +64,7 @@ def find_runtime(spec: str) -> Runtime:
 
 def turn_off_telemetry() -> None:
     """onnxruntime and OpenVINO report usage to their makers, unless told before they load."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # OpenVINO falls back to a stub when this import fails.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 
