@@ -184,3 +184,67 @@ def test_an_early_dropout_mask_may_be_boolean():
         tracediff.record(model, feeds), {"y": feeds["x"], "mask": np.ones(4, bool)}
     )
     assert report.passed
+
+
+def looped(values):
+    return np.cumsum(values, -1, np.float32)[..., -1:]
+
+
+def test_a_plain_loop_over_equal_terms_is_rounding():
+    x = np.full((1, 2, 50_000), 0.1, np.float32)
+    mean = looped(x) / np.float32(50_000)
+    assert judged("GlobalAveragePool", [x], lambda _: mean).passed
+    assert not judged("GlobalAveragePool", [x], lambda _: mean * np.float32(1.01)).passed
+    varied = np.abs(normal(*x.shape))
+    assert not judged("GlobalAveragePool", [varied], lambda v: v * (mean / x[..., :1])).passed
+
+
+def test_a_one_pass_variance_is_rounding():
+    x, scale = normal(16, 768) + 10, np.ones(768, np.float32)
+    mean = looped(x) / np.float32(768)
+    result = (x - mean) / np.sqrt(looped(x * x) / np.float32(768) - mean * mean + np.float32(1e-5))
+    assert judged("LayerNormalization", [x, scale], lambda _: result).passed
+    assert not judged("LayerNormalization", [x, scale], lambda _: result * np.float32(1.002)).passed
+
+
+def test_outliers_and_poles_do_not_hide_the_other_elements():
+    x, one_percent = np.float32([1e7, 1, 2, 3]), changed_at(1, lambda v: v * 1.01)
+    assert not judged("Mul", [x, x], one_percent).passed
+    angles = np.append(normal(999), np.float32(1.5708))
+    assert not judged("Tan", [angles], one_percent).passed
+
+
+def test_float8_holds_exact_codes():
+    codes, scale = np.array([1, 104], ml_dtypes.float8_e4m3fn), np.full((), 2, np.float32)
+    assert not judged("DequantizeLinear", [codes, scale], changed_at(1, lambda v: v * 1.01)).passed
+    inputs = [np.float32([2, 208]), scale, np.zeros((), codes.dtype)]
+    assert not judged("QuantizeLinear", inputs, changed_at(1, lambda _: 112)).passed
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda v: v * np.float32(1.001), lambda v: np.where(v == v.max(), v * 1.002, v)]
+)
+def test_faint_faults_in_every_product_are_not_taken_for_a_precision(fault):
+    products = ["conv1_out", "conv2_out", "dense_out"]
+    actual = run_backend(MODEL, FEEDS, dict.fromkeys(products, lambda v, *_: fault(v)))
+    report = tracediff.compare(tracediff.record(MODEL, FEEDS), actual, "continue")
+    assert [cause.name for cause in report.causes] == products
+
+
+def test_a_scale_may_be_folded_into_the_product_before_it():
+    feeds = {"x": np.abs(normal(64, 2048)) + 5}
+    weights = {"w": normal(2048, 16, seed=1), "scale": np.abs(normal(16, seed=2))}
+    weights["w"] -= weights["w"].mean(0)
+    nodes = [node("MatMul", ["x", "w"], ["product"]), node("Mul", ["product", "scale"], ["y"])]
+    trace = tracediff.record(make_model(nodes, feeds, weights=weights), feeds)
+    folded = feeds["x"] @ (weights["w"] * weights["scale"])
+    assert tracediff.compare(trace, {**trace, "y": folded}, replay_all=True).passed
+    assert not tracediff.compare(trace, {**trace, "y": folded * np.float32(1.01)}).passed
+
+
+def test_an_undumped_fp16_node_may_round_the_other_way():
+    feeds = {"x": normal(200, 200, dtype=np.float16)}
+    nodes = [node("Add", ["x", "bias"], ["sum"]), node("Transpose", ["sum"], ["y"])]
+    trace = tracediff.record(make_model(nodes, feeds, weights={"bias": np.float16(0.3)}), feeds)
+    assert tracediff.compare(trace, {"y": np.nextafter(trace["y"], np.float16(99))}).passed
+    assert not tracediff.compare(trace, {"y": trace["y"] * np.float16(1.02)}).passed

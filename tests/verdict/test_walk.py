@@ -192,3 +192,40 @@ def test_a_reduction_that_drops_its_axis_is_no_convention_of_the_dump(axis):
     actual = run_backend(model, feeds, {"b": lambda value, *_: value.squeeze()})
     report = tracediff.compare(model, actual, "continue", inputs=feeds)
     assert [cause.name for cause in report.causes] == ["b"]
+
+
+def blamed(nodes, feeds, faults, outputs=None, weights=None, dropped=()):
+    model = make_model(nodes, feeds, outputs, weights)
+    tensors = run_backend(model, feeds, faults)
+    actual = {name: value for name, value in tensors.items() if name not in dropped}
+    report = tracediff.compare(tracediff.record(model, feeds), actual, "continue")
+    return [cause.name for cause in report.causes]
+
+
+def test_a_wrong_shape_excuses_no_later_fault():
+    nodes = [make_node("Neg", ["x"], ["a"]), make_node("ArgMax", ["a"], ["b"])]
+    faults = {"a": lambda v, *_: v[1:], "b": lambda v, *_: v + 7}
+    assert blamed(nodes, {"x": normal(4, 5)}, faults) == ["a", "b"]
+
+
+def test_a_nan_does_not_excuse_a_wrong_size():
+    nodes = [make_node("Neg", ["x"], ["a"]), make_node("Shape", ["a"], ["b"])]
+    faults = {"a": lambda v, *_: v * np.nan, "b": lambda v, *_: v + 1}
+    assert blamed(nodes, {"x": normal(4, 5)}, faults) == ["a", "b"]
+
+
+def test_a_fault_that_fades_along_undumped_nodes_is_one_cause():
+    chain = [("Neg", "x", "a"), ("Exp", "a", "first"), ("Relu", "a", "b"), ("Sin", "b", "second")]
+    chain += [("Sign", "b", "c"), ("Cos", "c", "faded")]
+    nodes = [make_node(op, [read], [made]) for op, read, made in chain]
+    outputs = ["first", "second", "faded"]
+    found = blamed(nodes, {"x": normal(4, 5)}, {"a": doubled}, outputs, dropped=["a", "b", "c"])
+    assert found == ["first"]
+
+
+@pytest.mark.parametrize("mask", [[1, 1, 1, 1, 1, 1, 0, 0], [1, 1, 0]])
+def test_another_mask_or_length_is_taken_for_other_inputs(mask):
+    feeds = {"mask": np.array([1] * 7 + [0])}
+    model = make_model([make_node("Cast", ["mask"], ["y"], to=1)], feeds)
+    report = tracediff.compare(tracediff.record(model, feeds), {"y": np.float32(mask)})
+    assert "other inputs" in str(report)

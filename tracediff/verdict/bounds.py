@@ -10,7 +10,7 @@ import numpy as np
 from tracediff.dtypes import Array
 from tracediff.verdict import magnitudes
 from tracediff.verdict.magnitudes import Operation
-from tracediff.verdict.precision import EXACT, FLOAT32, FP16, Precision, precision_of
+from tracediff.verdict.precision import EXACT, FLOAT32, FP16, Precision
 from tracediff.verdict.rules import Rule
 from tracediff.verdict.scan import typical_size
 
@@ -29,9 +29,13 @@ class Bound:
     narrowed: bool
 
     @cached_property
-    def _length_limit(self) -> float:
+    def terms(self) -> float:
         shapes = [getattr(value, "shape", ()) for value in self.operation.inputs]
-        return self.rule.length_limit(self.operation.node, shapes, self.operation.result.shape)
+        return self.rule.count_terms(self.operation.node, shapes, self.operation.result.shape)
+
+    @property
+    def _length_limit(self) -> float:
+        return self.rule.length_limit(self.terms)
 
     @cached_property
     def _typical(self) -> float:
@@ -40,14 +44,14 @@ class Bound:
     @property
     def least_peak(self) -> float:
         """A `Scan.peak` that is allowed whatever the magnitudes are."""
-        if self.rule.is_exact:
+        if self.rule.is_exact or self.precision is EXACT:
             return 0.0
         wide = min(self.precision.eps, FLOAT32.eps) * (self.rule.limit + self._length_limit)
         return wide + (self.precision.eps * _NARROW_LIMIT if self.precision.is_narrow else 0)
 
     def allowed(self) -> Array:
         result, precision = self.operation.result, self.precision
-        if precision_of(result.dtype) is EXACT:
+        if precision is EXACT:
             return np.zeros((), np.float32)
         size = finite_or_zero(np.abs(result))
         if self.rule.is_exact:
@@ -68,11 +72,10 @@ class Bound:
 
     def accumulator_allowance(self) -> Array | None:
         """What summing in fp16 adds, as ARM and some GPUs do. No hardware sums in bf16."""
-        if self.precision != FP16 or not self._length_limit:
+        if self.precision != FP16 or not self.terms:
             return None
-        root_terms = self._length_limit / self.rule.per_root_term
         size = finite_or_zero(np.abs(self.operation.result))
-        return FP16.eps * _FP16_ACCUMULATOR * root_terms * (size + self._typical)
+        return FP16.eps * _FP16_ACCUMULATOR * self.terms**0.5 * (size + self._typical)
 
 
 def finite_or_zero(values: Array) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tracediff.source import Source
@@ -12,6 +14,7 @@ from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
 _JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
 # Output made from other inputs is unrelated to the right one, as that of few bugs is.
 _UNRELATED_ERROR = 0.3
+_READ_NO_VALUES = ("Shape", "Size")
 
 
 def add_drift(report: Report, trace: Trace) -> None:
@@ -64,7 +67,7 @@ def add_other_inputs(report: Report, trace: Trace, dumped: Sequence[str], source
     ]
     if suspects:
         report.notes.append(
-            f"Everything that reads {_listed(suspects)} is far off: the backend may have run on "
+            f"Everything that reads {_listed(suspects)} is wrong: the backend may have run on "
             f"other inputs. {remedy}"
         )
 
@@ -77,17 +80,20 @@ def _all_readers_fail(name: str, report: Report, trace: Trace) -> bool:
         result
         for result in report.tensors
         if result.verdict in _JUDGED
-        and result.node.op not in ("Shape", "Size")
+        and (result.mismatch or result.node.op not in _READ_NO_VALUES)
         and reads_it(result)
     ]
-    return bool(readers) and all(
-        result.mismatch
-        and result.mismatch.worst
-        and not result.is_reproduced
-        and (result.local_error or 0) > _UNRELATED_ERROR
-        and result.mismatch.wrong > result.mismatch.total / 4
-        for result in readers
-    )
+    return bool(readers) and all(map(_is_unrelated, readers))
+
+
+def _is_unrelated(result: TensorResult) -> bool:
+    mismatch = result.mismatch
+    if mismatch is None or result.is_reproduced:
+        return False
+    # Other sizes give another shape, and two masks or lists of tokens may differ in few places.
+    if mismatch.form or result.node.op in ("Cast", "Reshape", "Shape", "Unsqueeze"):
+        return True
+    return (result.local_error or 0) > _UNRELATED_ERROR and mismatch.wrong > mismatch.total / 4
 
 
 def fold_shared_regions(report: Report, trace: Trace) -> None:
@@ -95,15 +101,20 @@ def fold_shared_regions(report: Report, trace: Trace) -> None:
     if sum(bool(cause.region) for cause in report.causes) < 2:
         return
     missing = {result.name for result in report.tensors if result.verdict is Verdict.MISSING}
-    # Undumped tensors from which some right tensor was replayed.
-    vouched: set[str] = set()
+    steps = {result.name: step for step, result in enumerate(report.tensors)}
+    # Undumped tensors that a right tensor was replayed from, and from which step on that counts:
+    # a fault may fade, so a right tensor far down says nothing about the wrong ones before it.
+    vouched: dict[str, float] = defaultdict(lambda: math.inf)
     for result in reversed(report.tensors):
-        is_right = result.verdict in (Verdict.MATCH, Verdict.INHERITED) or result.name in vouched
-        if is_right and result.node.op not in ("Shape", "Size"):
-            vouched.update(missing.intersection(result.node.reads))
+        is_right = result.verdict in (Verdict.MATCH, Verdict.INHERITED)
+        if result.node.op not in _READ_NO_VALUES:
+            for name in missing.intersection(result.node.reads):
+                since = steps[name] if is_right else vouched[result.name]
+                vouched[name] = min(vouched[name], since)
     blamed: dict[str, str] = {}
     for cause in report.causes:
-        suspects = {name for node in cause.region for name in node.outputs if name} - vouched
+        made = (name for node in cause.region for name in node.outputs if name)
+        suspects = {name for name in made if vouched[name] > steps[cause.name]}
         first = next((blamed[name] for name in sorted(suspects) if name in blamed), None)
         if first is None:
             blamed.update(dict.fromkeys(suspects, cause.name))

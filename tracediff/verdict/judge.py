@@ -18,6 +18,7 @@ from tracediff.verdict.case import Case
 from tracediff.verdict.forms import as_array, form_difference
 from tracediff.verdict.judgement import Judgement, Question
 from tracediff.verdict.options import Tolerance
+from tracediff.verdict.plain_loops import plain_loop_allowance
 from tracediff.verdict.precision import EXACT, precision_of
 from tracediff.verdict.replay import Replay, Run
 from tracediff.verdict.report import Mismatch
@@ -32,6 +33,8 @@ _MOST_DOUBT = 0.25
 # Gelu, written out, is five nodes deep.
 _LONGEST_FUSED_CHAIN = 5
 _MOST_FUSION_ERROR = 0.05
+_AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
+_FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Judge:
@@ -76,19 +79,24 @@ class Judge:
         return None
 
     def _fusible_inputs(self, question: Question) -> set[str]:
-        """The tensors of the elementwise chain that ends in this node."""
+        """The tensors of the elementwise chain that ends in this node.
+
+        If the chain only scales and shifts, it may be folded into the product before it.
+        """
         nodes, producer = self.replay.nodes, self.replay.producer
         found: set[str] = set()
         last = [nodes[question.index]] if rule_for(nodes[question.index]).is_elementwise else []
+        is_affine = True
         for _ in range(_LONGEST_FUSED_CHAIN):
+            is_affine = is_affine and all(node.op in _AFFINE for node in last)
             names = {name for node in last for name in node.reads if name in producer} - found
-            names = {
-                name
-                for name in names
-                if name not in question.causes and rule_for(nodes[producer[name]]).is_elementwise
+            makers = {name: nodes[producer[name]] for name in names if name not in question.causes}
+            chained = {name for name, node in makers.items() if rule_for(node).is_elementwise}
+            found |= chained
+            found |= {
+                name for name, node in makers.items() if is_affine and node.op in _FOLDED_INTO
             }
-            found |= names
-            last = [nodes[producer[name]] for name in names]
+            last = [makers[name] for name in chained]
         return found
 
     def _attempt(self, question: Question) -> Judgement:
@@ -134,7 +142,7 @@ class Judge:
         if found.identical or (not self.tolerance and found.peak <= bound.least_peak):
             return Judgement(found.relative)
         residual = Residual(expected, actual)
-        if question.poisoned:
+        if question.poisoned and run.node.op not in ("Shape", "Size"):
             _excuse_spreading(residual)
         if self.tolerance:
             residual.allow_tolerance(self.tolerance)
@@ -155,6 +163,8 @@ class Judge:
         residual.allow_resolution(self.replay.backend.source.resolution(name))
         if bound.narrowed:
             residual.excuse_masks(as_array(self.replay.backend.trace[name]))
+        if residual:
+            residual.allow(plain_loop_allowance(bound))
         if residual and (accumulator := bound.accumulator_allowance()) is not None:
             # Only for a tensor that shows such sums all over: a lone wrong element does not.
             used = np.minimum(residual.error / residual.allowed, 1)

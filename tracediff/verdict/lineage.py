@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
+from tracediff.dtypes import computable
+from tracediff.verdict.backend import Shown
+from tracediff.verdict.forms import as_array
 from tracediff.verdict.precision import Precision
 from tracediff.verdict.scan import Scan
 
@@ -22,6 +27,8 @@ _FAINT_PEAK_NARROW = 8
 # With nothing wrong before it, a relative error past this is drift rather than rounding.
 _DRIFT_LEVEL = 8192
 _DRIFT_LEVEL_NARROW = 32
+# The square of anything larger overflows float32.
+_POISON = 1e18
 
 
 class Origin(NamedTuple):
@@ -59,9 +66,10 @@ class Lineage(NamedTuple):
         return joined
 
     @classmethod
-    def of(cls, found: Scan, precision: Precision, origin: Origin | None) -> Lineage:
+    def of(cls, found: Scan, shown: Shown, origin: Origin | None) -> Lineage:
         if origin:
-            return cls(origin=origin, poisoned=found.largest > 1e18)
+            return cls(origin=origin, poisoned=found.largest > _POISON and _holds_poison(shown))
+        precision = shown.precision
         if found.identical or not precision.eps or precision.is_narrow:
             return CLEAN
         return cls(found.peak / precision.eps, found.relative / precision.eps)
@@ -98,3 +106,9 @@ class Lineage(NamedTuple):
 
 
 CLEAN = Lineage()
+
+
+def _holds_poison(shown: Shown) -> bool:
+    """A wrong shape or type is infinitely far off too, and excuses nothing."""
+    values = computable(as_array(shown.value))
+    return values.dtype.kind in "fc" and not (np.abs(values) <= _POISON).all()

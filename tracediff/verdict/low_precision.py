@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracediff.verdict.bounds import finite_or_zero
 from tracediff.verdict.precision import BF16, FLOAT32, FP16
 from tracediff.verdict.report import Report, TensorResult, Verdict
+from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import rule_for
+from tracediff.verdict.scan import typical_size
 
 if TYPE_CHECKING:
     from tracediff.verdict.case import Case
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
 # One or two operators in low precision are causes, unless the model has no others.
 _FEWEST_SIGNS = 3
 _LARGEST_ERROR = 0.1
+_LEAST_SHARE = 1 / 4
 # These pick or negate a value, and so show no precision.
 _NEVER_ROUND = ("Abs", "Clip", "Max", "Min", "Neg", "Relu")
 
@@ -28,10 +32,22 @@ def fits_lower_precision(case: Case, local_error: float | None) -> bool:
     if residual is None or case.bound.precision != FLOAT32 or (local_error or 0) > _LARGEST_ERROR:
         return False
     with np.errstate(all="ignore"):
+        if not _looks_like_rounding(residual):
+            return False
         allowed = replace(case.bound, precision=BF16, narrowed=True).allowed()
     # A region's rounding adds up like a random walk.
     nodes = 1 + len(case.replay.region(case.index))
     return bool(np.all(residual.error <= allowed * nodes**0.5, where=residual.wrong))
+
+
+def _looks_like_rounding(residual: Residual) -> bool:
+    """Rounding touches most elements, each in its own way: it is no lone error, and no factor."""
+    sizes = np.abs(finite_or_zero(residual.expected))
+    sizeable = np.count_nonzero(sizes > typical_size(residual.expected))
+    if np.count_nonzero(residual.wrong) < _LEAST_SHARE * sizeable:
+        return False
+    ratios = finite_or_zero(residual.actual / residual.expected - 1)[residual.wrong]
+    return len(np.unique(sizes[residual.wrong])) < 3 or ratios.std() > abs(ratios.mean()) / 20
 
 
 def fold_low_precision(

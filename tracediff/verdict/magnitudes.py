@@ -62,6 +62,11 @@ def of_exponential(operation: Operation) -> Array:
     return size * (1 + np.abs(np.log(size)) * _ARGUMENT_SHARE)
 
 
+def of_hyperbolic(operation: Operation) -> Array:
+    """Half the sum of the two exponentials."""
+    return np.hypot(operation.result, 1) * of_angle(operation)
+
+
 def of_terms(operation: Operation) -> Array:
     return operation.on_floats(np.abs)
 

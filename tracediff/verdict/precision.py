@@ -24,6 +24,11 @@ class Precision(NamedTuple):
     def is_narrow(self) -> bool:
         return self.eps > FLOAT32.eps
 
+    @property
+    def is_quantised(self) -> bool:
+        """float8 and float4 hold codes, as int8 does: nothing is computed in them."""
+        return self.eps > BF16.eps
+
 
 @cache
 def precision_of(dtype: np.dtype[Any]) -> Precision:

@@ -120,7 +120,7 @@ class Replay:
         node, rule = run.node, rule_for(run.node)
         result = as_array(run.outputs[output])
         own = precision_of(result.dtype)
-        if own is EXACT:
+        if own is EXACT or own.is_quantised:
             precision = EXACT
         elif self.backend.stated is not TF32 or rule.is_product:
             precision = max(own, precision, run.narrowed_to, self.backend.stated)
@@ -173,7 +173,9 @@ class Replay:
         """A known input, moved by as much as what the backend really read may differ from it."""
         rule, precision = rule_for(reader), shown.precision
         relative = rule.nudge * min(precision_of(shown.value.dtype).eps, FLOAT32.eps)
-        if shown.narrowed or (precision.is_narrow and not rule.is_exact):
+        if shown.narrowed or (
+            precision.is_narrow and not (rule.is_exact or precision.is_quantised)
+        ):
             relative += precision.eps / 2
         elif world.precision.is_narrow and name not in self.producer:
             relative += world.precision.eps / 2  # A weight, which the backend has rounded.

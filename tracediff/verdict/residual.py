@@ -12,8 +12,9 @@ from tracediff.dtypes import Array, computable, is_float
 from tracediff.source import Resolution
 from tracediff.verdict.bounds import finite_or_zero
 from tracediff.verdict.options import Tolerance
+from tracediff.verdict.precision import precision_of
 from tracediff.verdict.report import Element, Mismatch
-from tracediff.verdict.scan import is_mask, masks_agree
+from tracediff.verdict.scan import is_mask, masks_agree, typical_size
 
 _FEWEST_PAIRS = 3
 _MOST_PAIRS = 8
@@ -27,6 +28,7 @@ class Residual:
     def __init__(self, expected: Array, actual: Array) -> None:
         self.expected, self.actual = computable(expected), computable(actual)
         self.is_float = is_float(expected.dtype) or expected.dtype.kind == "c"
+        self._precision = precision_of(expected.dtype)
         self.error = distance(self.expected, self.actual)
         self.allowed: Array = np.zeros((), np.float32)
         self.wrong: Array = np.asarray(self.error > 0)
@@ -72,6 +74,9 @@ class Residual:
             before = np.count_nonzero(self.wrong)
             self.allowed = fixed
             self.allow(spread + _POOLED_SPREAD * self._pooled(spread))
+            if self._precision.is_narrow and not self._precision.is_quantised and spread.any():
+                # Noise of less than one step may be rounded away in every world.
+                self.allow(self._precision.eps * np.abs(exact))
             left = np.count_nonzero(self.wrong)
             if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before) or self._is_hopeless():
                 return
@@ -84,9 +89,9 @@ class Residual:
     def _pooled(self, spread: Array) -> float:
         if not self.is_float or self.expected.dtype.kind == "c":
             return 0.0
+        # The spread at a mask or a pole says nothing of the other elements.
         unmasked = ~is_mask(finite_or_zero(self.expected))
-        plain = np.broadcast_to(spread, unmasked.shape)[unmasked].astype(np.float64)
-        return float(np.sqrt(np.mean(plain**2))) if plain.size else 0.0
+        return typical_size(np.broadcast_to(spread, unmasked.shape)[unmasked])
 
     def mismatch(self) -> Mismatch:
         flat = int(np.argmax(np.where(self.wrong, self.error, -1)))

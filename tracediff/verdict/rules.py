@@ -41,13 +41,14 @@ class Rule:
     def is_elementwise(self) -> bool:
         return not self.is_exact and self.terms is None and not self.nudge
 
-    def length_limit(self, node: Node, inputs: Sequence[Shape], output: Shape) -> float:
-        if self.terms is None:
-            return 0.0
+    def count_terms(self, node: Node, inputs: Sequence[Shape], output: Shape) -> float:
         try:
-            return self.per_root_term * math.sqrt(self.terms(node, inputs, output))
+            return self.terms(node, inputs, output) if self.terms else 0.0
         except (IndexError, ZeroDivisionError):
             return 0.0
+
+    def length_limit(self, terms: float) -> float:
+        return self.per_root_term * math.sqrt(terms)
 
 
 def _reduced(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
@@ -105,18 +106,19 @@ _FAMILIES: list[tuple[Rule, str]] = [
     ),
     (replace(ARITHMETIC, magnitude=magnitudes.of_operands), "Add Mean Sub Sum"),
     (Rule(16, terms=lambda node, inputs, output: output[0], first_setting=0), "Range"),
-    (_FUNCTION, "Reciprocal Sqrt"),
+    (_FUNCTION, "Log1p Reciprocal Sqrt"),
     (
         replace(_FUNCTION, magnitude=magnitudes.of_one),
-        """Acos Acosh Asin Asinh Atan Atanh Celu Elu Erf Expm1 HardSigmoid Log Log1p Selu Sigmoid
-        Softplus Softsign Tanh""",
+        """Acos Acosh Asin Asinh Atan Atanh Celu Elu Erf HardSigmoid Log Selu Sigmoid Softplus
+        Softsign Tanh""",
     ),
     (
         replace(_FUNCTION, magnitude=magnitudes.of_operands),
         "BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Swish",
     ),
     (replace(_FUNCTION, magnitude=magnitudes.of_angle), "Cos Sin"),
-    (replace(_FUNCTION, magnitude=magnitudes.of_exponential, first_setting=1), "Exp Pow"),
+    (replace(_FUNCTION, magnitude=magnitudes.of_exponential, first_setting=1), "Exp Expm1 Pow"),
+    (replace(_FUNCTION, magnitude=magnitudes.of_hyperbolic), "Cosh Sinh"),
     (_SUM, "GlobalAveragePool ReduceL1 ReduceL2 ReduceMean ReduceSum ReduceSumSquare"),
     (replace(_SUM, terms=_window), "AveragePool LpPool"),
     (replace(_SUM, terms=_longest_axis), "CumSum"),
@@ -140,6 +142,7 @@ _FAMILIES: list[tuple[Rule, str]] = [
         SkipLayerNormalization SkipSimplifiedLayerNormalization""",
     ),
     (Rule(32, magnitudes.of_interpolation, first_setting=1), "Resize Upsample"),
+    (replace(_GENERAL, magnitude=magnitudes.of_one), "SoftmaxCrossEntropyLoss"),
     (_QUANTISATION, "DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear"),
     (
         replace(_GENERAL, is_product=True),
@@ -156,6 +159,8 @@ _KNOWN_DOMAINS = ("", "com.microsoft")
 def rule_for(node: Node) -> Rule:
     rule = _RULES.get(node.op, _GENERAL) if node.domain in _KNOWN_DOMAINS else _GENERAL
     attributes = node.attributes
+    if node.op.startswith("TreeEnsemble"):  # Its inputs are compared, and never rounded.
+        return replace(_GENERAL, nudge=0)
     if attributes.get("reduction", "none") != "none" or attributes.get("training_mode"):
         return _GENERAL
     if node.op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest":

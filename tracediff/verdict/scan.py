@@ -16,6 +16,8 @@ _SAMPLE = 1021
 # Attention masks are -1e4 or less, far beyond the scores that they are added to.
 SMALLEST_MASK = 1e3
 _MASK_GAP = 30
+# In medians. A few such values are more than the largest 1% of a small tensor.
+_OUTLIER = 1e3
 
 
 class Scan(NamedTuple):
@@ -89,6 +91,8 @@ def typical_size(tensor: Array) -> float:
         sample = sample[np.isfinite(sample)]
         sizes = np.sort(np.abs(sample[~is_mask(sample)]))
         sizes = sizes[sizes < 1e30]
+        if (nonzero := sizes[sizes > 0]).size:
+            sizes = sizes[sizes <= _OUTLIER * max(nonzero[(nonzero.size - 1) // 2], 1)]
     sizes = sizes[: sizes.size - sizes.size // 100]
     return math.sqrt(sizes.dot(sizes) / sizes.size) if sizes.size else 0.0
 

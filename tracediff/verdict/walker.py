@@ -98,16 +98,14 @@ class Walk:
     def _check_inputs(self) -> None:
         for name in self.trace.header.inputs:
             if shown := self.backend.find(name):
-                found = _scan(self.trace[name], shown.value)
-                allowed = shown.precision.eps * shown.narrowed
-                resolution = self.source.resolution(name)
-                if found.peak > allowed + resolution.relative and found.largest > np.max(
-                    resolution.absolute
-                ):
+                found, resolution = (
+                    _scan(self.trace[name], shown.value),
+                    self.source.resolution(name),
+                )
+                allowed = shown.precision.eps * shown.narrowed + resolution.relative
+                if found.peak > allowed and found.largest > np.max(resolution.absolute):
                     self.other_inputs.append(name)
-                    self._lineages[name] = Lineage.of(
-                        found, shown.precision, Origin(False, -1, name)
-                    )
+                    self._lineages[name] = Lineage.of(found, shown, Origin(False, -1, name))
 
     def _visit(self, index: int, node: Node, name: str, lineage: Lineage) -> None:
         result = TensorResult(name, node, self.trace.info(name), Verdict.MISSING)
@@ -135,7 +133,7 @@ class Walk:
             origin = self._decide(result, question, found, lineage)
         result.difference = found.difference
         self._scans[name] = found
-        self._lineages[name] = Lineage.of(found, shown.precision, origin)
+        self._lineages[name] = Lineage.of(found, shown, origin)
 
     def _scan_of_rearranged(self, node: Node, name: str, shown: Shown) -> Scan | None:
         """An input that is rightly reshaped or transposed differs from the trace just as it did."""
@@ -214,7 +212,9 @@ class Walk:
             return rule.limit
         infos = (header.tensors.get(read) or header.weights.get(read) for read in node.inputs)
         shapes = [info.shape if info else () for info in infos]
-        return rule.limit + rule.length_limit(node, shapes, header.tensors[name].shape)
+        return rule.limit + rule.length_limit(
+            rule.count_terms(node, shapes, header.tensors[name].shape)
+        )
 
 
 def _scan(expected: Value, actual: Value) -> Scan:

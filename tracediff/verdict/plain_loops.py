@@ -1,0 +1,54 @@
+"""What the plainest right code loses on awkward data, and on no other."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tracediff.dtypes import Array, computable
+from tracediff.verdict.bounds import Bound, finite_or_zero
+from tracediff.verdict.magnitudes import Operation
+
+_CENTRING = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
+# A variance that has lost more than this is a fault, however it came about.
+_MOST_CANCELLATION = 4e-3
+
+
+def plain_loop_allowance(bound: Bound) -> Array | float:
+    """For sums, softmax and normalisations; zero for other operators."""
+    rule, operation = bound.rule, bound.operation
+    if bound.terms < 2 or rule.is_product or rule.nudge or not bound.precision.eps:
+        return 0.0
+    x = computable(operation.inputs[0])
+    if not x.size or x.size % bound.terms:
+        return 0.0
+    rows = x.reshape(-1, round(bound.terms))
+    if operation.node.op == "Softmax":
+        drift = _drift(np.exp(rows - rows.max(1, keepdims=True)))
+    else:
+        centred = rows - rows.mean(1, keepdims=True)
+        drift = max(map(_drift, (np.abs(rows), rows * rows, centred * centred)))
+    allowance = 2 * drift * rule.magnitude(operation) if drift else 0.0
+    if operation.node.op in _CENTRING and operation.result.shape == x.shape:
+        return allowance + _one_pass_variance(rows, operation).reshape(x.shape)
+    return allowance
+
+
+def _drift(rows: Array) -> float:
+    """The relative error of summing with one accumulator, if it is more than chance gives.
+
+    Equal terms all round the same way, so their error grows with the length and not its root.
+    """
+    errors = np.abs(rows.cumsum(1)[:, -1] / rows.sum(1, np.longdouble) - 1)
+    drift = float(finite_or_zero(errors).max())
+    return drift if drift > np.finfo(rows.dtype).eps * math.sqrt(rows.shape[1]) / 2 else 0.0
+
+
+def _one_pass_variance(rows: Array, operation: Operation) -> Array:
+    """mean(x * x) - mean(x) ** 2 keeps the rounding of both sums, however little is left."""
+    mean = rows.mean(1, keepdims=True)
+    variance = rows.var(1, keepdims=True) + operation.node.attributes.get("epsilon", 1e-5)
+    lost = np.finfo(rows.dtype).eps * math.sqrt(rows.shape[1]) * mean * mean / variance
+    standardised = np.abs(rows - mean) / np.sqrt(variance)
+    return np.minimum(lost, _MOST_CANCELLATION) * standardised * operation.size(1).max()
