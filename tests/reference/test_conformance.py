@@ -5,10 +5,12 @@ import warnings
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import tracediff
-from tests.reference.differential import assert_same
+from tests.reference.differential import assert_same, run_reference
+from tests.support.backend import run_onnxruntime
 
 # The cases that fail, and why. Each pattern must still match a failure.
 EXCEPTIONS = {
@@ -26,6 +28,19 @@ EXCEPTIONS = {
         "exact result than ours. Two of them differ from ours by just over its tolerance."
     ),
 }
+# The cases on which onnxruntime departs from the specification, at some version.
+DEPARTURES = (
+    "test_(attention.*qk_matmul.*causal|averagepool.*dilations_same|dropout.*mask|mvn_zero_variance"
+    "|onehot_(negative|out_of_range)|sce_small_loss|logsoftmax_small)"
+)
+# Random ones, and types or attribute values that an older version does not have.
+NOT_COMPARABLE = "test_(bernoulli|training_dropout|cast.*FLOAT8|scatter.*_mean)"
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases()
 
 
 def as_value(value):
@@ -51,9 +66,7 @@ def check(case):
                 assert_same(trace[declared.name], expected, rtol, case.atol)
 
 
-def test_conformance_cases():
-    with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
+def test_conformance_cases(cases):
     assert len(cases) > 2000
     failures = {}
     for case in cases:
@@ -67,3 +80,49 @@ def test_conformance_cases():
         for name in excepted:
             del failures[name]
     assert not failures, "\n\n".join(f"{name}: {error}" for name, error in failures.items())
+
+
+def at_version(model, schema):
+    """A model of one node, moved to another version of its operator."""
+    moved = onnx.ModelProto.FromString(model.SerializeToString())
+    moved.ir_version = 10
+    for opset in moved.opset_import:
+        opset.version = max(schema.since_version, 7) if opset.domain == "" else opset.version
+    attributes = moved.graph.node[0].attribute
+    for attribute in [a for a in attributes if a.name not in schema.attributes]:
+        attributes.remove(attribute)
+    for output in moved.graph.output:
+        output.ClearField("type")
+    return moved
+
+
+@pytest.mark.slow
+def test_the_cases_agree_with_onnxruntime_at_every_older_version(cases):
+    """The cases themselves cover only each operator's latest version."""
+    pytest.importorskip("onnxruntime")
+    compared = set()
+    for case in cases:
+        graph, first = case.model.graph, case.model.graph.node[0]
+        if len(graph.node) > 1 or first.domain or "expanded" in case.name:
+            continue
+        if re.match(f"{DEPARTURES}|{NOT_COMPARABLE}", case.name):
+            continue
+        feeds = {
+            v.name: as_value(x) for v, x in zip(graph.input, case.data_sets[0][0], strict=True)
+        }
+        opsets = range(7, onnx.defs.onnx_opset_version() + 1)
+        schemas = (
+            onnx.defs.get_schema(first.op_type, n)
+            for n in opsets
+            if onnx.defs.has(first.op_type, n)
+        )
+        for version, schema in {schema.since_version: schema for schema in schemas}.items():
+            model = at_version(case.model, schema)
+            try:
+                expected = run_onnxruntime(model, feeds)
+            except Exception:  # The case does not fit this version, or onnxruntime lacks it.
+                continue
+            for name, value in run_reference(model, feeds).items():
+                assert_same(value, expected[name], rtol=2e-3)
+            compared.add((first.op_type, version))
+    assert len(compared) > 400

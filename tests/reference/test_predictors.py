@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from tests.reference.differential import (
     assert_agrees_with_onnxruntime,
@@ -125,3 +125,11 @@ def test_the_first_label_encoder(x):
     model, feeds = single_node("LabelEncoder", [x], {"classes_strings": list("abc")}, domain=ML)
     model.graph.output[0].ClearField("type")
     assert_model_agrees(model, feeds)
+
+
+def test_dict_vectorizer():
+    model, _ = single_node("DictVectorizer", [X], {"int64_vocabulary": [1, 5, 7]}, domain=ML)
+    floats = helper.make_tensor_type_proto(TensorProto.FLOAT, [])
+    model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, floats))
+    model.graph.output[0].ClearField("type")
+    assert_model_agrees(model, {"x0": {5: 2.0, 7: 1.0}})

@@ -31,6 +31,16 @@ def cast_map(x: dict[int, Any], *, call: Call, cast_to: str, map_form: str, max_
     return cast(values, to=TensorProto.DataType.Value(cast_to.removeprefix("TO_")), call=call)
 
 
+@operator("DictVectorizer", domain=ML)
+def dict_vectorizer(
+    x: dict[Any, Any], int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
+) -> Array:
+    """A map of Python floats does not say how wide they are, and most models take float32."""
+    kind = np.asarray(list(x.values())).dtype.kind
+    dtype, absent = {"U": (object, ""), "i": (np.int64, 0)}.get(kind, (np.float32, 0))
+    return np.array([[x.get(key, absent) for key in int64_vocabulary or string_vocabulary]], dtype)
+
+
 @operator("CategoryMapper", domain=ML)
 def category_mapper(
     x: Array,
