@@ -131,5 +131,6 @@ def test_dict_vectorizer():
     model, _ = single_node("DictVectorizer", [X], {"int64_vocabulary": [1, 5, 7]}, domain=ML)
     floats = helper.make_tensor_type_proto(TensorProto.FLOAT, [])
     model.graph.input[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, floats))
-    model.graph.output[0].ClearField("type")
+    model.graph.output[0].CopyFrom(helper.make_tensor_value_info("y0", TensorProto.FLOAT, [1, 3]))
+    del model.graph.value_info[:]
     assert_model_agrees(model, {"x0": {5: 2.0, 7: 1.0}})
