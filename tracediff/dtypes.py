@@ -49,6 +49,11 @@ def computable(array: Array) -> Array:
     return array
 
 
+def as_text(item: str | bytes) -> str:
+    """An element of a string tensor. Bytes that are no UTF-8 are kept, as escapes."""
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
+
+
 def describe(value: Value) -> str:
     """A value's type and shape, such as `float32[1,3]`."""
     if value is None:

@@ -224,3 +224,14 @@ def test_a_random_model_passes_with_its_untouched_run_unchecked():
     nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["x", "noise"], ["y"])]
     report = tracediff.compare(make_model(nodes, feeds), runtime="onnxruntime")
     assert report.passed and any("ran, but is unchecked" in note for note in report.notes)
+
+
+def test_tract_runs_a_model_whose_inner_shapes_are_symbolic():
+    need("tract")
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 20]>
+        symbolic (float[batch, 4] x) => (float[batch, 4] y) <float[batch, 4] t> {
+            t = Neg(x)
+            y = Tanh(t)
+        }""")
+    assert_all_match(tracediff.compare(model, runtime="tract"))

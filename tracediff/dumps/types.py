@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.dtypes import (
     BFLOAT16,
     Array,
+    as_text,
     dtype_named,
     is_extension,
     is_float,
@@ -90,7 +91,7 @@ def as_written(array: Array, wanted: DType | None, entry: Entry) -> Array:
     """The array that the writer had: the file may lack its type, or have another byte order."""
     stored = array.dtype
     if is_string(stored):
-        texts = [_text(item) for item in array.flat]
+        texts = [as_text(item) for item in array.flat]
         return np.array(texts, object).reshape(array.shape)
     if stored.kind == "V" and not is_extension(stored):
         if wanted is not None and is_extension(wanted) and wanted.itemsize == stored.itemsize:
@@ -99,10 +100,6 @@ def as_written(array: Array, wanted: DType | None, entry: Entry) -> Array:
             return array.view(BFLOAT16)
         raise entry.damaged(f"its type, {stored.str}, does not say what the bits are")
     return array if stored.isnative else array.astype(stored.newbyteorder("="))
-
-
-def _text(item: str | bytes) -> str:
-    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
 
 
 def _may_hold_clamped_ends(array: Array) -> bool:

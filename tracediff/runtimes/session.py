@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +14,10 @@ from onnx import GraphProto, ValueInfoProto
 
 from tracediff.dtypes import Value
 from tracediff.errors import TracediffError
-from tracediff.files import write_error
-from tracediff.models.external import relative_location
 from tracediff.models.model import Model
 from tracediff.runtimes.decoys import decoy_feeds
 from tracediff.runtimes.runtime import Runtime
-from tracediff.runtimes.splice import spliced
+from tracediff.runtimes.splice import model_file
 
 _LONGEST_QUOTE = 600
 
@@ -93,7 +89,7 @@ class Session:
             raise
         except (Exception, SystemExit) as error:
             # Runtimes give the root cause last.
-            words = " ".join(str(error).split())
+            words = " ".join(str(error).partition("Stack backtrace:")[0].split())
             if len(words) > _LONGEST_QUOTE:
                 words = f"{words[: _LONGEST_QUOTE // 2]} ... {words[-_LONGEST_QUOTE // 2 :]}"
             raise RuntimeFailure(
@@ -107,27 +103,10 @@ def open_session(runtime: Runtime, model: Model, exposed: Sequence[str] = ()) ->
     """Load `model` with the tensors in `exposed` as further graph outputs."""
     present = set(model.outputs)
     added = [name for name in dict.fromkeys(exposed) if name not in present]
-    with ExitStack() as stack:  # Some runtimes read the file as late as a run.
-        path = model.path
-        if added or path is None:
-            folder = tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True)
-            path = _write_copy(model, added, Path(stack.enter_context(folder)))
-        yield Session(runtime, path, model.name)
-
-
-def _write_copy(model: Model, added: Sequence[str], folder: Path) -> Path:
-    path = folder / "tracediff-model.onnx"
     outputs = GraphProto(output=[ValueInfoProto(name=name) for name in added])
-    try:
-        with open(path, "wb") as file:
-            file.writelines(spliced(model.data, outputs))
-        for location, source in model.weight_files.items():
-            target = folder / relative_location(location)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)  # onnx and onnxruntime refuse links to weights.
-    except OSError as error:
-        raise write_error(path, error) from error
-    return path
+    # Some runtimes read the file as late as a run.
+    with model_file(model, outputs) as path:
+        yield Session(runtime, path, model.name)
 
 
 def _copied(value: Value) -> Value:

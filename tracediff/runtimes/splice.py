@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from onnx import GraphProto, ModelProto
 
+from tracediff.files import write_error
+from tracediff.models.external import relative_location
+from tracediff.models.model import Model
 from tracediff.models.wire import encode_field, fields_of
 
 
@@ -22,3 +29,23 @@ def spliced(
             extra = b""
         else:
             yield field
+
+
+@contextmanager
+def model_file(model: Model, added: GraphProto, dropped: Container[int] = ()) -> Iterator[Path]:
+    """A file of the spliced model that lasts for the block: its own, if nothing changes."""
+    if model.path and not dropped and not added.ByteSize():
+        yield model.path
+        return
+    with tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "tracediff-model.onnx")
+        try:
+            with open(path, "wb") as file:
+                file.writelines(spliced(model.data, added, dropped))
+            for location, source in model.weight_files.items():
+                target = folder / relative_location(location)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)  # onnx and onnxruntime refuse links to weights.
+        except OSError as error:
+            raise write_error(path, error) from error
+        yield path

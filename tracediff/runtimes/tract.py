@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import tract
+from onnx import GraphProto
 
 from tracediff.dtypes import Array, Value
 from tracediff.models.model import Model
 from tracediff.runtimes.runtime import Run
+from tracediff.runtimes.splice import model_file
 
 
 def load(model_path: str) -> Run:
@@ -19,14 +21,20 @@ def load(model_path: str) -> Run:
     model = Model.load(Path(model_path))
     inputs, outputs = [value.name for value in model.inputs], model.outputs
 
+    # Symbolic sizes, of inner tensors and of outputs, clash with the inputs' fixed ones.
+    annotated = (value.type.tensor_type.shape.dim for value in model.proto.graph.value_info)
+    is_symbolic = any(dim.dim_param for dims in annotated for dim in dims)
+    dropped = [GraphProto.VALUE_INFO_FIELD_NUMBER] * is_symbolic
+
     @cache
     def compiled(facts: tuple[str, ...]) -> Any:
-        graph = tract.onnx().load(model_path)
-        for index, fact in enumerate(facts):
-            graph.set_input_fact(index, fact)
-        for index in range(graph.output_count()):
-            graph.set_output_fact(index, None)  # Symbolic sizes clash with the inputs' fixed ones.
-        return graph.into_model().into_runnable()
+        with model_file(model, GraphProto(), dropped) as path:
+            graph = tract.onnx().load(path)
+            for index, fact in enumerate(facts):
+                graph.set_input_fact(index, fact)
+            for index in range(graph.output_count()):
+                graph.set_output_fact(index, None)
+            return graph.into_model().into_runnable()
 
     def run(feeds: dict[str, Value]) -> dict[str, Value]:
         arrays = [feeds[name] for name in inputs]

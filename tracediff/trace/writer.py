@@ -7,6 +7,7 @@ import itertools
 import json
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tracediff.dtypes import Array, Value, is_extension, is_string, type_name
+from tracediff.dtypes import Array, Value, as_text, is_extension, is_string, type_name
 from tracediff.files import replacing
 from tracediff.graph import Node, TensorInfo
 from tracediff.trace.filler import Filler
@@ -67,7 +68,7 @@ class TraceWriter:
             return TensorInfo("sequence", (len(value),))
         if is_string(value.dtype):
             # HDF5's own strings end at the first NUL.
-            strings = [_text(item) for item in value.flat]
+            strings = [as_text(item) for item in value.flat]
             self._write_bytes(group, key, json.dumps(strings).encode())
         else:
             bits = value.view(f"u{value.itemsize}") if is_extension(value.dtype) else value
@@ -140,7 +141,8 @@ def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
             raise metadata.error
 
 
-def _create(metadata: _ForgivingFile) -> h5py.File:
+@contextmanager
+def _create(metadata: _ForgivingFile) -> Iterator[h5py.File]:
     creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
     # Otherwise HDF5 searches every gap that alignment has left, for each new dataset.
     creation.set_file_space_strategy(h5py.h5f.FSPACE_STRATEGY_NONE, False, 1)
@@ -152,15 +154,17 @@ def _create(metadata: _ForgivingFile) -> h5py.File:
         # Without a sieve buffer, HDF5 never rewrites bytes next to a dataset.
         access.set_sieve_buf_size(0)
         access.set_fclose_degree(h5py.h5f.CLOSE_STRONG)
-        return h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, creation, access))
+        file = h5py.File(h5py.h5f.create(b"trace", h5py.h5f.ACC_TRUNC, creation, access))
     finally:
         del access
+    try:
+        yield file
+    finally:
+        # Closing writes through Python, and Ctrl-C must not land inside HDF5.
+        with ThreadPoolExecutor(1) as uninterrupted:
+            uninterrupted.submit(file.close).result()
 
 
 @cache
 def _hdf5_type(dtype: np.dtype[Any]) -> h5py.h5t.TypeID:
     return h5py.h5t.py_create(dtype, logical=True)
-
-
-def _text(item: str | bytes) -> str:
-    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
