@@ -248,3 +248,9 @@ def test_an_undumped_fp16_node_may_round_the_other_way():
     trace = tracediff.record(make_model(nodes, feeds, weights={"bias": np.float16(0.3)}), feeds)
     assert tracediff.compare(trace, {"y": np.nextafter(trace["y"], np.float16(99))}).passed
     assert not tracediff.compare(trace, {"y": trace["y"] * np.float16(1.02)}).passed
+
+
+def test_a_loss_below_the_rounding_of_one_may_be_zero():
+    scores, label = np.float32([[0, -17]]), np.array([0])
+    assert judged("SoftmaxCrossEntropyLoss", [scores, label], lambda v: v * 0, reduction="sum")
+    assert not judged("SoftmaxCrossEntropyLoss", [scores, label], lambda v: v + np.float32(1e-3))

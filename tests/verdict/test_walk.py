@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 import pytest
 from onnx.helper import make_node
 
 import tracediff
 from tests.support.backend import run_backend
+from tests.support.cli import tracediff_command
 from tests.support.models import make_model, normal, small_cnn
 
 MODEL, FEEDS = small_cnn()
@@ -229,3 +231,17 @@ def test_another_mask_or_length_is_taken_for_other_inputs(mask):
     model = make_model([make_node("Cast", ["mask"], ["y"], to=1)], feeds)
     report = tracediff.compare(tracediff.record(model, feeds), {"y": np.float32(mask)})
     assert "other inputs" in str(report)
+
+
+def test_a_difference_at_an_operator_with_no_reference_does_not_pass(tmp_path):
+    feeds = {"x": normal(4, 5)}
+    nodes = [make_node("Own", ["x"], ["a"], domain="mine"), make_node("Relu", ["a"], ["y"])]
+    onnx.save(make_model(nodes, feeds, domains=["mine"]), tmp_path / "own.onnx")
+    ops = "import tracediff\ntracediff.register_operator('Own', lambda x: x * 2)\n"
+    (tmp_path / "ops.py").write_text(ops)
+    tracediff_command("record", "-m", "own.onnx", "--ops", "ops.py", "-o", "own.h5", cwd=tmp_path)
+    trace = tracediff.open_trace(tmp_path / "own.h5")
+    assert tracediff.compare(trace, dict(trace)).passed
+    report = tracediff.compare(trace, {name: value * 2 for name, value in trace.items()})
+    assert report.exit_status == 2
+    assert "--ops" in report.problems[0]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from tracediff.source import Source
 from tracediff.trace.reader import Trace
+from tracediff.verdict.findings import Findings
 from tracediff.verdict.options import Options
 from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
 
@@ -31,9 +32,9 @@ def add_drift(report: Report, trace: Trace) -> None:
         report.drift.append(drift)
 
 
-def add_coverage(report: Report, trace: Trace, options: Options, damaged: Sequence[str]) -> None:
+def add_coverage(report: Report, trace: Trace, options: Options, findings: Findings) -> None:
     """What was not checked never counts as a match."""
-    if damaged:
+    if damaged := findings.damaged:
         more = f" ({len(damaged) - 1} more tensors are damaged too)" if len(damaged) > 1 else ""
         report.problems.append(f"{damaged[0].rstrip('.')}{more}. Write the dump again.")
     if report.causes:
@@ -45,6 +46,11 @@ def add_coverage(report: Report, trace: Trace, options: Options, damaged: Sequen
         report.problems.append(
             f"no tensor of {report.actual} could be compared{reason}. Dump the nodes' outputs "
             "under the names that `tracediff show` lists."
+        )
+    elif findings.unreplayed and not options.allow_partial:
+        first = findings.unreplayed[0]
+        report.problems.append(
+            f"{first.name} differs from the trace and may hide a fault, but {first.reason}"
         )
     elif uncompared and not options.allow_partial:
         report.problems.append(

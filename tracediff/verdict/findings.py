@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tracediff.errors import OperatorError
 from tracediff.source import Unjudgeable
 from tracediff.verdict.judgement import Judgement
 from tracediff.verdict.low_precision import fits_lower_precision
@@ -23,6 +24,8 @@ class Findings:
         self._evidence_room = _EVIDENCE_BYTES
         self._explainer: Explainer | None = None
         self.damaged: list[str] = []
+        # Tensors that differ from the trace, and whose nodes the reference could not run.
+        self.unreplayed: list[TensorResult] = []
         # Causes that a lower precision's rounding would explain.
         self.fit_lower_precision: set[str] = set()
 
@@ -34,6 +37,8 @@ class Findings:
         result.verdict, result.reason = Verdict.UNCHECKED, str(error)
         if error.damaged:
             self.damaged.append(str(error))
+        elif isinstance(error.__cause__, OperatorError):
+            self.unreplayed.append(result)
 
     def add_cause(self, result: TensorResult, judgement: Judgement) -> None:
         result.verdict, result.mismatch = Verdict.CAUSE, judgement.mismatch

@@ -161,7 +161,8 @@ def rule_for(node: Node) -> Rule:
     attributes = node.attributes
     if node.op.startswith("TreeEnsemble"):  # Its inputs are compared, and never rounded.
         return replace(_GENERAL, nudge=0)
-    if attributes.get("reduction", "none") != "none" or attributes.get("training_mode"):
+    is_accumulating = rule.is_exact and attributes.get("reduction", "none") != "none"
+    if is_accumulating or attributes.get("training_mode"):
         return _GENERAL
     if node.op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest":
         return replace(MOVES, first_setting=1)

@@ -51,7 +51,7 @@ def compare_tensors(
                 "the selection left out. Compare without a selection to see it."
             )
     conclusions.add_other_inputs(report, trace, walk.other_inputs, source)
-    conclusions.add_coverage(report, trace, options, walk.findings.damaged)
+    conclusions.add_coverage(report, trace, options, walk.findings)
     report.notes[:0] = source.notes
     report.problems[:0] = source.problems
     report.unpaired = source.unpaired
