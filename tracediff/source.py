@@ -43,6 +43,9 @@ class Source(Mapping[str, Value]):
     Reading may raise `Unjudgeable`; `in` reads nothing. Graph inputs may be included.
     """
 
+    # Whether tracediff itself computed the tensors, from the trace's inputs.
+    ran_on_given_inputs = False
+
     def __init__(self, tensors: Mapping[str, Value], label: str) -> None:
         self._tensors = tensors
         self.label = label

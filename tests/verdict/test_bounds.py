@@ -254,3 +254,17 @@ def test_a_loss_below_the_rounding_of_one_may_be_zero():
     scores, label = np.float32([[0, -17]]), np.array([0])
     assert judged("SoftmaxCrossEntropyLoss", [scores, label], lambda v: v * 0, reduction="sum")
     assert not judged("SoftmaxCrossEntropyLoss", [scores, label], lambda v: v + np.float32(1e-3))
+
+
+def test_a_nan_that_no_node_is_to_blame_for_still_fails_the_output():
+    feeds = {"x": normal(2, 4)}
+    weights = {"mask": np.float32([[0], [np.finfo(np.float32).min]])}
+    nodes = [node("Add", ["x", "mask"], ["scores"]), node("Softmax", ["scores"], ["y"])]
+    trace = tracediff.record(make_model(nodes, feeds, weights=weights), feeds)
+    with np.errstate(over="ignore"):
+        actual = {name: value.astype(np.float16) for name, value in trace.items()}
+    assert tracediff.compare(trace, actual).passed
+    actual["y"][1] = np.nan
+    report = tracediff.compare(trace, actual)
+    assert report.exit_status == 1
+    assert "NaN" in report.failures[0]

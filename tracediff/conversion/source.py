@@ -26,6 +26,8 @@ _KEPT = 8
 
 
 class ConvertedSource(Source):
+    ran_on_given_inputs = True
+
     def __init__(self, trace: Trace, converted: Converted, inputs: dict[str, str], label: str):
         """`inputs` gives the converted model's name for each of the original's inputs."""
         self.pairing = Pairing(trace, converted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tracediff.source import Source
 from tracediff.trace.reader import Trace
@@ -30,6 +30,20 @@ def add_drift(report: Report, trace: Trace) -> None:
         else:
             drift = Drift(output, result.difference)
         report.drift.append(drift)
+
+
+def add_new_nans(report: Report, trace: Trace, poisoned: Collection[str]) -> None:
+    """Rounding may explain every step on the way to a NaN, but no output may end as one."""
+    results = {result.name: result for result in report.tensors}
+    for output in filter(poisoned.__contains__, trace.outputs):
+        start = results.get(results[output].origin or output)
+        if start and start.verdict is not Verdict.UNCHECKED:
+            first = results[next(iter(poisoned))]
+            report.failures.append(
+                f"{output} has a NaN or an infinity that the reference does not. The first is in "
+                f"{first.name} ({first.node.op}), whose inputs are off by no more than rounding."
+            )
+            return
 
 
 def add_coverage(report: Report, trace: Trace, options: Options, findings: Findings) -> None:
@@ -65,6 +79,8 @@ def add_other_inputs(report: Report, trace: Trace, dumped: Sequence[str], source
         report.problems.append(
             f"the backend ran on other inputs than the trace: {_listed(dumped)} differs. {remedy}"
         )
+        return
+    if source.ran_on_given_inputs:
         return
     suspects = [
         name
@@ -118,6 +134,7 @@ def fold_shared_regions(report: Report, trace: Trace) -> None:
                 since = steps[name] if is_right else vouched[result.name]
                 vouched[name] = min(vouched[name], since)
     blamed: dict[str, str] = {}
+    withdrawals = {}
     for cause in report.causes:
         made = (name for node in cause.region for name in node.outputs if name)
         suspects = {name for name in made if vouched[name] > steps[cause.name]}
@@ -126,7 +143,8 @@ def fold_shared_regions(report: Report, trace: Trace) -> None:
             blamed.update(dict.fromkeys(suspects, cause.name))
         else:
             reason = f"it is computed from undumped nodes that are blamed with {first}"
-            report.withdraw(cause, reason, successor=first)
+            withdrawals[cause.name] = reason, first
+    report.withdraw(withdrawals)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -82,10 +82,12 @@ def fold_low_precision(
     # Products may sum in fp16 and look coarser than they are.
     precision = "bf16" if _is_bf16(low_others or low_products) else "fp16" if low_others else "tf32"
     real = {cause.name for cause in walk_again(precision=precision).causes}
-    explained = [cause for cause in report.causes if cause.name not in real]
-    for cause in explained[1:]:
-        report.withdraw(cause, f"right only at {precision} precision", explained[0].name)
+    # Where only products are low, a fault elsewhere must not hide in the wider bound.
+    excusable = report.causes if low_others else low_products
+    explained = [cause for cause in excusable if cause.name not in real]
     if explained:
+        withdrawal = f"right only at {precision} precision", explained[0].name
+        report.withdraw({cause.name: withdrawal for cause in explained[1:]})
         explained[0].explanation = f"the error is that of {precision} rounding"
         report.notes.append(
             f"The whole run looks computed in {precision}: {len(explained)} tensors are right only "

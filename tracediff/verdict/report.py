@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -152,13 +153,14 @@ class Report:
     def passed(self) -> bool:
         return self.exit_status == 0
 
-    def withdraw(self, cause: TensorResult, reason: str, successor: str) -> None:
-        """Make a cause unchecked, and hand what it passed on to another."""
-        cause.verdict, cause.reason = Verdict.UNCHECKED, reason
-        cause.mismatch = cause.explanation = cause.evidence = None
+    def withdraw(self, withdrawals: Mapping[str, tuple[str, str]]) -> None:
+        """Make causes unchecked. Each has a reason, and the cause that takes over its heirs."""
         for tensor in self.tensors:
-            if tensor.origin == cause.name:
-                tensor.origin = successor
+            if tensor.name in withdrawals:
+                tensor.verdict, tensor.reason = Verdict.UNCHECKED, withdrawals[tensor.name][0]
+                tensor.mismatch = tensor.explanation = tensor.evidence = None
+            elif tensor.origin in withdrawals:
+                tensor.origin = withdrawals[tensor.origin][1]
 
     def __bool__(self) -> bool:
         """So that `assert compare(...)` cannot pass by accident."""

@@ -42,6 +42,8 @@ def compare_tensors(
         conclusions.fold_shared_regions(report, trace)
         if not options.precision and not options.tolerance:
             fold_low_precision(report, walk.findings.fit_lower_precision, walk_again)
+    else:
+        conclusions.add_new_nans(report, trace, walk.new_nans)
     conclusions.add_drift(report, trace)
     outputs_differ = any(drift.difference.relative > _USUAL_DRIFT for drift in report.drift)
     if options.selection and not report.causes and outputs_differ:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -53,6 +54,8 @@ class Walk:
         self.findings = Findings(self.report, options)
         # Dumped graph inputs that are not the trace's.
         self.other_inputs: list[str] = []
+        # In order, the tensors with a NaN or an infinity that the trace does not have.
+        self.new_nans: dict[str, None] = {}
         self._lineages: dict[str, Lineage] = {}
         self._scans: dict[str, Scan] = {}
         self._causes: set[str] = set()
@@ -134,6 +137,8 @@ class Walk:
         result.difference = found.difference
         self._scans[name] = found
         self._lineages[name] = Lineage.of(found, shown, origin)
+        if math.isinf(found.largest) and not form_difference(self.trace[name], shown.value):
+            self.new_nans[name] = None
 
     def _scan_of_rearranged(self, node: Node, name: str, shown: Shown) -> Scan | None:
         """An input that is rightly reshaped or transposed differs from the trace just as it did."""
