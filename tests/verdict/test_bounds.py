@@ -256,7 +256,7 @@ def test_a_loss_below_the_rounding_of_one_may_be_zero():
     assert not judged("SoftmaxCrossEntropyLoss", [scores, label], lambda v: v + np.float32(1e-3))
 
 
-def test_a_nan_that_no_node_is_to_blame_for_still_fails_the_output():
+def test_a_mask_may_overflow_fp16_but_must_not_become_nan():
     feeds = {"x": normal(2, 4)}
     weights = {"mask": np.float32([[0], [np.finfo(np.float32).min]])}
     nodes = [node("Add", ["x", "mask"], ["scores"]), node("Softmax", ["scores"], ["y"])]
@@ -265,6 +265,13 @@ def test_a_nan_that_no_node_is_to_blame_for_still_fails_the_output():
         actual = {name: value.astype(np.float16) for name, value in trace.items()}
     assert tracediff.compare(trace, actual).passed
     actual["y"][1] = np.nan
-    report = tracediff.compare(trace, actual)
-    assert report.exit_status == 1
+    assert [cause.name for cause in tracediff.compare(trace, actual).causes] == ["y"]
+
+
+def test_a_nan_that_no_node_is_to_blame_for_still_fails_the_output():
+    feeds = {"x": np.float32([1, 2]), "z": np.float32([1, 1])}
+    nodes = [node("Sub", ["x", "z"], ["gap"]), node("Sqrt", ["gap"], ["y"])]
+    actual = {"gap": np.float32([-1e-7, 1]), "y": np.float32([np.nan, 1])}
+    report = tracediff.compare(make_model(nodes, feeds), actual, inputs=feeds)
+    assert (report.exit_status, report.causes) == (1, [])
     assert "NaN" in report.failures[0]

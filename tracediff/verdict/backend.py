@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import Value, dtype_named, is_float
+from tracediff.dtypes import Array, Value, dtype_named, is_float
 from tracediff.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
 from tracediff.verdict.forms import as_array
 from tracediff.verdict.precision import EXACT, NAMED, TF32, Precision, precision_of
+from tracediff.verdict.scan import masks_agree
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
@@ -89,5 +90,13 @@ class Backend:
             dtype = dtype_named(info.dtype)
             if value.dtype != dtype and is_float(dtype) and is_float(value.dtype):
                 with np.errstate(all="ignore"):
-                    value = value.astype(dtype)
+                    value = self._with_masks(name, value.astype(dtype))
         return self.held(value, shown)
+
+    def _with_masks(self, name: str, value: Array) -> Array:
+        """A mask overflows a narrow type, and may have done so only on its way into the dump."""
+        overflowed = np.isneginf(value)
+        if not overflowed.any() or self.trace.info(name).shape != value.shape:
+            return value
+        recorded = self.trace[name]
+        return np.where(overflowed & masks_agree(recorded, value), recorded, value)

@@ -40,7 +40,7 @@ def add_new_nans(report: Report, trace: Trace, poisoned: Collection[str]) -> Non
         if start and start.verdict is not Verdict.UNCHECKED:
             first = results[next(iter(poisoned))]
             report.failures.append(
-                f"{output} has a NaN or an infinity that the reference does not. The first is in "
+                f"{output} has a NaN that the reference does not. The first is in "
                 f"{first.name} ({first.node.op}), whose inputs are off by no more than rounding."
             )
             return

@@ -159,7 +159,7 @@ class Report:
             if tensor.name in withdrawals:
                 tensor.verdict, tensor.reason = Verdict.UNCHECKED, withdrawals[tensor.name][0]
                 tensor.mismatch = tensor.explanation = tensor.evidence = None
-            elif tensor.origin in withdrawals:
+            elif tensor.origin and tensor.origin in withdrawals:
                 tensor.origin = withdrawals[tensor.origin][1]
 
     def __bool__(self) -> bool:

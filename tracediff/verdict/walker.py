@@ -54,7 +54,7 @@ class Walk:
         self.findings = Findings(self.report, options)
         # Dumped graph inputs that are not the trace's.
         self.other_inputs: list[str] = []
-        # In order, the tensors with a NaN or an infinity that the trace does not have.
+        # In order, the tensors with a NaN that the trace does not have.
         self.new_nans: dict[str, None] = {}
         self._lineages: dict[str, Lineage] = {}
         self._scans: dict[str, Scan] = {}
@@ -137,7 +137,7 @@ class Walk:
         result.difference = found.difference
         self._scans[name] = found
         self._lineages[name] = Lineage.of(found, shown, origin)
-        if math.isinf(found.largest) and not form_difference(self.trace[name], shown.value):
+        if math.isinf(found.largest) and _has_new_nan(self.trace[name], shown.value):
             self.new_nans[name] = None
 
     def _scan_of_rearranged(self, node: Node, name: str, shown: Shown) -> Scan | None:
@@ -220,6 +220,12 @@ class Walk:
         return rule.limit + rule.length_limit(
             rule.count_terms(node, shapes, header.tensors[name].shape)
         )
+
+
+def _has_new_nan(expected: Value, actual: Value) -> bool:
+    if form_difference(expected, actual):
+        return False
+    return bool(np.any(np.isnan(as_array(actual)) & ~np.isnan(as_array(expected))))
 
 
 def _scan(expected: Value, actual: Value) -> Scan:
