@@ -53,7 +53,10 @@ class Residual:
     def excuse_masks(self, recorded: Array) -> None:
         """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
         if self.is_float and recorded.shape == self.actual.shape:
-            self.excuse(masks_agree(computable(recorded), self.actual))
+            recorded = computable(recorded)
+            # The walk has put the recorded mask in the place of one that overflowed.
+            actual = np.where(self.actual == recorded, -np.inf, self.actual)
+            self.excuse(masks_agree(recorded, actual))
 
     def accept(self, alternative: Array) -> None:
         """Excuse the elements that agree with another right result."""
