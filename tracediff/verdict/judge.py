@@ -24,7 +24,7 @@ from tracediff.verdict.replay import Replay, Run
 from tracediff.verdict.report import Mismatch
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import ARITHMETIC, rule_for
-from tracediff.verdict.scan import scan
+from tracediff.verdict.scan import masks_agree, scan
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
 _SIGN_OF_FP16_SUMS = 0.1
@@ -135,6 +135,9 @@ class Judge:
         if run.node.op == "TopK" and not run.node.attributes.get("sorted", 1):  # Any order will do.
             axis = run.node.attributes.get("axis", -1)
             expected, actual = np.sort(expected, axis), np.sort(actual, axis)
+        if bound.narrowed:
+            recorded = as_array(self.replay.backend.trace[question.name])
+            actual = _with_masks_as_expected(actual, expected, recorded)
         # Exactly rounded operators usually agree bit for bit, which is quicker to see.
         if bound.rule.limit <= ARITHMETIC.limit and np.array_equal(expected, actual):
             return Judgement(0.0)
@@ -161,8 +164,6 @@ class Judge:
     def _allow_rounding(self, residual: Residual, bound: Bound, name: str) -> None:
         residual.allow(bound.allowed())
         residual.allow_resolution(self.replay.backend.source.resolution(name))
-        if bound.narrowed:
-            residual.excuse_masks(as_array(self.replay.backend.trace[name]))
         if residual:
             residual.allow(plain_loop_allowance(bound))
         if residual and (accumulator := bound.accumulator_allowance()) is not None:
@@ -198,6 +199,15 @@ def allow_noise(
         return
     if _MOST_DOUBT < scan(residual.expected, residual.actual).relative < np.inf:
         raise Unjudgeable("rounding alone could change it as much as a fault would")
+
+
+def _with_masks_as_expected(actual: Array, expected: Array, recorded: Array) -> Array:
+    """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
+    if recorded.shape != actual.shape:
+        return actual
+    # The walk has put the recorded mask in the place of one that overflowed.
+    masks = masks_agree(recorded, np.where(actual == recorded, -np.inf, actual))
+    return np.where(masks, expected, actual) if masks.any() else actual
 
 
 def _excuse_spreading(residual: Residual) -> None:

@@ -14,7 +14,7 @@ from tracediff.verdict.bounds import finite_or_zero
 from tracediff.verdict.options import Tolerance
 from tracediff.verdict.precision import precision_of
 from tracediff.verdict.report import Element, Mismatch
-from tracediff.verdict.scan import is_mask, masks_agree, typical_size
+from tracediff.verdict.scan import is_mask, typical_size
 
 _FEWEST_PAIRS = 3
 _MOST_PAIRS = 8
@@ -49,14 +49,6 @@ class Residual:
 
     def excuse(self, elements: Array | bool) -> None:
         self.wrong = np.asarray(self.wrong & ~np.asarray(elements))
-
-    def excuse_masks(self, recorded: Array) -> None:
-        """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
-        if self.is_float and recorded.shape == self.actual.shape:
-            recorded = computable(recorded)
-            # The walk has put the recorded mask in the place of one that overflowed.
-            actual = np.where(self.actual == recorded, -np.inf, self.actual)
-            self.excuse(masks_agree(recorded, actual))
 
     def accept(self, alternative: Array) -> None:
         """Excuse the elements that agree with another right result."""
