@@ -139,7 +139,7 @@ def alpha_scales_the_bias(site: Site) -> str | None:
     return site.again(beta=alpha) if alpha != 1 else None
 
 
-@fault("MatMul Gemm Conv", "transposed")
+@fault("MatMul Gemm Conv", "transposed|transB")
 def weight_transposed(site: Site) -> str | None:
     weight = site.values[site.inputs[1]]
     if not site.is_fixed(site.inputs[1]) or not weight.shape[-1] == weight.shape[-2] > 1:

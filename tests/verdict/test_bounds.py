@@ -275,3 +275,26 @@ def test_a_nan_that_no_node_is_to_blame_for_still_fails_the_output():
     report = tracediff.compare(make_model(nodes, feeds), actual, inputs=feeds)
     assert (report.exit_status, report.causes) == (1, [])
     assert "NaN" in report.failures[0]
+
+
+def test_noise_in_a_region_keeps_small_sums_of_squares_positive():
+    feeds = {"x": normal(4096) * np.logspace(-6, 0, 4096, dtype=np.float32)}
+    nodes = [
+        node("Mul", ["x", "x"], ["square"]),
+        node("Sqrt", ["square"], ["size"]),
+        node("Log", ["size"], ["y"]),
+    ]
+    model = make_model(nodes, feeds)
+    right = np.log(np.abs(feeds["x"]))
+    assert tracediff.compare(model, {"y": right}, inputs=feeds, replay_all=True).passed
+    right[0] *= 1.001
+    assert tracediff.compare(model, {"y": right}, inputs=feeds).exit_status == 1
+
+
+def test_an_undumped_tanh_need_not_saturate_at_exactly_one():
+    feeds = {"x": np.float32([-30, -20, -9, -8])}
+    nodes = [node("Tanh", ["x"], ["t"]), node("Add", ["t", "one"], ["gate"])]
+    nodes.append(node("Mul", ["gate", "x"], ["y"]))
+    model = make_model(nodes, feeds, weights={"one": np.float32(1)})
+    approximated = (np.maximum(np.tanh(feeds["x"]), np.float32(-1 + 4e-7)) + 1) * feeds["x"]
+    assert not tracediff.compare(model, {"y": approximated}, inputs=feeds).causes

@@ -18,6 +18,8 @@ from tracediff.verdict.scan import typical_size
 _NARROW_LIMIT = 2
 # An fp16 accumulator's error, for each root of the number of terms, at five deviations.
 _FP16_ACCUMULATOR = 0.75
+# A bound is a worst case, and noise of its full size at every element would be far worse.
+_LIKELY_SHARE = 1 / 5
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Bound:
 
     @cached_property
     def _typical(self) -> float:
-        return typical_size(self.operation.result)
+        return 0.0 if self.precision is EXACT else typical_size(self.operation.result)
 
     @property
     def least_peak(self) -> float:
@@ -50,6 +52,13 @@ class Bound:
         return wide + (self.precision.eps * _NARROW_LIMIT if self.precision.is_narrow else 0)
 
     def allowed(self) -> Array:
+        return self._allowed(self._typical)
+
+    def likely(self) -> Array:
+        """Real rounding. The typical size is a margin, and would swamp the small values."""
+        return self._allowed(self._typical if self.rule.nudge else 0.0) * _LIKELY_SHARE
+
+    def _allowed(self, typical: float) -> Array:
         result, precision = self.operation.result, self.precision
         if precision is EXACT:
             return np.zeros((), np.float32)
@@ -62,12 +71,12 @@ class Bound:
         # Scaled first, since a mask at the type's limit would overflow.
         eps = min(precision.eps, FLOAT32.eps)
         allowed = (eps * self.rule.limit) * magnitude + (eps * self._length_limit) * size
-        allowed += eps * (self.rule.limit + self._length_limit) * self._typical + precision.tiny
+        allowed += eps * (self.rule.limit + self._length_limit) * typical + precision.tiny
         if precision.is_narrow:
             if self.rule.is_product:
                 random = finite_or_zero(magnitudes.of_random_terms(self.operation))
                 magnitude = np.minimum(magnitude, size + 1.5 * random)
-            allowed += (precision.eps * _NARROW_LIMIT) * (magnitude + self._typical)
+            allowed += (precision.eps * _NARROW_LIMIT) * (magnitude + typical)
         return allowed
 
     def accumulator_allowance(self) -> Array | None:

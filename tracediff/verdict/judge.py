@@ -28,8 +28,6 @@ from tracediff.verdict.scan import masks_agree, scan
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
 _SIGN_OF_FP16_SUMS = 0.1
-# Past this relative error, noise that explains a tensor would explain a fault too.
-_MOST_DOUBT = 0.25
 # Gelu, written out, is five nodes deep.
 _LONGEST_FUSED_CHAIN = 5
 _MOST_FUSION_ERROR = 0.05
@@ -176,10 +174,7 @@ class Judge:
 def allow_noise(
     residual: Residual, exact: Array, replay: Replay, question: Question, output: int
 ) -> None:
-    """Allow for the rounding of undumped or coarsely dumped inputs, if there is any.
-
-    Raises Unjudgeable if that explains an error too large to be sure of.
-    """
+    """Allow for the rounding of undumped or coarsely dumped inputs, if there is any."""
     precision = question.shown.precision if question.shown.narrowed else EXACT
 
     def worlds() -> Iterator[Array | None]:
@@ -195,10 +190,6 @@ def allow_noise(
                 yield as_array(run.outputs[output])
 
     residual.allow_spread(exact, worlds())
-    if residual or not residual.is_float:
-        return
-    if _MOST_DOUBT < scan(residual.expected, residual.actual).relative < np.inf:
-        raise Unjudgeable("rounding alone could change it as much as a fault would")
 
 
 def _with_masks_as_expected(actual: Array, expected: Array, recorded: Array) -> Array:

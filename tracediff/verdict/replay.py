@@ -19,10 +19,7 @@ from tracediff.verdict.forms import as_array
 from tracediff.verdict.magnitudes import Operation
 from tracediff.verdict.noise import block_maxima, perturbed, unless_whole
 from tracediff.verdict.precision import EXACT, FLOAT32, TF32, Precision, precision_of
-from tracediff.verdict.rules import rule_for
-
-# A bound is a worst case, and noise of its full size at every element would be far worse.
-_SHARE_OF_BOUND = 1 / 6
+from tracediff.verdict.rules import ARITHMETIC, rule_for
 
 
 @dataclass
@@ -205,7 +202,10 @@ class Replay:
             if bound.rule.is_exact and not bound.narrowed and not resolution:
                 continue
             world.noisy = True
-            amplitude = unless_whole(value, bound.allowed() * _SHARE_OF_BOUND, bound.precision)
+            amplitude = bound.likely()
+            # A function that saturates gives whole numbers too, and its approximations do not.
+            if bound.rule.limit <= ARITHMETIC.limit or not np.any(computable(value) % 1):
+                amplitude = unless_whole(value, amplitude, bound.precision)
             amplitude = amplitude + _within(resolution, np.abs(computable(value)))
             outputs[output] = perturbed(value, amplitude, name, world.number)
         return outputs

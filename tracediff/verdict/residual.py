@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 
 from tracediff.dtypes import Array, computable, is_float
-from tracediff.source import Resolution
+from tracediff.source import Resolution, Unjudgeable
 from tracediff.verdict.bounds import finite_or_zero
 from tracediff.verdict.options import Tolerance
 from tracediff.verdict.precision import precision_of
 from tracediff.verdict.report import Element, Mismatch
-from tracediff.verdict.scan import is_mask, typical_size
+from tracediff.verdict.scan import is_mask, scan, typical_size
 
 _FEWEST_PAIRS = 3
 _MOST_PAIRS = 8
 # A few worlds can all miss one element; the whole tensor's spread does not.
 _POOLED_SPREAD = 2
+# Flips of quantised values may add up in the backend where they cancel in every world.
+_UNSEEN_SPREAD = 1.5
+# Past this relative error, noise that explains a tensor would explain a fault too.
+_MOST_DOUBT = 0.25
 
 
 class Residual:
@@ -56,7 +60,10 @@ class Residual:
             self.excuse(distance(computable(alternative), self.actual) <= self.allowed)
 
     def allow_spread(self, exact: Array, worlds: Iterator[Array | None]) -> None:
-        """Allow what rounding noise does to `exact`, taking pairs of worlds while that helps."""
+        """Allow what rounding noise does to `exact`, taking pairs of worlds while that helps.
+
+        Raises Unjudgeable if the noise leaves no way to tell a fault from rounding.
+        """
         exact, fixed = computable(exact), self.allowed
         spread: Array = np.zeros((), np.float32)
         for pair in range(1, _MOST_PAIRS + 1):
@@ -68,13 +75,26 @@ class Residual:
                     spread = np.maximum(spread, finite_or_zero(distance(exact, computable(result))))
             before = np.count_nonzero(self.wrong)
             self.allowed = fixed
-            self.allow(spread + _POOLED_SPREAD * self._pooled(spread))
+            self.allow(
+                spread * (_UNSEEN_SPREAD if self.is_float else 1)
+                + _POOLED_SPREAD * self._pooled(spread)
+            )
             if self._precision.is_narrow and not self._precision.is_quantised and spread.any():
                 # Noise of less than one step may be rounded away in every world.
                 self.allow(self._precision.eps * np.abs(exact))
             left = np.count_nonzero(self.wrong)
-            if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before) or self._is_hopeless():
+            if left and self._is_hopeless():
                 return
+            if self._is_in_doubt(spread):
+                raise Unjudgeable("rounding alone could change it as much as a fault would")
+            if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before):
+                return
+
+    def _is_in_doubt(self, spread: Array) -> bool:
+        relative = scan(self.expected, self.actual).relative if self.is_float else 0.0
+        if not _MOST_DOUBT < relative < np.inf:
+            return False
+        return not self or self._pooled(spread) > _MOST_DOUBT * typical_size(self.expected)
 
     def _is_hopeless(self) -> bool:
         """More worlds fill gaps in the spread. They do not widen much of it many times over."""
