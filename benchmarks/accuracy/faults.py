@@ -126,7 +126,7 @@ def tanh_overflows(site: Site) -> str | None:
 
 @fault("Conv Relu Add", "last .*channel")
 def leftover_channels_wrong(site: Site) -> str | None:
-    if site.result.ndim != 4 or site.result.shape[1] < 8:
+    if site.result.ndim != 4 or site.result.shape[1] < 8 or site.result.min() < -1e30:
         return None
     noise = np.zeros_like(site.result)
     noise[:, -3:] = site.random.normal(0, site.result.std(), noise[:, -3:].shape)

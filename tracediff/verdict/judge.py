@@ -16,6 +16,7 @@ from tracediff.source import Unjudgeable
 from tracediff.verdict.bounds import Bound
 from tracediff.verdict.case import Case
 from tracediff.verdict.forms import as_array, form_difference
+from tracediff.verdict.fusions import fusible_inputs
 from tracediff.verdict.judgement import Judgement, Question
 from tracediff.verdict.options import Tolerance
 from tracediff.verdict.plain_loops import plain_loop_allowance
@@ -23,16 +24,12 @@ from tracediff.verdict.precision import EXACT, precision_of
 from tracediff.verdict.replay import Replay, Run
 from tracediff.verdict.report import Mismatch
 from tracediff.verdict.residual import Residual
-from tracediff.verdict.rules import ARITHMETIC, rule_for
+from tracediff.verdict.rules import ARITHMETIC
 from tracediff.verdict.scan import masks_agree, scan
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
 _SIGN_OF_FP16_SUMS = 0.1
-# Gelu, written out, is five nodes deep.
-_LONGEST_FUSED_CHAIN = 5
 _MOST_FUSION_ERROR = 0.05
-_AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
-_FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Judge:
@@ -68,34 +65,13 @@ class Judge:
         wrong = {name for step in steps for name in nodes[step].reads if name in question.causes}
         choices = [wrong, *({name} for name in sorted(wrong) if len(wrong) > 1)]
         if may_be_fused and not self.tolerance:
-            choices.append(self._fusible_inputs(question))
+            choices.append(fusible_inputs(self.replay, question))
         for distrusted in filter(None, choices):
             with suppress(Unjudgeable):
                 judgement = self._attempt(replace(question, distrusted=distrusted, poisoned=False))
                 if judgement.mismatch is None:
                     return judgement
         return None
-
-    def _fusible_inputs(self, question: Question) -> set[str]:
-        """The tensors of the elementwise chain that ends in this node.
-
-        If the chain only scales and shifts, it may be folded into the product before it.
-        """
-        nodes, producer = self.replay.nodes, self.replay.producer
-        found: set[str] = set()
-        last = [nodes[question.index]] if rule_for(nodes[question.index]).is_elementwise else []
-        is_affine = True
-        for _ in range(_LONGEST_FUSED_CHAIN):
-            is_affine = is_affine and all(node.op in _AFFINE for node in last)
-            names = {name for node in last for name in node.reads if name in producer} - found
-            makers = {name: nodes[producer[name]] for name in names if name not in question.causes}
-            chained = {name for name, node in makers.items() if rule_for(node).is_elementwise}
-            found |= chained
-            found |= {
-                name for name, node in makers.items() if is_affine and node.op in _FOLDED_INTO
-            }
-            last = [makers[name] for name in chained]
-        return found
 
     def _attempt(self, question: Question) -> Judgement:
         try:

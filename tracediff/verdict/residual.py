@@ -17,7 +17,7 @@ from tracediff.verdict.report import Element, Mismatch
 from tracediff.verdict.scan import is_mask, scan, typical_size
 
 _FEWEST_PAIRS = 3
-_MOST_PAIRS = 8
+_MOST_PAIRS = 16
 # A few worlds can all miss one element; the whole tensor's spread does not.
 _POOLED_SPREAD = 2
 # Flips of quantised values may add up in the backend where they cancel in every world.
@@ -87,8 +87,14 @@ class Residual:
                 return
             if self._is_in_doubt(spread):
                 raise Unjudgeable("rounding alone could change it as much as a fault would")
-            if not left or (pair >= _FEWEST_PAIRS and left > 0.9 * before):
+            is_stuck = pair >= _FEWEST_PAIRS and left > 0.9 * before
+            if not left or (is_stuck and not self._is_a_tail()):
                 return
+
+    def _is_a_tail(self) -> bool:
+        """A few elements barely past the spread, as any further world would have too."""
+        is_barely = not np.any(self.wrong & (self.error > 2 * self.allowed))
+        return is_barely and bool(self.wrong.mean() < 1e-3)
 
     def _is_in_doubt(self, spread: Array) -> bool:
         relative = scan(self.expected, self.actual).relative if self.is_float else 0.0

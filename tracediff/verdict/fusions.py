@@ -1,0 +1,37 @@
+"""Dumped tensors that a fused kernel may have computed again, instead of reading them."""
+
+from __future__ import annotations
+
+from tracediff.graph import Node
+from tracediff.verdict.judgement import Question
+from tracediff.verdict.replay import Replay
+from tracediff.verdict.rules import rule_for
+
+# Gelu, written out, is five nodes deep.
+_LONGEST_FUSED_CHAIN = 5
+_AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
+_FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def fusible_inputs(replay: Replay, question: Question) -> set[str]:
+    """Those of the elementwise chains that end in the node, or in its region."""
+    region = [replay.nodes[step] for step in replay.region(question.index)]
+    found = _chains(replay, question, [replay.nodes[question.index]], may_fold=True)
+    found |= _chains(replay, question, region, may_fold=False)
+    return {name for name in found if name in replay.backend.source}
+
+
+def _chains(replay: Replay, question: Question, ends: list[Node], may_fold: bool) -> set[str]:
+    """A chain that only scales and shifts may also be folded into the product before it."""
+    nodes, producer = replay.nodes, replay.producer
+    found: set[str] = set()
+    last = [node for node in ends if rule_for(node).is_elementwise]
+    for _ in range(_LONGEST_FUSED_CHAIN):
+        may_fold = may_fold and all(node.op in _AFFINE for node in last)
+        names = {name for node in last for name in node.reads if name in producer} - found
+        makers = {name: nodes[producer[name]] for name in names if name not in question.causes}
+        chained = {name for name, node in makers.items() if rule_for(node).is_elementwise}
+        found |= chained
+        found |= {name for name, node in makers.items() if may_fold and node.op in _FOLDED_INTO}
+        last = [makers[name] for name in chained]
+    return found
