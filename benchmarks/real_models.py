@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import file_exists, hf_hub_download
+from huggingface_hub import hf_hub_download
 
 PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
@@ -31,7 +31,7 @@ class FirstOutput(torch.nn.Module):
 def download(folder: Path, repository: str, file: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(hf_hub_download(repository, file), folder / "model.onnx")
-    if file_exists(repository, "config.json"):
+    if "piper" not in repository:  # It has none.
         shutil.copy(hf_hub_download(repository, "config.json"), folder)
 
 
