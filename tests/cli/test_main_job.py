@@ -150,3 +150,12 @@ def test_an_interrupted_record_keeps_the_earlier_trace(cnn, tmp_path, stop):
     assert (tmp_path / "traces/cnn.h5").read_bytes() == before
     assert run("record", "-m", "cnn.onnx").returncode == 0
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["cnn.h5"]
+
+
+def test_a_model_is_not_judged_by_the_trace_of_another_with_its_name(cnn, tmp_path):
+    model, feeds = cnn
+    write_dump(tmp_path / "outputs/cnn", run_backend(model, feeds))
+    model.graph.node[1].op_type = "Tanh"
+    onnx.save(model, "cnn.onnx")
+    assert "Record it again" in refused("compare", "-m", "cnn.onnx")
+    assert run("compare", "traces/cnn.h5").returncode == 0

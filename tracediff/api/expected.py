@@ -12,6 +12,7 @@ import numpy as np
 from tracediff.api.recorder import Inputs, record_model
 from tracediff.errors import TracediffError
 from tracediff.files import map_file
+from tracediff.models.layout import read_layout
 from tracediff.models.names import find_place, is_model, model_name
 from tracediff.trace.find import default_path, find_trace
 from tracediff.trace.reader import Trace, is_trace
@@ -72,13 +73,12 @@ def open_expected(
         trace = find_trace(expected)
     if trace.header.outputs_only:
         return _golden(trace, model)
-    found = Expected(trace)
     if model and _is_other_file(model, trace):
-        found.notes.append(
-            f"{model} is not the model in {trace.path}, which was used. If it has changed, "
-            "record again."
+        raise TracediffError(
+            f"{model} has changed, or is not the model that {trace.path} holds. Record it again, "
+            "or drop -m and name the trace."
         )
-    return found
+    return Expected(trace)
 
 
 def open_named_trace(spec: str | None) -> Trace:
@@ -143,11 +143,10 @@ def _golden(trace: Trace, spec: str | None) -> Expected:
 
 def _is_other_file(spec: str, trace: Trace) -> bool:
     place = find_place(spec)
-    if place is None or place.form != "file":
+    if place is None or place.form not in ("file", "folder"):
         return False
-    now, then = (
-        np.frombuffer(data, np.uint8) for data in (map_file(place.path), trace.model_bytes)
-    )
+    path = place.path if place.form == "file" else read_layout(place.path, None).model
+    now, then = (np.frombuffer(data, np.uint8) for data in (map_file(path), trace.model_bytes))
     step = 1 << 20
     return len(now) != len(then) or any(
         not np.array_equal(now[start : start + step], then[start : start + step])

@@ -101,10 +101,8 @@ class Walk:
     def _check_inputs(self) -> None:
         for name in self.trace.header.inputs:
             if shown := self.backend.find(name):
-                found, resolution = (
-                    _scan(self.trace[name], shown.value),
-                    self.source.resolution(name),
-                )
+                found = _scan(self.trace[name], shown.value)
+                resolution = self.source.resolution(name)
                 allowed = shown.precision.eps * shown.narrowed + resolution.relative
                 if found.peak > allowed and found.largest > np.max(resolution.absolute):
                     self.other_inputs.append(name)
