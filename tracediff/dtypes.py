@@ -38,6 +38,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or (is_extension(dtype) and "float" in dtype.name)
 
 
+def is_floats(value: Value) -> bool:
+    """Whether a value is a tensor of floats."""
+    return isinstance(value, np.ndarray) and is_float(value.dtype)
+
+
 def is_integer(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iu" or (is_extension(dtype) and "int" in dtype.name)
 

@@ -27,6 +27,10 @@ class Resolution:
     # A number, or an array that broadcasts against the tensor.
     absolute: float | Array = 0.0
 
+    def at(self, size: Array) -> Array | float:
+        """The distance for values of this size."""
+        return self.relative * size + self.absolute if self else 0.0
+
     def __bool__(self) -> bool:
         return bool(self.relative) or not isinstance(self.absolute, float) or bool(self.absolute)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracediff.conversion.grid import Grid
-from tracediff.dtypes import Array, Value, is_float
+from tracediff.dtypes import Array, Value, is_floats
 from tracediff.graph import Node
 from tracediff.models.model import Model
 
@@ -143,10 +143,6 @@ class Converted:
     def _is_narrower(self, name: str, than: str) -> bool:
         one, other = self.values.get(name), self.values.get(than)
         return is_floats(one) and is_floats(other) and one.itemsize < other.itemsize  # type: ignore[union-attr]
-
-
-def is_floats(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and is_float(value.dtype)
 
 
 def as_float32(value: Array) -> Array:

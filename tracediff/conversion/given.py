@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracediff.conversion.converted import Converted, Stored, as_float32, is_floats
+from tracediff.conversion.converted import Converted, Stored, as_float32
 from tracediff.conversion.grid import Grid
 from tracediff.conversion.pairing import Pairing
 from tracediff.conversion.ranges import LESS_THAN_TYPICAL, Ranges
-from tracediff.dtypes import Array
+from tracediff.dtypes import Array, is_floats
 from tracediff.trace.reader import Trace
 from tracediff.verdict.precision import precision_of
 from tracediff.verdict.scan import masks_agree, scan

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracediff.conversion.converted import Converted, Stored, is_floats, readers_of
-from tracediff.dtypes import is_float
+from tracediff.conversion.converted import Converted, Stored, readers_of
+from tracediff.dtypes import is_float, is_floats
 from tracediff.graph import Node
 from tracediff.trace.reader import Trace
 from tracediff.verdict.scan import scan

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.conversion.converted import as_float32, is_floats
+from tracediff.conversion.converted import as_float32
 from tracediff.conversion.grid import Grid
 from tracediff.conversion.pairing import Pairing
-from tracediff.dtypes import Array, Value
+from tracediff.dtypes import Array, Value, is_floats
 from tracediff.trace.reader import Trace
 from tracediff.verdict.precision import precision_of
 

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracediff.conversion.converted import is_floats
 from tracediff.conversion.source import ConvertedSource
+from tracediff.dtypes import is_floats
 from tracediff.graph import Node
 from tracediff.verdict.report import Report, TensorResult, Verdict
 

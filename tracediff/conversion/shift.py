@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tracediff.conversion.converted import as_float32, is_floats
-from tracediff.dtypes import Array, Value
+from tracediff.conversion.converted import as_float32
+from tracediff.dtypes import Array, Value, is_floats
 from tracediff.errors import OperatorError
 from tracediff.graph import Node
 from tracediff.reference.evaluator import Reference

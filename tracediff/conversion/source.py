@@ -10,13 +10,13 @@ from functools import lru_cache, partial, reduce
 
 import numpy as np
 
-from tracediff.conversion.converted import Converted, Stored, as_float32, is_floats
+from tracediff.conversion.converted import Converted, Stored, as_float32
 from tracediff.conversion.given import SMALLEST_FP16_CONSTANT, Given, difference
 from tracediff.conversion.grid import Grid
 from tracediff.conversion.pairing import Pairing
 from tracediff.conversion.ranges import Ranges
 from tracediff.conversion.shift import region_of, shifted
-from tracediff.dtypes import Array, Value, is_integer
+from tracediff.dtypes import Array, Value, is_floats, is_integer
 from tracediff.graph import Node
 from tracediff.source import EXACT, Resolution, Source
 from tracediff.trace.reader import Trace

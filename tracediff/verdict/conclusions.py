@@ -11,11 +11,11 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.findings import Findings
 from tracediff.verdict.options import Options
 from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
+from tracediff.verdict.rules import READ_NO_VALUES
 
 _JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
 # Output made from other inputs is unrelated to the right one, as that of few bugs is.
 _UNRELATED_ERROR = 0.3
-_READ_NO_VALUES = ("Shape", "Size")
 
 
 def add_drift(report: Report, trace: Trace) -> None:
@@ -102,7 +102,7 @@ def _all_readers_fail(name: str, report: Report, trace: Trace) -> bool:
         result
         for result in report.tensors
         if result.verdict in _JUDGED
-        and (result.mismatch or result.node.op not in _READ_NO_VALUES)
+        and (result.mismatch or result.node.op not in READ_NO_VALUES)
         and reads_it(result)
     ]
     return bool(readers) and all(map(_is_unrelated, readers))
@@ -129,7 +129,7 @@ def fold_shared_regions(report: Report, trace: Trace) -> None:
     vouched: dict[str, float] = defaultdict(lambda: math.inf)
     for result in reversed(report.tensors):
         is_right = result.verdict in (Verdict.MATCH, Verdict.INHERITED)
-        if result.node.op not in _READ_NO_VALUES:
+        if result.node.op not in READ_NO_VALUES:
             for name in missing.intersection(result.node.reads):
                 since = steps[name] if is_right else vouched[result.name]
                 vouched[name] = min(vouched[name], since)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, computable, is_float
+from tracediff.dtypes import Array, Value, computable, is_floats
 from tracediff.errors import OperatorError
 from tracediff.reference.readings import other_readings
 from tracediff.source import Unjudgeable
@@ -24,7 +24,7 @@ from tracediff.verdict.precision import EXACT, precision_of
 from tracediff.verdict.replay import Replay, Run
 from tracediff.verdict.report import Mismatch
 from tracediff.verdict.residual import Residual
-from tracediff.verdict.rules import ARITHMETIC
+from tracediff.verdict.rules import ARITHMETIC, READ_NO_VALUES
 from tracediff.verdict.scan import masks_agree, scan
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
@@ -119,7 +119,7 @@ class Judge:
         if found.identical or (not self.tolerance and found.peak <= bound.least_peak):
             return Judgement(found.relative)
         residual = Residual(expected, actual)
-        if question.poisoned and run.node.op not in ("Shape", "Size"):
+        if question.poisoned and run.node.op not in READ_NO_VALUES:
             _excuse_spreading(residual)
         if self.tolerance:
             residual.allow_tolerance(self.tolerance)
@@ -193,7 +193,7 @@ def _accept_flushed_inputs(residual: Residual, bound: Bound) -> None:
 
 
 def _flushed(value: Value, bound: Bound) -> Value:
-    if not isinstance(value, np.ndarray) or not is_float(value.dtype):
+    if not is_floats(value):
         return value
     size = np.abs(computable(value))
     denormal = (size < max(precision_of(value.dtype).tiny, bound.precision.tiny)) & (size > 0)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, computable, is_float
+from tracediff.dtypes import Array, Value, computable, is_floats
 from tracediff.graph import Node
 from tracediff.reference.evaluator import Reference
 from tracediff.source import Resolution, Unjudgeable
@@ -184,9 +184,7 @@ class Replay:
             return shown.value
         world.noisy = True
         size = np.abs(computable(shown.value))
-        amplitude = unless_whole(shown.value, relative * size, precision) + _within(
-            resolution, size
-        )
+        amplitude = unless_whole(shown.value, relative * size, precision) + resolution.at(size)
         if is_blocked:
             largest = block_maxima(size, reader.attributes["block_size"])
             amplitude = amplitude + rule.block_rounding * largest
@@ -206,7 +204,7 @@ class Replay:
             # A function that saturates gives whole numbers too, and its approximations do not.
             if bound.rule.limit <= ARITHMETIC.limit or not np.any(computable(value) % 1):
                 amplitude = unless_whole(value, amplitude, bound.precision)
-            amplitude = amplitude + _within(resolution, np.abs(computable(value)))
+            amplitude = amplitude + resolution.at(np.abs(computable(value)))
             outputs[output] = perturbed(value, amplitude, name, world.number)
         return outputs
 
@@ -224,8 +222,4 @@ class Replay:
 
 
 def _holds_floats(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and is_float(value.dtype) and value.size > 0
-
-
-def _within(resolution: Resolution, size: Array) -> Array | float:
-    return resolution.relative * size + resolution.absolute if resolution else 0.0
+    return is_floats(value) and value.size > 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -46,7 +47,7 @@ class Residual:
 
     def allow_resolution(self, resolution: Resolution) -> None:
         if resolution and self.expected.dtype.kind in "fciu":
-            self.allow(resolution.relative * np.abs(self.expected) + resolution.absolute)
+            self.allow(resolution.at(np.abs(self.expected)))
 
     def allow_tolerance(self, tolerance: Tolerance) -> None:
         self.allow_resolution(Resolution(tolerance.rtol, tolerance.atol))
@@ -96,9 +97,12 @@ class Residual:
         is_barely = not np.any(self.wrong & (self.error > 2 * self.allowed))
         return is_barely and bool(self.wrong.mean() < 1e-3)
 
+    @cached_property
+    def _relative_error(self) -> float:
+        return scan(self.expected, self.actual).relative
+
     def _is_in_doubt(self, spread: Array) -> bool:
-        relative = scan(self.expected, self.actual).relative if self.is_float else 0.0
-        if not _MOST_DOUBT < relative < np.inf:
+        if not self.is_float or not _MOST_DOUBT < self._relative_error < np.inf:
             return False
         return not self or self._pooled(spread) > _MOST_DOUBT * typical_size(self.expected)
 

@@ -79,6 +79,7 @@ def _group(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
     return math.prod(inputs[0][1:]) / node.attributes.get("num_groups", inputs[0][1])
 
 
+READ_NO_VALUES = ("Shape", "Size")
 MOVES = Rule(0)
 ARITHMETIC = Rule(16)
 _FUNCTION = Rule(32)
