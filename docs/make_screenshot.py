@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import tracediff
-from tracediff.models.resnet import build_resnet18
+from tracediff.models.places.resnet import build_resnet18
 
 PICTURE = Path(__file__).with_name("report.png")
 FAULTY_TENSOR = "layer2_0/conv1"

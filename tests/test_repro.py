@@ -168,7 +168,7 @@ def test_a_live_runtime(tmp_path):
     model, feeds = small_cnn()
     tracediff.record(model, feeds, "model.h5")
     (tmp_path / "faulty.py").write_text(
-        "from tracediff.runtimes.onnxruntime import load as right\n"
+        "from tracediff.backends.runtimes.onnxruntime import load as right\n"
         "def load(path):\n"
         "    run = right(path)\n"
         "    return lambda feeds: {**run(feeds), 'softmax_out': run(feeds)['softmax_out'] * 2}\n"

@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 from tracediff.version import __version__
 
 if TYPE_CHECKING:
-    from tracediff.api.public import assert_matches, compare, open_trace, record
+    from tracediff.api import assert_matches, compare, open_trace, record
+    from tracediff.core.report import Report, TensorResult, Verdict
     from tracediff.reference.custom import register_operator
     from tracediff.trace.reader import Trace
-    from tracediff.verdict.report import Report, TensorResult, Verdict
 
 __all__ = [
     "Report",
@@ -28,14 +28,14 @@ __all__ = [
 
 # Imported on first use, so that `tracediff --help` loads no numpy.
 _HOMES = {
-    "Report": "verdict.report",
-    "TensorResult": "verdict.report",
+    "Report": "core.report",
+    "TensorResult": "core.report",
     "Trace": "trace.reader",
-    "Verdict": "verdict.report",
-    "assert_matches": "api.public",
-    "compare": "api.public",
-    "open_trace": "api.public",
-    "record": "api.public",
+    "Verdict": "core.report",
+    "assert_matches": "api",
+    "compare": "api",
+    "open_trace": "api",
+    "record": "api",
     "register_operator": "reference.custom",
 }
 

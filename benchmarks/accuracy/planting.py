@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tracediff.graph import Node
+from tracediff.core.graph import Node
 from tracediff.models.model import Model
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import tracediff
 from benchmarks.accuracy.faults import FAULTS
 from benchmarks.accuracy.planting import Fault, Site, with_faults
-from tracediff.graph import Node
+from tracediff.backends.expose import run_exposed, tensor_names
+from tracediff.backends.registry import find_runtime
+from tracediff.core.graph import Node
 from tracediff.models.cut import cut_model
 from tracediff.models.model import Model
-from tracediff.runtimes.expose import run_exposed, tensor_names
-from tracediff.runtimes.registry import find_runtime
 
 # A fault counts if it moves some element by this share of the element's size plus the rms:
 # 128 float32 eps. The rule is simpler than tracediff's bounds, and independent of them.

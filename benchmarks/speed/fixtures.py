@@ -9,9 +9,9 @@ import numpy as np
 
 import tracediff
 from benchmarks.accuracy.planting import Site, with_faults
+from tracediff.backends.expose import run_exposed, tensor_names
+from tracediff.backends.registry import find_runtime
 from tracediff.models.model import Model
-from tracediff.runtimes.expose import run_exposed, tensor_names
-from tracediff.runtimes.registry import find_runtime
 
 
 def main(model_path: str, folder: Path, for_polygraphy: bool) -> None:

@@ -15,7 +15,7 @@ from tests.dumps.cases import CONV2, TANH, result
 from tests.dumps.writers import npy, put, quoted
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 WRITERS = [
     *(writers.own, writers.raw, writers.mnn, writers.onnxruntime_debug, writers.ndarray_npy),

@@ -16,8 +16,8 @@ from tests.dumps.writers import WRITERS, as_text, files, put, quoted
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
-from tracediff.dumps.open import open_dump
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
+from tracediff.sources.dumps.open import open_dump
 
 
 @pytest.mark.parametrize("write", WRITERS)

@@ -10,7 +10,7 @@ from tests.dumps import writers
 from tests.dumps.writers import as_text, files, npy, put, quoted
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 FEEDS = {"input.1": normal(2, 3), "ids/a": np.array([2, 0])}
 

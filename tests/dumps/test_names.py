@@ -11,7 +11,7 @@ from tests.dumps.writers import files, put, stonnx_name
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 
 @pytest.fixture

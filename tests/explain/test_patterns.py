@@ -6,7 +6,7 @@ import pytest
 from tests.explain.planting import Operator, changed, floats, ints, only_cause
 from tests.support.backend import run_backend
 from tests.support.models import normal, small_cnn
-from tracediff.verdict import explain
+from tracediff import explain
 
 CONV = Operator("Conv", normal(2, 4, 14, 12), normal(12, 4, 3, 3, seed=1), pads=[1, 1, 1, 1])
 BORDER = np.pad(np.zeros((12, 10), bool), 1, constant_values=True)

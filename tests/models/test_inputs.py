@@ -9,7 +9,7 @@ import tracediff
 from tests.models.folders import A, B, data_set_folder, said, save_model, subtraction
 from tests.support.backend import run_onnxruntime
 from tests.support.models import make_model, node, normal
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 FLOAT, INT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 

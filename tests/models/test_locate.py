@@ -21,7 +21,7 @@ from tests.models.folders import (
     save_tensor,
 )
 from tests.support.models import make_model, node, normal
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 
 def result_of(model):

@@ -21,7 +21,7 @@ from tests.reference.differential import (
 from tests.reference.quantised import BYTES, SEEDS, levels, maybe, scales, weight_levels
 from tests.support.backend import run_onnxruntime
 from tests.support.models import normal
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 agrees = partial(assert_agrees_with_onnxruntime, domain="com.microsoft")
 outputs_of = partial(reference_outputs, domain="com.microsoft")

@@ -16,8 +16,8 @@ from tests.reference.differential import (
 )
 from tests.reference.quantised import SEEDS, levels, maybe, scales, weight_levels
 from tests.support.models import normal
-from tracediff.dtypes import HALVES
-from tracediff.errors import OperatorError
+from tracediff.core.dtypes import HALVES
+from tracediff.core.errors import OperatorError
 
 agrees = partial(assert_agrees_with_onnxruntime, domain="com.microsoft")
 outputs_of = partial(reference_outputs, domain="com.microsoft")

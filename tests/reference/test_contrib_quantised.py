@@ -29,7 +29,7 @@ from tests.reference.quantised import (
 )
 from tests.support.backend import run_onnxruntime
 from tests.support.models import make_model, node, normal
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 DOMAIN = "com.microsoft"
 agrees = partial(assert_agrees_with_onnxruntime, domain=DOMAIN)

@@ -12,7 +12,7 @@ from tests.reference.differential import (
 )
 from tests.reference.strategies import flags, integers, one_of, sliding
 from tests.support.models import normal
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 
 @SETTINGS

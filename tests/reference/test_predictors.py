@@ -11,7 +11,7 @@ from tests.reference.differential import (
     single_node,
 )
 from tests.support.models import normal
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 ML = "ai.onnx.ml"
 X = normal(40, 4)

@@ -24,7 +24,7 @@ from tests.reference.quantised import (
     weight_levels,
 )
 from tests.support.models import make_model, node, normal
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 F32, U8 = np.float32, np.uint8
 OPSETS = st.sampled_from([10, 13, 19, 21, 23, 24])

@@ -12,7 +12,7 @@ from tests.reference.differential import (
 )
 from tests.reference.strategies import flags, integers, one_of
 from tests.support.models import normal
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 # The number of gates, of activations and of states.
 LAYERS = {"RNN": (1, 1, 1), "GRU": (3, 2, 1), "LSTM": (4, 3, 2)}

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from tests.support.backend import run_onnxruntime
-from tracediff.runtimes.registry import find_runtime
+from tracediff.backends.registry import find_runtime
 
 # The models that `bad_fusion` has loaded, for counting runs.
 loaded = []

@@ -12,10 +12,10 @@ from tests.runtimes import faulty
 from tests.support.backend import run_onnxruntime
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
-from tracediff.bisection import bisect_runtime
+from tracediff.backends.registry import find_runtime
 from tracediff.models.cut import cut_model
-from tracediff.runtimes.registry import find_runtime
 from tracediff.verdict.options import Options
+from tracediff.workflows.bisect import bisect_runtime
 
 BAD_FUSION = "tests.runtimes.faulty:bad_fusion"
 

@@ -10,10 +10,10 @@ from tracediff.cli import options
 from tracediff.cli.console import say, say_error
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles, write_text
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
-    from tracediff.bench import Row
+    from tracediff.workflows.bench import Row
 
 _HEADINGS = ("batch", "load", "first run", "median", "p95", "spread", "samples/s")
 _VERDICTS = ("match", "wrong", "unchecked")
@@ -48,12 +48,12 @@ def bench(
 
     Exit status: 0 all results right, 1 a wrong result, 2 could not tell.
     """
-    from tracediff.bench import Plan, bench_runtime
-    from tracediff.models.locate import locate_model
+    from tracediff.backends.registry import find_runtime
+    from tracediff.models.places.locate import locate_model
     from tracediff.reports.json_report import strict_json
-    from tracediff.runtimes.batches import Batcher
-    from tracediff.runtimes.registry import find_runtime
     from tracediff.verdict.options import Options, Tolerance
+    from tracediff.workflows.batches import Batcher
+    from tracediff.workflows.bench import Plan, bench_runtime
 
     with ReportFiles(json=json).recording_errors():
         plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
@@ -117,10 +117,10 @@ def _digits(value: float) -> str:
 
 
 def _remarks(row: "Row") -> Iterator[str]:
-    from tracediff.live import what_is_wrong
+    from tracediff.workflows.live import describe_cause
 
     yield from row.notes
-    for found in (*map(what_is_wrong, row.report.causes[:1]), *row.report.failures):
+    for found in (*map(describe_cause, row.report.causes[:1]), *row.report.failures):
         yield f"✗ batch {row.batch}: {row.wrong_runs} of {len(row.latencies)} runs: {found}."
     if row.stale:
         yield "The result is the one for the warm-up's inputs: the runtime keeps stale inputs."

@@ -11,7 +11,7 @@ from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles, write_text
 
 if TYPE_CHECKING:
-    from tracediff.bisection import Bisection
+    from tracediff.workflows.bisect import Bisection
 
 _MOST_LISTED = 30
 
@@ -42,14 +42,14 @@ def bisect(
 
     Exit status: 0 the untouched model is right, 1 it is wrong, 2 could not tell.
     """
-    from tracediff.api.expected import open_expected
-    from tracediff.bisection import bisect_runtime
-    from tracediff.errors import TracediffError
-    from tracediff.models.export import write_model_folder
+    from tracediff.backends.registry import find_runtime
+    from tracediff.core.errors import TracediffError
     from tracediff.models.model import Model
+    from tracediff.models.places.export import write_model_folder
     from tracediff.reports.json_report import strict_json
-    from tracediff.runtimes.registry import find_runtime
     from tracediff.verdict.options import Options, Tolerance
+    from tracediff.workflows.bisect import bisect_runtime
+    from tracediff.workflows.expected import open_expected
 
     with ReportFiles(json=json).recording_errors():
         chosen = Options(precision=precision, tolerance=Tolerance.of(atol, rtol, decimal))
@@ -80,14 +80,14 @@ def bisect(
 
 
 def _lines(found: "Bisection", runtime: str) -> list[str]:
-    from tracediff.live import what_is_wrong
     from tracediff.reports.text import counted, printable, told_apart
+    from tracediff.workflows.live import describe_cause
 
     if found.cause is None:
         return [f"✓ {runtime} runs the untouched model correctly, so there is nothing to find."]
     if found.subgraph is None:
         return [
-            f"✗ {runtime} ran the untouched model wrongly: {what_is_wrong(found.cause)}.",
+            f"✗ {runtime} ran the untouched model wrongly: {describe_cause(found.cause)}.",
             "No subgraph shows that again. If the fault comes and goes, try `compare --repeat`.",
         ]
     nodes = found.subgraph.nodes
@@ -99,7 +99,7 @@ def _lines(found: "Bisection", runtime: str) -> list[str]:
     ]
     if len(nodes) > _MOST_LISTED:
         lines.append(f"  and {len(nodes) - _MOST_LISTED:,} more")
-    wrong = what_is_wrong(found.cause)
+    wrong = describe_cause(found.cause)
     if worst := found.cause.mismatch and found.cause.mismatch.worst:
         expected, actual = told_apart(worst.expected, worst.actual)
         wrong += f"; worst at {list(worst.index)}: expected {expected}, actual {actual}"

@@ -11,10 +11,10 @@ from tracediff.cli import options
 from tracediff.cli.console import progress_bar, say_error, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
-    from tracediff.verdict.report import Report
+    from tracediff.core.report import Report
 
 # What `repro` must be told too, to find the same causes.
 _REPRO_FLAGS = {
@@ -95,10 +95,12 @@ def compare(
 
     Exit status: 0 no cause, 1 at least one cause, 2 could not compare.
     """
-    from tracediff.api.actual import Actual, run_comparison
-    from tracediff.api.expected import split_arguments
     from tracediff.reports.terminal import format_report
-    from tracediff.verdict.options import Options, Tolerance
+    from tracediff.verdict.options import Options
+    from tracediff.verdict.tolerance import Tolerance
+    from tracediff.workflows.actual import Actual
+    from tracediff.workflows.compare import run_comparison
+    from tracediff.workflows.expected import split_arguments
 
     files = ReportFiles(json, html, junit, [expected, actual, names, inputs, *(operators or ())])
     with files.recording_errors(), progress_bar("recording") as progress:

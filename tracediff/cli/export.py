@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tracediff.cli import options
 from tracediff.cli.console import say
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 
 def export(
@@ -17,11 +17,11 @@ def export(
     force: options.Force = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
-    from tracediff.api.expected import open_named_trace
-    from tracediff.files import named_folder
-    from tracediff.models.export import write_model_folder
-    from tracediff.models.names import MODELS_FOLDER
+    from tracediff.core.files import named_folder
+    from tracediff.models.places.export import write_model_folder
+    from tracediff.models.places.names import MODELS_FOLDER
     from tracediff.reports.text import counted
+    from tracediff.workflows.expected import open_named_trace
 
     with open_named_trace(trace) as found:
         if found.header.outputs_only:

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tracediff.cli.console import drop_unwritable_output, prepare_streams, say_error
-from tracediff.errors import TracediffError, first_line
+from tracediff.core.errors import TracediffError, first_line
 from tracediff.version import __version__
 
 COMMANDS = ("record", "compare", "show", "export", "repro", "bisect", "bench")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from tracediff.api.recorder import Inputs
     from tracediff.verdict.options import Selection
+    from tracediff.workflows.record import Inputs
 
 
 def option(*names: str, metavar: str | None = None, help: str, panel: str | None = None) -> Any:
@@ -119,8 +119,8 @@ def inputs_of(
     dims: list[str] | None,
     fills: list[str] | None,
 ) -> Inputs:
-    from tracediff.api.recorder import Inputs
-    from tracediff.models.request import InputRequest
+    from tracediff.models.feeds.request import InputRequest
+    from tracediff.workflows.record import Inputs
 
     return Inputs(given, InputRequest.parse(seed, shapes, dims, fills), data_set)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from tracediff.cli import options
 from tracediff.cli.console import progress_bar, say
 from tracediff.cli.options import option
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 
 def record(
@@ -36,9 +36,9 @@ def record(
     runtime: options.Runtime = None,
 ) -> None:
     """Run a model in the reference, and write every tensor in execution order."""
-    from tracediff.api.recorder import record_model
-    from tracediff.models.locate import locate_model
+    from tracediff.models.places.locate import locate_model
     from tracediff.trace.find import default_path
+    from tracediff.workflows.record import record_model
 
     if output and variant:
         raise TracediffError("-o and --variant both name the trace. Give one.")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracediff.errors import TracediffError, first_line
-from tracediff.files import replacing, write_error
+from tracediff.core.errors import TracediffError, first_line
+from tracediff.core.files import replacing, write_error
 
 if TYPE_CHECKING:
-    from tracediff.verdict.report import Report
+    from tracediff.core.report import Report
 
 _DATA_SUFFIXES = (".h5", ".onnx", ".npy", ".npz", ".pb", ".safetensors")
 
@@ -58,7 +58,7 @@ class ReportFiles:
         try:
             yield
         except Exception as error:
-            from tracediff.verdict.report import Report
+            from tracediff.core.report import Report
 
             problem = str(error) if isinstance(error, TracediffError) else first_line(error)
             with suppress(TracediffError):

@@ -11,7 +11,7 @@ from tracediff.cli.options import option
 from tracediff.reports.text import counted, printable
 
 if TYPE_CHECKING:
-    from tracediff.repro import Repro
+    from tracediff.workflows.repro import Repro
 
 
 def repro(
@@ -45,10 +45,12 @@ def repro(
 
     Exit status: 0 repros were written or there is no cause, 2 could not compare.
     """
-    from tracediff.api.actual import Actual, run_comparison
-    from tracediff.api.expected import split_arguments
-    from tracediff.repro import write_repros
-    from tracediff.verdict.options import Options, Tolerance
+    from tracediff.verdict.options import Options
+    from tracediff.verdict.tolerance import Tolerance
+    from tracediff.workflows.actual import Actual
+    from tracediff.workflows.compare import run_comparison
+    from tracediff.workflows.expected import split_arguments
+    from tracediff.workflows.repro import write_repros
 
     tolerance = Tolerance.of(atol, rtol, decimal)
     chosen = Options(precision=precision, tolerance=tolerance, allow_partial=allow_partial)

@@ -12,10 +12,10 @@ import typer
 from tracediff.cli import options
 from tracediff.cli.console import wants_colour
 from tracediff.cli.options import option
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
-    from tracediff.dtypes import Value
+    from tracediff.core.dtypes import Value
     from tracediff.trace.reader import Trace
 
 _LIST, _ONE = "Listing", "One tensor"
@@ -51,11 +51,11 @@ def show(
 ) -> None:
     """List a trace, or look at one tensor."""
     from tracediff.reports import trace_lines
-    from tracediff.reports.layout import Layout
     from tracediff.reports.text import counted, printable
+    from tracediff.reports.typesetter import Typesetter
     from tracediff.reports.values import is_unfit, save_npy, take_slice
 
-    layout = Layout(shutil.get_terminal_size().columns, wants_colour())
+    layout = Typesetter(shutil.get_terminal_size().columns, wants_colour())
     opened, name = _open(trace, tensor)
     is_filtered = bool(only or op_type or unfit)
     if name is None:
@@ -85,9 +85,9 @@ def show(
 
 def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     """A single argument that is no trace names a tensor of the newest one."""
-    from tracediff.api.expected import open_named_trace
     from tracediff.trace.find import default_path
     from tracediff.trace.reader import is_trace
+    from tracediff.workflows.expected import open_named_trace
 
     if first is None or second is not None or first.endswith((".h5", ".onnx")):
         return open_named_trace(first), second

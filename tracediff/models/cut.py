@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import FunctionProto, NodeProto, TypeProto, helper, numpy_helper
 
-from tracediff.dtypes import Value, is_string
-from tracediff.errors import TracediffError
-from tracediff.graph import Node
+from tracediff.core.dtypes import Value, is_string
+from tracediff.core.errors import TracediffError
+from tracediff.core.graph import Node
 from tracediff.models.model import Model
 from tracediff.models.nodes import all_nodes
 

@@ -10,12 +10,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from tracediff.errors import TracediffError
-from tracediff.files import map_file
-from tracediff.models.external import find_weight_file
+from tracediff.core.errors import TracediffError
+from tracediff.core.files import map_file
 from tracediff.models.nodes import all_nodes, execution_order, given_names, node_record, subgraphs
-from tracediff.models.weights import Weights
-from tracediff.models.wire import split_weights
+from tracediff.models.storage.external import find_weight_file
+from tracediff.models.storage.weights import Weights
+from tracediff.models.storage.wire import split_weights
 
 
 class Model:

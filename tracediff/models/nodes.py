@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
-from tracediff.dtypes import format_shape
-from tracediff.errors import TracediffError
-from tracediff.graph import Node
+from tracediff.core.dtypes import format_shape
+from tracediff.core.errors import TracediffError
+from tracediff.core.graph import Node
 
 _LONGEST_SHOWN_LIST = 32
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from tracediff.dtypes import Array, Value
-from tracediff.graph import Node
+from tracediff.core.dtypes import Array, Value
+from tracediff.core.graph import Node
 from tracediff.models.nodes import captures, given_names, node_record
 from tracediff.reference.ops.constants import constant
 from tracediff.reference.program import Program, Site, Tensor

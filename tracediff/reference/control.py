@@ -9,11 +9,11 @@ from itertools import repeat
 import numpy as np
 from onnx import NodeProto, ValueInfoProto, helper
 
-from tracediff.dtypes import Array, Value
+from tracediff.core.dtypes import Array, Value
 from tracediff.reference import limits
 from tracediff.reference.body import Body, Compile, fixed_flag
 from tracediff.reference.ops.gather import gather, gather_nd
-from tracediff.reference.program import Computation, Run, Site, Tensor
+from tracediff.reference.program import Computation, Execution, Site, Tensor
 from tracediff.reference.schemas import attributes_of
 from tracediff.reference.scopes import BODIES
 
@@ -60,7 +60,7 @@ def _loop(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
             raise limits.too_many_iterations(_label(site))
         if iteration == _LONG_LOOP and most > limits.MOST_ITERATIONS and site.run.visit:
             # Unrecorded, an endless loop meets the limit much sooner, and fills no disk.
-            _loop(site._replace(run=Run(None)), *inputs, body=body)
+            _loop(site._replace(run=Execution(None)), *inputs, body=body)
         scope = body.scope(site, iteration)
         fed = [scope.constant(counter_name, _as_declared(iteration, body.graph.input[0]))]
         if condition.value is None:
@@ -206,7 +206,7 @@ def _no_steps(site: Site, body: Body, first_inputs: Sequence[Value], skipped: in
             )
             for t in types
         ]
-    unseen = site._replace(run=Run(None))
+    unseen = site._replace(run=Execution(None))
     fed = [Tensor("", value) for value in first_inputs]
     trial = _values(body.run(body.scope(unseen, 0), body.enter(unseen), fed)[skipped:])
     return [np.empty((0, *value.shape), value.dtype) for value in trial]

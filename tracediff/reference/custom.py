@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
-from tracediff.errors import TracediffError, first_line
+from tracediff.core.errors import TracediffError, first_line
 
 F = TypeVar("F", bound=Callable[..., Any])
 

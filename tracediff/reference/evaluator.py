@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 from onnx import NodeProto
 
-from tracediff.dtypes import Value
-from tracediff.graph import Node
+from tracediff.core.dtypes import Value
+from tracediff.core.graph import Node
 from tracediff.models.model import Model
 from tracediff.models.nodes import given_names
 from tracediff.reference.functions import Functions
 from tracediff.reference.loader import Loader
 from tracediff.reference.ops.random import drops
-from tracediff.reference.program import Program, Run, Runner, Site, Visit
+from tracediff.reference.program import Execution, Program, Runner, Site, Visit
 from tracediff.reference.survey import Survey
 
 __all__ = ["Reference", "Visit"]
@@ -47,7 +47,9 @@ class Reference:
             for node, proto in zip(model.nodes, protos, strict=True)
         ]
         with np.errstate(all="ignore"):
-            outputs = Program(steps, model.outputs).run_main({**model.weights, **feeds}, Run(visit))
+            outputs = Program(steps, model.outputs).run_main(
+                {**model.weights, **feeds}, Execution(visit)
+            )
         return dict(zip(model.outputs, outputs, strict=True))
 
     def definition(self, node: Node) -> NodeProto:
@@ -82,7 +84,7 @@ class Reference:
             if len(proto.output) != len(node.outputs):
                 node = node._replace(outputs=tuple(proto.output))
         with np.errstate(all="ignore"):
-            return runner(inputs, Site(node, captured, Run(visit)))
+            return runner(inputs, Site(node, captured, Execution(visit)))
 
     def is_random(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Whether two correct backends may differ on this node, or on one inside it."""

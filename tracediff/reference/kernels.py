@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from tracediff.dtypes import Value
+from tracediff.core.dtypes import Value
 from tracediff.reference.custom import CustomOperator, describe_failure
 from tracediff.reference.program import Computation, Site
 from tracediff.reference.registry import Call, Kernel

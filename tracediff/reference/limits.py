@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 
 MOST_ITERATIONS = 100_000
 MOST_INNER_NODES = 2_000_000

@@ -7,16 +7,16 @@ from functools import partial
 
 from onnx import FunctionProto, NodeProto
 
-from tracediff.dtypes import Value
-from tracediff.graph import Node
+from tracediff.core.dtypes import Value
+from tracediff.core.graph import Node
 from tracediff.models.nodes import execution_order, node_record
 from tracediff.reference import kernels
 from tracediff.reference.control import control_computation
 from tracediff.reference.custom import find_custom
 from tracediff.reference.functions import Functions, bound_nodes, imported_opsets
 from tracediff.reference.limits import DEEPEST_NESTING, too_deep
-from tracediff.reference.precision import precision_of
-from tracediff.reference.program import Computation, Program, Run, Runner, Site, Tensor
+from tracediff.reference.operand_types import operand_types
+from tracediff.reference.program import Computation, Execution, Program, Runner, Site, Tensor
 from tracediff.reference.registry import find_kernel
 from tracediff.reference.schemas import default_attributes, has_function, schema_function
 from tracediff.reference.scopes import has_bodies, scope_names
@@ -103,7 +103,9 @@ class Loader:
             raise ValueError("it has no such operator; supply one with --ops FILE.py")
         compute, custom = load(), find_custom(proto.domain, proto.op_type)
         exact_types = custom is not None and custom.exact_types
-        precision = precision_of(proto.domain, proto.op_type, self.opset(proto.domain), exact_types)
+        precision = operand_types(
+            proto.domain, proto.op_type, self.opset(proto.domain), exact_types
+        )
 
         def typed(inputs: Sequence[Value], site: Site) -> list[Value]:
             return precision.finished(compute(precision.prepared(inputs), site), inputs)
@@ -144,4 +146,4 @@ class Loader:
         function = schema_function(proto, opset, inputs)
         defaults = default_attributes(proto.domain, proto.op_type, opset)
         compute = self._call(function, bound_nodes(function, proto, defaults), site.node.label)
-        return compute(inputs, site._replace(run=Run(None)))
+        return compute(inputs, site._replace(run=Execution(None)))

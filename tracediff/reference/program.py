@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from onnx import GraphProto
 from onnx.reference import ReferenceEvaluator
 
-from tracediff.dtypes import Value, describe
-from tracediff.errors import OperatorError, TracediffError, first_line
-from tracediff.graph import Node
+from tracediff.core.dtypes import Value, describe
+from tracediff.core.errors import OperatorError, TracediffError, first_line
+from tracediff.core.graph import Node
 from tracediff.reference.limits import MOST_INNER_NODES, too_many_inner_nodes
 
 # Sees each node that ran, with the values of `node.inputs` and of `node.outputs`, and returns
@@ -25,7 +25,7 @@ class Tensor(NamedTuple):
     value: Value
 
 
-class Run:
+class Execution:
     """What the nodes of one run share."""
 
     def __init__(self, visit: Visit | None) -> None:
@@ -52,7 +52,7 @@ class Site(NamedTuple):
     node: Node
     # The values of `node.captures`.
     captured: Sequence[Value]
-    run: Run
+    run: Execution
 
 
 Computation = Callable[[Sequence[Value], Site], Sequence[Value]]
@@ -99,7 +99,7 @@ class Program(ReferenceEvaluator):
             last_user[name].frees.add(name)
         self.rt_nodes_ = steps
 
-    def run_main(self, feeds: Mapping[str, Value], run: Run) -> list[Value]:
+    def run_main(self, feeds: Mapping[str, Value], run: Execution) -> list[Value]:
         return self._run_in(_Frame(run, "", 0, {}), dict(feeds))
 
     def run_inside(self, owner: Site, scope: str, feeds: Mapping[str, Tensor]) -> list[Tensor]:
@@ -115,7 +115,7 @@ class Program(ReferenceEvaluator):
 class _Frame(NamedTuple):
     """One execution of a program."""
 
-    run: Run
+    run: Execution
     scope: str
     position: int
     # The recorded names of the tensors that come from outside.

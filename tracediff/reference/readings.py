@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import Value, is_float
-from tracediff.graph import Node
+from tracediff.core.dtypes import Value, is_float
+from tracediff.core.graph import Node
+from tracediff.reference.operand_types import operand_types
 from tracediff.reference.ops.sliding import sweeps
-from tracediff.reference.precision import precision_of
 from tracediff.reference.registry import Call, find_kernel
 from tracediff.reference.schemas import attribute_values, default_attributes
 
@@ -35,7 +35,7 @@ def other_readings(
     attributes = attribute_values(default_attributes("", node.op, opset)) | dict(node.attributes)
     if node.op == "MaxPool":
         attributes["call"] = Call(node.op, opset, node.outputs)
-    precision = precision_of("", node.op, opset)
+    precision = operand_types("", node.op, opset)
     prepared = precision.prepared(inputs)
     found = []
     with np.errstate(all="ignore"):

@@ -11,8 +11,8 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, TensorProto
 from onnx.defs import OpSchema
 
-from tracediff.dtypes import Value
-from tracediff.models.weights import densify
+from tracediff.core.dtypes import Value
+from tracediff.models.storage.weights import densify
 
 
 @cache

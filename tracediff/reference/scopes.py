@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tracediff.graph import Node
+from tracediff.core.graph import Node
 
 BODIES = {
     "If": ("then_branch", "else_branch"),

@@ -15,7 +15,7 @@ from onnx import GraphProto, NodeProto
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from tracediff.dtypes import Value
+from tracediff.core.dtypes import Value
 from tracediff.reference.program import Computation, Site
 from tracediff.reference.schemas import attribute_values, default_attributes
 

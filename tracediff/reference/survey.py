@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
-from tracediff.errors import OperatorError
+from tracediff.core.errors import OperatorError
 from tracediff.models.nodes import subgraphs
 from tracediff.reference import limits
 from tracediff.reference.body import fixed_flag
@@ -19,14 +19,14 @@ from tracediff.reference.scopes import has_bodies
 
 
 @dataclass
-class Contents:
+class Inventory:
     # Names of operators that cannot be loaded, in order of appearance.
     unsupported: dict[str, None] = field(default_factory=dict)
     random: bool = False
     # With every function call expanded, and every body counted once.
     nodes: int = 0
 
-    def add(self, other: Contents) -> None:
+    def add(self, other: Inventory) -> None:
         self.unsupported |= other.unsupported
         self.random |= other.random
         self.nodes += other.nodes
@@ -38,7 +38,7 @@ class Survey:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         # None while a function is being looked into.
-        self._functions: dict[tuple[str, str, str], Contents | None] = {}
+        self._functions: dict[tuple[str, str, str], Inventory | None] = {}
 
     def refuse_unsupported(self, protos: Iterable[NodeProto]) -> None:
         names: dict[str, None] = {}
@@ -54,13 +54,13 @@ class Survey:
                 "--ops FILE.py loads, or record with a runtime that has them: record --runtime R."
             )
 
-    def of(self, proto: NodeProto) -> Contents:
+    def of(self, proto: NodeProto) -> Inventory:
         return self._node(proto, GraphProto(), self._loader.for_definition(proto), 0)
 
-    def _node(self, proto: NodeProto, graph: GraphProto, loader: Loader, depth: int) -> Contents:
+    def _node(self, proto: NodeProto, graph: GraphProto, loader: Loader, depth: int) -> Inventory:
         if depth > limits.DEEPEST_NESTING:
             raise limits.too_deep(proto.name or proto.op_type)
-        contents = Contents(nodes=1)
+        contents = Inventory(nodes=1)
         if function := loader.functions.called_by(proto):
             contents.add(self._function(function, loader, depth))
         elif not loader.supports(proto):
@@ -77,13 +77,13 @@ class Survey:
                 contents.add(self._graph(body, loader, depth))
         return contents
 
-    def _graph(self, graph: GraphProto, loader: Loader, depth: int) -> Contents:
-        contents = Contents()
+    def _graph(self, graph: GraphProto, loader: Loader, depth: int) -> Inventory:
+        contents = Inventory()
         for proto in graph.node:
             contents.add(self._node(proto, graph, loader, depth + 1))
         return contents
 
-    def _function(self, function: FunctionProto, loader: Loader, depth: int) -> Contents:
+    def _function(self, function: FunctionProto, loader: Loader, depth: int) -> Inventory:
         key = function.domain, function.name, function.overload
         if key not in self._functions:
             self._functions[key] = None

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from tracediff.core.report import TensorResult
 from tracediff.reports.findings import SIGNS, Finding, Findings, Input, fused_ops, what_is_wrong
-from tracediff.reports.layout import LABEL_WIDTH, Layout, words_of
 from tracediff.reports.text import attribute_words, counted, printable, some_of
-from tracediff.verdict.report import TensorResult
+from tracediff.reports.typesetter import LABEL_WIDTH, Typesetter, words_of
 
 _MOST_NAMES = 12
 _FEW_NAMES = 3
 
 
-def finding_lines(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
+def finding_lines(findings: Findings, finding: Finding, layout: Typesetter) -> list[str]:
     """The first cause in full; the others of a folded finding by name."""
     cause, *others = finding.causes
     lines = title_lines(findings, finding, layout)
@@ -33,12 +33,12 @@ def finding_lines(findings: Findings, finding: Finding, layout: Layout) -> list[
     return lines
 
 
-def title_lines(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
+def title_lines(findings: Findings, finding: Finding, layout: Typesetter) -> list[str]:
     start = layout.paint(f"{SIGNS['cause']} cause", "cause") + "  "
     return layout.wrap(start, _subject(findings, finding, layout), LABEL_WIDTH, "  ")
 
 
-def marked_input(read: Input, layout: Layout) -> str:
+def marked_input(read: Input, layout: Typesetter) -> str:
     """Only a match, the usual case, is marked by a sign alone."""
     if read.state == "match":
         return f"{read.name} {layout.paint(SIGNS['match'], 'match')}"
@@ -47,7 +47,7 @@ def marked_input(read: Input, layout: Layout) -> str:
     return f"{read.name} {layout.paint(read.shape, 'dim')}" if read.shape else read.name
 
 
-def _node_lines(findings: Findings, cause: TensorResult, layout: Layout) -> list[str]:
+def _node_lines(findings: Findings, cause: TensorResult, layout: Typesetter) -> list[str]:
     node, lines = cause.node, []
     name = [printable(node.name)] if node.name not in ("", cause.name) else []
     if name or node.attributes:
@@ -67,7 +67,7 @@ def _node_lines(findings: Findings, cause: TensorResult, layout: Layout) -> list
     return lines
 
 
-def _subject(findings: Findings, finding: Finding, layout: Layout) -> list[str]:
+def _subject(findings: Findings, finding: Finding, layout: Typesetter) -> list[str]:
     cause = finding.causes[0]
     if finding.title:
         return [layout.paint(finding.title, "bold")]

@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from tracediff.dtypes import format_shape
-from tracediff.graph import Node
+from tracediff.core.dtypes import format_shape
+from tracediff.core.graph import Node
+from tracediff.core.report import Report, TensorResult, Verdict
 from tracediff.reports.text import counted, printable, told_apart
-from tracediff.verdict.report import Report, TensorResult, Verdict
 
 SIGNS = {"match": "✓", "cause": "✗", "inherited": "≈", "missing": "○", "unchecked": "?"}
 _FEWEST_FOLDED = 3

@@ -9,13 +9,13 @@ from importlib.resources import files
 
 import jinja2
 
+from tracediff.core.report import Report
 from tracediff.reports import summary
 from tracediff.reports.findings import SIGNS, Findings
 from tracediff.reports.json_report import strict_json
 from tracediff.reports.page_data import page_data
 from tracediff.reports.terminal import format_report
 from tracediff.reports.text import printable, printable_lines
-from tracediff.verdict.report import Report
 from tracediff.version import __version__
 
 # A cell takes 12 bytes of the page. A notebook keeps every output, so it gets fewer.

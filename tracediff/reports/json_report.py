@@ -7,18 +7,18 @@ import math
 from dataclasses import is_dataclass
 from typing import Any
 
+from tracediff.core.report import Report, TensorResult
 from tracediff.reports import summary
-from tracediff.verdict.report import Report, TensorResult
 from tracediff.version import __version__
 
-FORMAT = 1
+REPORT_FORMAT = 1
 
 
 def to_json(report: Report) -> str:
     """Names are exact. NaN and the infinities become "NaN", "Infinity" and "-Infinity"."""
     compared, total = summary.compared(report)
     fields = {
-        "format": FORMAT,
+        "format": REPORT_FORMAT,
         "tracediff": __version__,
         "passed": report.passed,
         "exit_status": report.exit_status,

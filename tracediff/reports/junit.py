@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from tracediff.core.report import Report, TensorResult, Verdict
 from tracediff.reports import summary
 from tracediff.reports.cause_lines import finding_lines
 from tracediff.reports.findings import Finding, Findings, fused_ops, what_is_wrong
-from tracediff.reports.layout import Layout
 from tracediff.reports.text import printable, printable_lines
-from tracediff.verdict.report import Report, TensorResult, Verdict
+from tracediff.reports.typesetter import Typesetter
 
 
 def to_junit(report: Report) -> str:
@@ -44,7 +44,7 @@ def _judge(case: Element, tensor: TensorResult, findings: Findings) -> None:
         why = printable(tensor.explanation or "") or " ".join(what_is_wrong(tensor))
         failure = SubElement(case, "failure", type="cause", message=f"{fused_ops(tensor)}: {why}")
         finding = Finding([tensor], None, findings.heirs[tensor.name])
-        failure.text = "\n".join(finding_lines(findings, finding, Layout(width=100)))
+        failure.text = "\n".join(finding_lines(findings, finding, Typesetter(width=100)))
     elif tensor.verdict in (Verdict.MISSING, Verdict.UNCHECKED):
         reason = printable(tensor.reason or "the backend did not give this tensor")
         SubElement(case, "skipped", message=f"{tensor.verdict.value}: {reason}")

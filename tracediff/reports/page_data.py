@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from tracediff.core.report import TensorResult
 from tracediff.reports.findings import SIGNS, Findings, fused_ops, what_is_wrong
 from tracediff.reports.pictures import pictures_of
 from tracediff.reports.text import attribute_words, printable
-from tracediff.verdict.report import TensorResult
 
 _MOST_DRAWN = 48
 # The first cause of a finding gets this many times the cells of one folded under it.

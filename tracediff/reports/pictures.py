@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array, computable, format_shape, is_string
+from tracediff.core.dtypes import Array, computable, format_shape, is_string
+from tracediff.core.report import Evidence
 from tracediff.reports.text import number, told_apart
-from tracediff.verdict.report import Evidence
 
 _LONGEST_SIDE = 160
 # Planes shrink to about this many cells, so that every channel fits, before channels are dropped.

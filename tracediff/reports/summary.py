@@ -6,10 +6,10 @@ import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from tracediff.core.report import Drift, Report, TensorResult, Verdict
 from tracediff.reports.findings import Findings
-from tracediff.reports.layout import words_of
 from tracediff.reports.text import counted, number, printable, ratio, some_of
-from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
+from tracediff.reports.typesetter import words_of
 
 OUTCOMES = ("passed", "failed", "incomplete")
 OUTCOME_SIGNS = {"passed": "✓", "failed": "✗", "incomplete": "!"}

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from tracediff.dtypes import format_shape
+from tracediff.core.dtypes import format_shape
+from tracediff.core.report import Element, Report, TensorResult
 from tracediff.reports.cause_lines import marked_input
 from tracediff.reports.findings import SIGNS, Findings, fused_ops
-from tracediff.reports.layout import Layout, words_of
 from tracediff.reports.text import number, printable, ratio, told_apart
-from tracediff.verdict.report import Element, Report, TensorResult
+from tracediff.reports.typesetter import Typesetter, words_of
 
 _INDENT = 13
 
 
-def list_lines(findings: Findings, layout: Layout) -> list[str]:
+def list_lines(findings: Findings, layout: Typesetter) -> list[str]:
     """Each tensor with its verdict, operator, error and inputs."""
     lines = []
     for tensor in findings.report.tensors:
@@ -26,7 +26,7 @@ def list_lines(findings: Findings, layout: Layout) -> list[str]:
     return lines
 
 
-def table_lines(report: Report, layout: Layout) -> list[str]:
+def table_lines(report: Report, layout: Typesetter) -> list[str]:
     """The figures of each compared tensor, on a line below its name so that both stay whole."""
     measured = [tensor for tensor in report.tensors if tensor.statistics]
     if not measured:
@@ -43,7 +43,7 @@ def table_lines(report: Report, layout: Layout) -> list[str]:
     return lines
 
 
-def _title(tensor: TensorResult, layout: Layout, *details: str) -> list[str]:
+def _title(tensor: TensorResult, layout: Typesetter, *details: str) -> list[str]:
     verdict = tensor.verdict.value
     start = layout.paint(f"{SIGNS[verdict]} {verdict}".ljust(_INDENT), verdict)
     words = [layout.paint(printable(tensor.name), "bold"), fused_ops(tensor)]
@@ -51,7 +51,7 @@ def _title(tensor: TensorResult, layout: Layout, *details: str) -> list[str]:
     return layout.wrap(start, words, _INDENT, "  ")
 
 
-def _detail(label: str, words: list[str], layout: Layout, gap: str = " ") -> list[str]:
+def _detail(label: str, words: list[str], layout: Typesetter, gap: str = " ") -> list[str]:
     start = " " * _INDENT + layout.paint(label, "dim") + " "
     return layout.wrap(start, words, _INDENT + len(label) + 1, gap) if words else []
 

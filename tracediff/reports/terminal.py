@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tracediff.core.report import Report
 from tracediff.reports import summary
 from tracediff.reports.cause_lines import finding_lines, title_lines
 from tracediff.reports.findings import Finding, Findings
-from tracediff.reports.layout import Layout, join_blocks, words_of
 from tracediff.reports.tensor_lines import list_lines, table_lines
 from tracediff.reports.text import counted, printable
-from tracediff.verdict.report import Report
+from tracediff.reports.typesetter import Typesetter, join_blocks, words_of
 
 # What keeps the answer to about one screen. -v lifts them all.
 _MOST_IN_FULL = 4
@@ -35,7 +35,7 @@ def format_report(
     `report.problems` are left to the caller unless `problems` is set; the summary shows
     either way that the run did not pass. Only a name or a table may run past `width`.
     """
-    layout, findings, verbose = Layout(width, colour), Findings(report), verbosity > 0
+    layout, findings, verbose = Typesetter(width, colour), Findings(report), verbosity > 0
     blocks = [_sides(report, layout)] if verbosity >= 0 else []
     if verbose:
         blocks.append(list_lines(findings, layout))
@@ -55,7 +55,7 @@ def format_report(
     return join_blocks([*blocks, _summary_lines(report, layout)])
 
 
-def _sides(report: Report, layout: Layout) -> list[str]:
+def _sides(report: Report, layout: Typesetter) -> list[str]:
     """Both sides have defaults, so the user may not know what was compared."""
     sides = {"expected": report.expected, "actual": report.actual}
     words = [f"{layout.paint(side, 'dim')} {printable(name)}" for side, name in sides.items()]
@@ -63,7 +63,7 @@ def _sides(report: Report, layout: Layout) -> list[str]:
 
 
 def _cause_blocks(
-    findings: Findings, layout: Layout, verbose: bool, repro_command: str | None
+    findings: Findings, layout: Typesetter, verbose: bool, repro_command: str | None
 ) -> list[list[str]]:
     if verbose:
         causes = findings.report.causes
@@ -78,7 +78,7 @@ def _cause_blocks(
     return blocks
 
 
-def _brief_lines(findings: Findings, rest: list[Finding], layout: Layout) -> Iterator[str]:
+def _brief_lines(findings: Findings, rest: list[Finding], layout: Typesetter) -> Iterator[str]:
     for finding in rest[:_MOST_BY_TITLE]:
         yield from title_lines(findings, finding, layout)
     unnamed = sum(len(finding.causes) for finding in rest[_MOST_BY_TITLE:])
@@ -86,7 +86,7 @@ def _brief_lines(findings: Findings, rest: list[Finding], layout: Layout) -> Ite
     yield from layout.sentence("  more", more + "-v shows every cause in full")
 
 
-def _conversion_blocks(report: Report, layout: Layout, verbose: bool) -> Iterator[list[str]]:
+def _conversion_blocks(report: Report, layout: Typesetter, verbose: bool) -> Iterator[list[str]]:
     if rows := summary.ranking_rows(report, None if verbose else _MOST_RANKED):
         table = layout.columns([["error", "operator", "node"], *rows], right=[0])
         title = layout.sentence("ranking", "nodes by the relative error that each adds")
@@ -96,7 +96,7 @@ def _conversion_blocks(report: Report, layout: Layout, verbose: bool) -> Iterato
         yield title + layout.field("", summary.python_list(report.keep_float32))
 
 
-def _remark_lines(findings: Findings, layout: Layout, verbose: bool, listed: bool) -> list[str]:
+def _remark_lines(findings: Findings, layout: Typesetter, verbose: bool, listed: bool) -> list[str]:
     report = findings.report
     remarks = summary.drift_remarks(findings, None if verbose else _MOST_EXAMPLES)
     remarks += summary.coverage_remarks(findings, None if verbose else _MOST_EXAMPLES)
@@ -109,7 +109,7 @@ def _remark_lines(findings: Findings, layout: Layout, verbose: bool, listed: boo
     return lines + [line for note in report.notes for line in layout.sentence("note", note)]
 
 
-def _summary_lines(report: Report, layout: Layout) -> list[str]:
+def _summary_lines(report: Report, layout: Typesetter) -> list[str]:
     counts = [
         layout.paint(f"{count:,} {verdict}", verdict if count else "dim")
         for verdict, count in report.counts.items()

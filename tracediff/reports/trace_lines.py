@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tracediff.dtypes import Value, describe, format_shape
-from tracediff.graph import Node
-from tracediff.reports.layout import Layout, words_of
+from tracediff.core.dtypes import Value, describe, format_shape
+from tracediff.core.graph import Node
 from tracediff.reports.text import attribute_words, counted, number, printable, some_of
+from tracediff.reports.typesetter import Typesetter, words_of
 from tracediff.reports.values import Spread, spread_of, value_lines
 from tracediff.trace.reader import Trace
 
 _MOST_NAMES = 12
 
 
-def header_lines(trace: Trace, layout: Layout) -> list[str]:
+def header_lines(trace: Trace, layout: Typesetter) -> list[str]:
     header = trace.header
     what = f"{counted(len(trace), 'tensor')} from {printable(header.producer)}"
     what += ", outputs only" if header.outputs_only else ""
@@ -27,7 +27,7 @@ def header_lines(trace: Trace, layout: Layout) -> list[str]:
 
 
 def listing_lines(
-    trace: Trace, names: Sequence[str], layout: Layout, *, statistics: bool
+    trace: Trace, names: Sequence[str], layout: Typesetter, *, statistics: bool
 ) -> Iterator[str]:
     """Each tensor after its node's number; then the node, its inputs and its attributes."""
     digits = max(len(str(max((node.position + 1 for node in trace.nodes), default=0))), 2)
@@ -51,7 +51,7 @@ def listing_lines(
             yield from layout.wrap(" " * indent, _spread_words(spread, layout), indent, "  ")
 
 
-def tensor_lines(trace: Trace, name: str, value: Value, layout: Layout) -> list[str]:
+def tensor_lines(trace: Trace, name: str, value: Value, layout: Typesetter) -> list[str]:
     """Where a tensor, an input or a weight comes from and goes to."""
     lines = layout.wrap("", [layout.paint(printable(name), "bold"), describe(value)], 2, "  ")
     if node := trace.producers.get(name):
@@ -70,7 +70,7 @@ def tensor_lines(trace: Trace, name: str, value: Value, layout: Layout) -> list[
     return lines + layout.field("read by", some_of(readers, _MOST_NAMES) or ["nothing"])
 
 
-def content_lines(value: Value, index: str | None, layout: Layout) -> list[str]:
+def content_lines(value: Value, index: str | None, layout: Typesetter) -> list[str]:
     """The statistics and elements of a value, or of its slice by `index`."""
     lines = layout.field("slice", [printable(index), describe(value)], "  ") if index else []
     if spread := spread_of(value):
@@ -81,7 +81,7 @@ def content_lines(value: Value, index: str | None, layout: Layout) -> list[str]:
     return [*lines, "", *value_lines(value, layout.width, whole=bool(index))]
 
 
-def _spread_words(spread: Spread, layout: Layout) -> list[str]:
+def _spread_words(spread: Spread, layout: Typesetter) -> list[str]:
     words = []
     if spread.low is not None and spread.high is not None and spread.mean is not None:
         words += [f"min {number(spread.low, 4)}", f"max {number(spread.high, 4)}"]
@@ -105,7 +105,7 @@ def _operator(node: Node) -> str:
     return printable(f"{node.domain}.{node.op}" if node.domain not in ("", "ai.onnx") else node.op)
 
 
-def _typed(trace: Trace, name: str, layout: Layout) -> str:
+def _typed(trace: Trace, name: str, layout: Typesetter) -> str:
     info = trace.header.tensors.get(name) or trace.header.weights.get(name)
     if info is None:
         return printable(name)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, computable, describe, is_extension, is_string
-from tracediff.errors import TracediffError
-from tracediff.files import replacing
+from tracediff.core.dtypes import Array, Value, computable, describe, is_extension, is_string
+from tracediff.core.errors import TracediffError
+from tracediff.core.files import replacing
 from tracediff.reports.text import number, printable
 
 _CHUNK = 1 << 20

@@ -8,14 +8,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 
 # Handing work to the other thread costs more than a small write, so those go in batches.
 _BATCH_BYTES = 1 << 20
 _MOST_PENDING_BYTES = 64 << 20
 
 
-class Filler:
+class BackgroundWriter:
     """All writes come from one thread: a file system would make a second one wait anyway."""
 
     def __init__(self, file: BinaryIO) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
 from tracediff.trace.reader import Trace
 
 TRACES = Path("traces")

@@ -7,10 +7,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracediff.graph import Node, TensorInfo
-from tracediff.models.external import WeightFile
+from tracediff.core.graph import Node, TensorInfo
+from tracediff.models.storage.external import WeightFile
 
-FORMAT = 1
+TRACE_FORMAT = 1
 FORMAT_ATTRIBUTE = "tracediff_format"
 
 

@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, describe, is_extension, is_string
-from tracediff.folders import Contents, write_files
+from tracediff.core.dtypes import Array, Value, describe, is_extension, is_string
+from tracediff.core.files import FileContents, write_files
 from tracediff.trace.reader import Trace
 
 # In bytes, on every common file system.
@@ -28,12 +28,12 @@ def write_npy_folder(
     return left_out
 
 
-def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, Contents], list[str]]:
+def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, FileContents], list[str]]:
     """The files by name, and a sentence for each value that has none.
 
     A sequence becomes `name.0`, `name.1`..., as dump folders hold one.
     """
-    files: dict[str, Contents] = {}
+    files: dict[str, FileContents] = {}
     left_out = []
     for name, value in values.items():
         arrays = {name: value}

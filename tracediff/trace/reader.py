@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 import h5py
 import numpy as np
 
-from tracediff.dtypes import Value, dtype_named
-from tracediff.errors import TracediffError, first_line
-from tracediff.files import map_file
-from tracediff.graph import Node, TensorInfo
-from tracediff.models.external import relative_location
-from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
+from tracediff.core.dtypes import Value, dtype_named
+from tracediff.core.errors import TracediffError, first_line
+from tracediff.core.files import map_file
+from tracediff.core.graph import Node, TensorInfo
+from tracediff.models.storage.external import relative_location
+from tracediff.trace.header import FORMAT_ATTRIBUTE, TRACE_FORMAT, Header
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
@@ -186,10 +186,10 @@ class Trace(Mapping[str, Value]):
     def _check_format(self, version: Any) -> None:
         if version is None:
             raise ValueError("it is an HDF5 file of another kind")
-        if version != FORMAT:
+        if version != TRACE_FORMAT:
             raise TracediffError(
                 f"{self.path} has trace format {version}, and this tracediff reads format "
-                f"{FORMAT}. Upgrade tracediff, or record again."
+                f"{TRACE_FORMAT}. Upgrade tracediff, or record again."
             )
 
     def _damaged(self, error: Exception) -> TracediffError:

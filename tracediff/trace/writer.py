@@ -16,11 +16,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tracediff.dtypes import Array, Value, as_text, is_extension, is_string, type_name
-from tracediff.files import replacing
-from tracediff.graph import Node, TensorInfo
-from tracediff.trace.filler import Filler
-from tracediff.trace.header import FORMAT, FORMAT_ATTRIBUTE, Header
+from tracediff.core.dtypes import Array, Value, as_text, is_extension, is_string, type_name
+from tracediff.core.files import replacing
+from tracediff.core.graph import Node, TensorInfo
+from tracediff.trace.filler import BackgroundWriter
+from tracediff.trace.header import FORMAT_ATTRIBUTE, TRACE_FORMAT, Header
 
 # An item of a sequence: its type, its shape and its number in /items.
 Item = tuple[str, tuple[int, ...], int]
@@ -31,7 +31,7 @@ _ALIGNMENT = 64
 class TraceWriter:
     """HDF5 lays out each dataset; a second thread fills it while the next node computes."""
 
-    def __init__(self, file: h5py.File, filler: Filler, header: Header) -> None:
+    def __init__(self, file: h5py.File, filler: BackgroundWriter, header: Header) -> None:
         self.header = header
         self._file = file
         self._filler = filler
@@ -103,7 +103,7 @@ class TraceWriter:
 
     def _finish(self) -> None:
         self._write_bytes(self._file, "index", self.header.to_json())
-        self._file.attrs[FORMAT_ATTRIBUTE] = FORMAT
+        self._file.attrs[FORMAT_ATTRIBUTE] = TRACE_FORMAT
         self._filler.finish()
 
 
@@ -133,7 +133,11 @@ class _ForgivingFile(io.FileIO):
 def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
     """Write a trace that takes the place of `path` only once it is whole."""
     with replacing(path) as partial, _ForgivingFile(partial, "w+") as metadata:
-        with open(partial, "r+b") as raw, _create(metadata) as file, closing(Filler(raw)) as filler:
+        with (
+            open(partial, "r+b") as raw,
+            _create(metadata) as file,
+            closing(BackgroundWriter(raw)) as filler,
+        ):
             writer = TraceWriter(file, filler, header)
             yield writer
             writer._finish()

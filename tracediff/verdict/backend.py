@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, dtype_named, is_float
-from tracediff.source import Source, Unjudgeable
+from tracediff.core.dtypes import Array, Value, dtype_named, is_float
+from tracediff.core.forms import as_array
+from tracediff.core.masks import masks_agree
+from tracediff.core.precision import EXACT, NAMED, TF32, Precision, precision_of
+from tracediff.core.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
-from tracediff.verdict.forms import as_array
-from tracediff.verdict.precision import EXACT, NAMED, TF32, Precision, precision_of
-from tracediff.verdict.scan import masks_agree
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
 
 
-class Shown(NamedTuple):
+class BackendTensor(NamedTuple):
     """A value in the model's own type, and the precision in which the backend held it."""
 
     value: Value
@@ -28,7 +28,7 @@ class Shown(NamedTuple):
     narrowed: bool = False
 
 
-class Backend:
+class BackendTensors:
     def __init__(
         self, trace: Trace, source: Source, precision: str | None, model: Callable[[], Model]
     ) -> None:
@@ -36,7 +36,7 @@ class Backend:
         self.source = source
         self.stated = NAMED[precision] if precision else EXACT
         self._model = model
-        self._kept: dict[str, Shown] = {}
+        self._kept: dict[str, BackendTensor] = {}
         self._unjudgeable: dict[str, Unjudgeable] = {}
 
     @cached_property
@@ -44,7 +44,7 @@ class Backend:
         """Loaded only once a replay needs it, since that imports onnx."""
         return self._model()
 
-    def read(self, name: str) -> Shown:
+    def read(self, name: str) -> BackendTensor:
         """A tensor that is in the source. Raises Unjudgeable."""
         if name in self._unjudgeable:
             raise self._unjudgeable[name]
@@ -56,7 +56,7 @@ class Backend:
                 raise
         return self._kept[name]
 
-    def find(self, name: str) -> Shown | None:
+    def find(self, name: str) -> BackendTensor | None:
         """The backend's own value of a tensor, if it can be had."""
         if name not in self.source or name not in self.trace:
             return None
@@ -65,25 +65,25 @@ class Backend:
         except Unjudgeable:
             return None
 
-    def given(self, name: str) -> Shown:
+    def given(self, name: str) -> BackendTensor:
         """A graph input or a weight."""
         value = self.trace[name] if name in self.trace else self.model.weights[name]
         return self.held(value, precision_of(as_array(value).dtype))
 
-    def held(self, value: Value, shown: Precision) -> Shown:
+    def held(self, value: Value, shown: Precision) -> BackendTensor:
         """The value as the backend held it: in `shown`, or in what the user stated."""
         own = precision_of(as_array(value).dtype)
         if own is EXACT:
-            return Shown(value, EXACT)
+            return BackendTensor(value, EXACT)
         # TF32 rounds the operands of a product, and no stored tensor.
         precision = max(own, shown, EXACT if self.stated is TF32 else self.stated)
-        return Shown(value, precision, precision.eps > own.eps)
+        return BackendTensor(value, precision, precision.eps > own.eps)
 
     def forget(self, name: str) -> None:
         """Free a tensor. It is read again if a replay still needs it."""
         self._kept.pop(name, None)
 
-    def _conform(self, name: str, value: Value) -> Shown:
+    def _conform(self, name: str, value: Value) -> BackendTensor:
         shown = precision_of(as_array(value).dtype)
         info = self.trace.info(name)
         if isinstance(value, np.ndarray) and info.is_tensor:

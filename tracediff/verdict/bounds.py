@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
+from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision
+from tracediff.core.scan import typical_size
 from tracediff.verdict import magnitudes
 from tracediff.verdict.magnitudes import Operation
-from tracediff.verdict.precision import EXACT, FLOAT32, FP16, Precision
 from tracediff.verdict.rules import Rule
-from tracediff.verdict.scan import typical_size
 
 # A narrow type errs by rounding operands and results, not by approximation: a few eps in all.
 _NARROW_LIMIT = 2

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tracediff.dtypes import Value
+from tracediff.core.dtypes import Value
 from tracediff.verdict.bounds import Bound
-from tracediff.verdict.replay import Replay, Run
+from tracediff.verdict.replay import NodeRun, Replay
 from tracediff.verdict.residual import Residual
 
 
@@ -17,7 +17,7 @@ class Case:
     index: int
     output: int
     # The node on the backend's own inputs, with its right outputs.
-    run: Run
+    run: NodeRun
     actual: Value
     bound: Bound
     # None if the shape or the type is wrong.

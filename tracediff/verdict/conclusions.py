@@ -6,11 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from tracediff.source import Source
+from tracediff.core.report import Drift, Report, TensorResult, Verdict
+from tracediff.core.source import Source
 from tracediff.trace.reader import Trace
-from tracediff.verdict.findings import Findings
+from tracediff.verdict.findings import Ledger
 from tracediff.verdict.options import Options
-from tracediff.verdict.report import Drift, Report, TensorResult, Verdict
 from tracediff.verdict.rules import READ_NO_VALUES
 
 _JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
@@ -46,7 +46,7 @@ def add_new_nans(report: Report, trace: Trace, poisoned: Collection[str]) -> Non
             return
 
 
-def add_coverage(report: Report, trace: Trace, options: Options, findings: Findings) -> None:
+def add_coverage(report: Report, trace: Trace, options: Options, findings: Ledger) -> None:
     """What was not checked never counts as a match."""
     if damaged := findings.damaged:
         more = f" ({len(damaged) - 1} more tensors are damaged too)" if len(damaged) > 1 else ""

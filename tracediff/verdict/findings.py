@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from tracediff.errors import OperatorError
-from tracediff.source import Unjudgeable
-from tracediff.verdict.judgement import Judgement
+from tracediff.core.errors import OperatorError
+from tracediff.core.report import Evidence, Report, TensorResult, Verdict
+from tracediff.core.source import Unjudgeable
+from tracediff.verdict.judgement import Explain, Judgement
 from tracediff.verdict.low_precision import fits_lower_precision
 from tracediff.verdict.options import Options
-from tracediff.verdict.report import Evidence, Report, TensorResult, Verdict
-
-if TYPE_CHECKING:
-    from tracediff.verdict.explain import Explainer
 
 _EVIDENCE_BYTES = 256 << 20
 
 
-class Findings:
-    def __init__(self, report: Report, options: Options) -> None:
+class Ledger:
+    def __init__(self, report: Report, options: Options, explain: Explain | None) -> None:
         self._report = report
         self._options = options
         self._evidence_room = _EVIDENCE_BYTES
-        self._explainer: Explainer | None = None
+        self._explain = explain
         self.damaged: list[str] = []
         # Tensors that differ from the trace, and whose nodes the reference could not run.
         self.unreplayed: list[TensorResult] = []
@@ -52,11 +47,7 @@ class Findings:
         result.region = tuple(node for node in region if node.op != "Constant")
         if fits_lower_precision(case, judgement.local_error):
             self.fit_lower_precision.add(result.name)
-        if self._options.explain:
-            from tracediff.verdict.explain import Explainer
-
-            self._explainer = self._explainer or Explainer()
-            if explanation := self._explainer.explain(case):
-                result.explanation, result.is_reproduced = explanation
+        if self._explain and (explanation := self._explain(case)):
+            result.explanation, result.is_reproduced = explanation
         if self._options.on_cause:
             self._options.on_cause(result, case)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracediff.graph import Node
+from tracediff.core.graph import Node
 from tracediff.verdict.judgement import Question
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import rule_for

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracediff.source import Source
-from tracediff.verdict.backend import Backend
+from tracediff.core.forms import as_array, form_difference
+from tracediff.core.precision import NAMED
+from tracediff.core.report import Mismatch
+from tracediff.core.scan import scan, typical_size
+from tracediff.core.source import Source
+from tracediff.verdict.backend import BackendTensors
 from tracediff.verdict.bounds import finite_or_zero
-from tracediff.verdict.forms import as_array, form_difference
 from tracediff.verdict.judgement import Judgement, Question
 from tracediff.verdict.options import Options
-from tracediff.verdict.precision import NAMED
-from tracediff.verdict.report import Mismatch
 from tracediff.verdict.residual import Residual
-from tracediff.verdict.scan import scan, typical_size
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
@@ -27,7 +27,7 @@ _PILED_UP_NARROW = 8
 
 
 class GoldenJudge:
-    def __init__(self, backend: Backend, model: Model | None, options: Options) -> None:
+    def __init__(self, backend: BackendTensors, model: Model | None, options: Options) -> None:
         self.backend = backend
         self.model = model
         self.options = options
@@ -61,11 +61,11 @@ class GoldenJudge:
 
     def _allow_sensitivity(self, residual: Residual, question: Question, model: Model) -> None:
         """Some models, quantised ones above all, grow rounding far beyond the usual."""
-        from tracediff.errors import OperatorError
+        from tracediff.core.errors import OperatorError
         from tracediff.verdict.judge import allow_noise
         from tracediff.verdict.replay import Replay
 
-        inputs_only = Backend(
+        inputs_only = BackendTensors(
             self.backend.trace, Source({}, ""), self.options.precision, lambda: model
         )
         replay = Replay(inputs_only, model.nodes)

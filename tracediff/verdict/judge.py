@@ -9,23 +9,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, computable, is_floats
-from tracediff.errors import OperatorError
+from tracediff.core.dtypes import Array, Value, computable, is_floats
+from tracediff.core.errors import OperatorError
+from tracediff.core.forms import as_array, form_difference
+from tracediff.core.masks import masks_agree
+from tracediff.core.precision import EXACT, precision_of
+from tracediff.core.report import Mismatch
+from tracediff.core.scan import scan
+from tracediff.core.source import Unjudgeable
 from tracediff.reference.readings import other_readings
-from tracediff.source import Unjudgeable
 from tracediff.verdict.bounds import Bound
 from tracediff.verdict.case import Case
-from tracediff.verdict.forms import as_array, form_difference
 from tracediff.verdict.fusions import fusible_inputs
 from tracediff.verdict.judgement import Judgement, Question
-from tracediff.verdict.options import Tolerance
 from tracediff.verdict.plain_loops import plain_loop_allowance
-from tracediff.verdict.precision import EXACT, precision_of
-from tracediff.verdict.replay import Replay, Run
-from tracediff.verdict.report import Mismatch
+from tracediff.verdict.replay import NodeRun, Replay
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import ARITHMETIC, READ_NO_VALUES
-from tracediff.verdict.scan import masks_agree, scan
+from tracediff.verdict.tolerance import Tolerance
 
 # Rounding only the operands and the result uses a twentieth of the bound, on average.
 _SIGN_OF_FP16_SUMS = 0.1
@@ -38,7 +39,7 @@ class Judge:
     def __init__(self, replay: Replay, tolerance: Tolerance | None) -> None:
         self.replay = replay
         self.tolerance = tolerance
-        self._last: tuple[int, Run] | None = None
+        self._last: tuple[int, NodeRun] | None = None
 
     def judge(self, question: Question) -> Judgement:
         """Raises Unjudgeable if the tensor is neither right nor wrong."""
@@ -80,7 +81,7 @@ class Judge:
         except OperatorError as error:
             raise Unjudgeable(str(error)) from error
 
-    def _run(self, question: Question) -> Run:
+    def _run(self, question: Question) -> NodeRun:
         if question.distrusted:
             return self.replay.run(question.index, distrusted=question.distrusted)
         if self._last is None or self._last[0] != question.index:
@@ -88,7 +89,7 @@ class Judge:
             self._last = question.index, self.replay.run(question.index)
         return self._last[1]
 
-    def _judge(self, question: Question, run: Run) -> Judgement:
+    def _judge(self, question: Question, run: NodeRun) -> Judgement:
         judgement = self._against(run, run, question)
         if judgement.mismatch:
             opset = self.replay.reference.opset(run.node)
@@ -98,7 +99,7 @@ class Judge:
                     return replace(other, note=sentence)
         return judgement
 
-    def _against(self, reading: Run, run: Run, question: Question) -> Judgement:
+    def _against(self, reading: NodeRun, run: NodeRun, question: Question) -> Judgement:
         """Judge by one reading of the spec. `run` has ours, which the noisy worlds follow."""
         shown, output = question.shown, run.node.outputs.index(question.name)
         bound = self.replay.bound(reading, output, shown.precision)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tracediff.verdict.backend import Shown
-from tracediff.verdict.report import Mismatch
+from tracediff.core.report import Mismatch
+from tracediff.verdict.backend import BackendTensor
 from tracediff.verdict.residual import Residual
 
 if TYPE_CHECKING:
     from tracediff.verdict.case import Case
+
+# Says what a cause did wrong, and whether that reproduces its output.
+Explain = Callable[["Case"], tuple[str, bool] | None]
 
 
 @dataclass(frozen=True)
 class Question:
     index: int
     name: str
-    shown: Shown
+    shown: BackendTensor
     # Whether a NaN, an infinity or an overflowing value has reached the node from a cause.
     poisoned: bool
     # The causes found so far.

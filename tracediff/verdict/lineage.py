@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import computable
-from tracediff.verdict.backend import Shown
-from tracediff.verdict.forms import as_array
-from tracediff.verdict.precision import Precision
-from tracediff.verdict.scan import Scan
+from tracediff.core.dtypes import computable
+from tracediff.core.forms import as_array
+from tracediff.core.precision import Precision
+from tracediff.core.scan import Scan
+from tracediff.verdict.backend import BackendTensor
 
 # All in eps. The scan never clears a tensor whose worst element is further off than this, or
 # than this many of the node's least allowances: a replay allows a long product about as much.
@@ -66,7 +66,7 @@ class Lineage(NamedTuple):
         return joined
 
     @classmethod
-    def of(cls, found: Scan, shown: Shown, origin: Origin | None) -> Lineage:
+    def of(cls, found: Scan, shown: BackendTensor, origin: Origin | None) -> Lineage:
         if origin:
             return cls(origin=origin, poisoned=found.largest > _POISON and _holds_poison(shown))
         precision = shown.precision
@@ -108,7 +108,7 @@ class Lineage(NamedTuple):
 CLEAN = Lineage()
 
 
-def _holds_poison(shown: Shown) -> bool:
+def _holds_poison(shown: BackendTensor) -> bool:
     """A wrong shape or type is infinitely far off too, and excuses nothing."""
     values = computable(as_array(shown.value))
     return values.dtype.kind in "fc" and not (np.abs(values) <= _POISON).all()

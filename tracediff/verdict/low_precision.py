@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracediff.core.precision import BF16, FLOAT32, FP16
+from tracediff.core.report import Report, TensorResult, Verdict
+from tracediff.core.scan import typical_size
 from tracediff.verdict.bounds import finite_or_zero
-from tracediff.verdict.precision import BF16, FLOAT32, FP16
-from tracediff.verdict.report import Report, TensorResult, Verdict
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import rule_for
-from tracediff.verdict.scan import typical_size
 
 if TYPE_CHECKING:
     from tracediff.verdict.case import Case

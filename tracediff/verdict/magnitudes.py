@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, computable, is_float
-from tracediff.graph import Node
+from tracediff.core.dtypes import Array, Value, computable, is_float
+from tracediff.core.graph import Node
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import zlib
 
 import numpy as np
 
-from tracediff.dtypes import Array, computable
+from tracediff.core.dtypes import Array, computable
+from tracediff.core.precision import FP16, Precision
 from tracediff.verdict.bounds import finite_or_zero
-from tracediff.verdict.precision import FP16, Precision
 
 
 def perturbed(value: Array, amplitude: Array | float, name: str, world: int) -> Array:

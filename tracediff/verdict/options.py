@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from tracediff.errors import TracediffError
+from tracediff.core.errors import TracediffError
+from tracediff.verdict.tolerance import Tolerance
 
 if TYPE_CHECKING:
-    from tracediff.graph import Node
+    from tracediff.core.graph import Node
+    from tracediff.core.report import TensorResult
     from tracediff.trace.reader import Trace
     from tracediff.verdict.case import Case
-    from tracediff.verdict.report import TensorResult
 
 PRECISION_NAMES = ("tf32", "fp16", "bf16")
 
@@ -52,28 +53,6 @@ class Selection:
         return not self.only or any(
             own == pattern or fnmatchcase(own, pattern) for pattern in self.only for own in names
         )
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """A fixed rule, with numpy's meaning: |actual - expected| <= atol + rtol * |expected|."""
-
-    atol: float
-    rtol: float
-
-    @classmethod
-    def of(cls, atol: float | None, rtol: float | None, decimal: int | None) -> Tolerance | None:
-        if decimal is not None:
-            if atol is not None or rtol is not None:
-                raise TracediffError("--decimal is a rule of its own. Drop --atol and --rtol.")
-            if abs(decimal) > 300:
-                raise TracediffError(f"--decimal is {decimal}. Give a number of digits.")
-            return cls(1.5 * 10.0**-decimal, 0.0)
-        if atol is None and rtol is None:
-            return None
-        if not all(0 <= (value or 0) < float("inf") for value in (atol, rtol)):
-            raise TracediffError("--atol and --rtol must be finite, and zero or more.")
-        return cls(atol or 0.0, rtol or 0.0)
 
 
 @dataclass(frozen=True)

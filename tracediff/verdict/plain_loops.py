@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tracediff.dtypes import Array, computable
+from tracediff.core.dtypes import Array, computable
 from tracediff.verdict.bounds import Bound, finite_or_zero
 from tracediff.verdict.magnitudes import Operation
 

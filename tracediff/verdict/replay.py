@@ -9,21 +9,22 @@ from functools import cached_property
 
 import numpy as np
 
-from tracediff.dtypes import Array, Value, computable, is_floats
-from tracediff.graph import Node
+from tracediff.core.dtypes import Array, Value, computable, is_floats
+from tracediff.core.forms import as_array
+from tracediff.core.graph import Node
+from tracediff.core.precision import EXACT, FLOAT32, TF32, Precision, precision_of
+from tracediff.core.source import Resolution, Unjudgeable
 from tracediff.reference.evaluator import Reference
-from tracediff.source import Resolution, Unjudgeable
-from tracediff.verdict.backend import Backend, Shown
+from tracediff.reference.region import Regions
+from tracediff.verdict.backend import BackendTensor, BackendTensors
 from tracediff.verdict.bounds import Bound
-from tracediff.verdict.forms import as_array
 from tracediff.verdict.magnitudes import Operation
 from tracediff.verdict.noise import block_maxima, perturbed, unless_whole
-from tracediff.verdict.precision import EXACT, FLOAT32, TF32, Precision, precision_of
 from tracediff.verdict.rules import ARITHMETIC, rule_for
 
 
 @dataclass
-class Run:
+class NodeRun:
     """One node's replay."""
 
     node: Node
@@ -37,7 +38,7 @@ class Run:
 
 
 @dataclass
-class _World:
+class PerturbedRun:
     """Estimates of undumped tensors: exact in world 0, with rounding noise in any other."""
 
     number: int
@@ -49,14 +50,13 @@ class _World:
 
 
 class Replay:
-    def __init__(self, backend: Backend, nodes: Sequence[Node]) -> None:
+    def __init__(self, backend: BackendTensors, nodes: Sequence[Node]) -> None:
         self.backend = backend
         self.nodes = nodes
         self.reference = Reference(backend.model)
-        self.producer = {
-            name: index for index, node in enumerate(nodes) for name in node.outputs if name
-        }
-        self._worlds: dict[tuple[int, Precision], _World] = {}
+        self._regions = Regions(nodes)
+        self.producer = self._regions.producer
+        self._worlds: dict[tuple[int, Precision], PerturbedRun] = {}
 
     @cached_property
     def _readers(self) -> dict[str, list[int]]:
@@ -70,17 +70,12 @@ class Replay:
         self, index: int, distrusted: Collection[str] = (), known: Collection[str] = ()
     ) -> list[int]:
         """The nodes between the dumped tensors and node `index`, in execution order."""
-        found: set[int] = set()
-        waiting = [index]
-        while waiting:
-            for name in self.nodes[waiting.pop()].reads:
-                source = self.producer.get(name)
-                if source is None or source in found or name in known:
-                    continue
-                if name in distrusted or self.backend.find(name) is None:
-                    found.add(source)
-                    waiting.append(source)
-        return sorted(found)
+        return self._regions.before(
+            index,
+            lambda name: (
+                name in known or (name not in distrusted and self.backend.find(name) is not None)
+            ),
+        )
 
     def run(
         self,
@@ -88,13 +83,13 @@ class Replay:
         world: int = 0,
         precision: Precision = EXACT,
         distrusted: Collection[str] = (),
-    ) -> Run:
+    ) -> NodeRun:
         """Replay a node, and first its region, which is taken to work in `precision`.
 
         Dumped tensors that are `distrusted` count as missing. Raises OperatorError if the
         reference cannot run a node, and Unjudgeable for a random one.
         """
-        state = _World(world, precision, distrusted)
+        state = PerturbedRun(world, precision, distrusted)
         if not distrusted:
             state = self._worlds.setdefault((world, precision), state)
         state.noisy = bool(world and state.estimates)
@@ -112,7 +107,7 @@ class Replay:
             self._free(list(other.estimates), other, index)
         return run
 
-    def bound(self, run: Run, output: int, precision: Precision) -> Bound:
+    def bound(self, run: NodeRun, output: int, precision: Precision) -> Bound:
         """The rounding of one output, for a backend that shows `precision`."""
         node, rule = run.node, rule_for(run.node)
         result = as_array(run.outputs[output])
@@ -131,7 +126,7 @@ class Replay:
         operation = Operation(node, opset, run.inputs, computable(result), rerun)
         return Bound(rule, operation, precision, precision.eps > own.eps)
 
-    def _run(self, node: Node, world: _World) -> Run:
+    def _run(self, node: Node, world: PerturbedRun) -> NodeRun:
         narrowed_to = EXACT
         rule = rule_for(node)
         values: list[Value] = []
@@ -139,7 +134,7 @@ class Replay:
             shown = None if name in world.distrusted else self.backend.find(name)
             if shown is None and (not name or name in self.producer):
                 estimate = world.estimates.get(name) if name else None
-                shown = Shown(estimate, EXACT)
+                shown = BackendTensor(estimate, EXACT)
             shown = shown or self.backend.given(name)
             if shown.narrowed:
                 narrowed_to = max(narrowed_to, shown.precision)
@@ -150,14 +145,16 @@ class Replay:
         if self.reference.is_random(node, inputs):
             raise Unjudgeable(f"{node.op} is random")
         outputs = self.reference.run_node(node, inputs, captured, visit=self._inner_visit(world))
-        return Run(node, inputs, captured, outputs, narrowed_to, world.noisy)
+        return NodeRun(node, inputs, captured, outputs, narrowed_to, world.noisy)
 
-    def _inner_visit(self, world: _World) -> Callable[..., list[Value]]:
+    def _inner_visit(self, world: PerturbedRun) -> Callable[..., list[Value]]:
         """Inside a body, carry on with the backend's values where it dumped them."""
 
         def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
             if world.number and not node.captures:
-                outputs = self._with_rounding(Run(node, [*inputs], [], outputs, EXACT, True), world)
+                outputs = self._with_rounding(
+                    NodeRun(node, [*inputs], [], outputs, EXACT, True), world
+                )
             dumped = [self.backend.find(name) for name in node.outputs]
             return [
                 shown.value if shown and name not in world.distrusted else output
@@ -166,7 +163,7 @@ class Replay:
 
         return visit
 
-    def _nudged(self, name: str, shown: Shown, reader: Node, world: _World) -> Value:
+    def _nudged(self, name: str, shown: BackendTensor, reader: Node, world: PerturbedRun) -> Value:
         """A known input, moved by as much as what the backend really read may differ from it."""
         rule, precision = rule_for(reader), shown.precision
         relative = rule.nudge * min(precision_of(shown.value.dtype).eps, FLOAT32.eps)
@@ -190,7 +187,7 @@ class Replay:
             amplitude = amplitude + rule.block_rounding * largest
         return perturbed(shown.value, amplitude, name, world.number)
 
-    def _with_rounding(self, run: Run, world: _World) -> list[Value]:
+    def _with_rounding(self, run: NodeRun, world: PerturbedRun) -> list[Value]:
         outputs = list(run.outputs)
         for output, (name, value) in enumerate(zip(run.node.outputs, outputs, strict=True)):
             if not name or not _holds_floats(value):
@@ -208,7 +205,7 @@ class Replay:
             outputs[output] = perturbed(value, amplitude, name, world.number)
         return outputs
 
-    def _free(self, names: list[str], world: _World, cursor: int) -> None:
+    def _free(self, names: list[str], world: PerturbedRun, cursor: int) -> None:
         """Drop estimates that no replay from `cursor` on is likely to need."""
         for name in names:
             if name in world.estimates and not any(

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array, computable, is_float
-from tracediff.source import Resolution, Unjudgeable
+from tracediff.core.dtypes import Array, computable, is_float
+from tracediff.core.masks import is_mask
+from tracediff.core.precision import precision_of
+from tracediff.core.report import Element, Mismatch
+from tracediff.core.scan import scan, typical_size
+from tracediff.core.source import Resolution, Unjudgeable
 from tracediff.verdict.bounds import finite_or_zero
-from tracediff.verdict.options import Tolerance
-from tracediff.verdict.precision import precision_of
-from tracediff.verdict.report import Element, Mismatch
-from tracediff.verdict.scan import is_mask, scan, typical_size
+from tracediff.verdict.tolerance import Tolerance
 
 _FEWEST_PAIRS = 3
 _MOST_PAIRS = 16

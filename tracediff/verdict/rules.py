@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tracediff.dtypes import Array
-from tracediff.graph import Node
+from tracediff.core.dtypes import Array
+from tracediff.core.graph import Node
 from tracediff.verdict import magnitudes
 from tracediff.verdict.magnitudes import Operation
 

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from tracediff.dtypes import Array, computable
-from tracediff.verdict.report import Statistics
+from tracediff.core.dtypes import Array, computable
+from tracediff.core.report import Statistics
+from tracediff.core.scan import Scan
 from tracediff.verdict.residual import distance, element
-from tracediff.verdict.scan import Scan
 
 
 def statistics(expected: Array, actual: Array, found: Scan) -> Statistics | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.block_quantised import unpack
 from tracediff.reference.ops.quantisation import dequantise, round_steps
 

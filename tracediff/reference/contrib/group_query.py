@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.caches import CacheStep
 from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.contrib.heads import (

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.activations import plus
 from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.ops.integer_products import matmul_integer, qlinear_conv, requantise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.activations import plus
 from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.ops.normalization import standardize

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.ops.activations import leaky_relu, sigmoid
 from tracediff.reference.ops.blocks import as_matrix

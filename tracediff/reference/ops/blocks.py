@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tracediff.dtypes import Array
-from tracediff.threads import in_shares
+from tracediff.core.dtypes import Array
+from tracediff.core.threads import in_shares
 
 # Slices or integers, to unpack into a subscript.
 Index: TypeAlias = tuple[Any, ...]

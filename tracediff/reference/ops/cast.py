@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from onnx import helper, numpy_helper
 
-from tracediff.dtypes import Array, computable, is_extension, is_float, is_string
+from tracediff.core.dtypes import Array, computable, is_extension, is_float, is_string
 from tracediff.reference.registry import Call, operator
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from tracediff.dtypes import Array, is_string
+from tracediff.core.dtypes import Array, is_string
 from tracediff.reference.ops.cast import cast
 from tracediff.reference.registry import Call, operator
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.registry import operator
 
 _LISTED_TYPES = {"float": np.float32, "int": np.int64, "string": object}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tracediff.dtypes import Array, Value
+from tracediff.core.dtypes import Array, Value
 from tracediff.reference.registry import operator
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.registry import Call, operator
 
 _UFUNCS: dict[str, np.ufunc] = {

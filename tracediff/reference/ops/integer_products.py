@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array, is_integer
+from tracediff.core.dtypes import Array, is_integer
 from tracediff.reference.ops.convolution import conv
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.ops.quantisation import centred, round_steps, spread

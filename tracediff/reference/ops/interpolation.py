@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 
 # Farther out than any tensor reaches, yet safe to cast to an index.
 _FAR = 2.0**52

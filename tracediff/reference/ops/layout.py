@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array, is_string
+from tracediff.core.dtypes import Array, is_string
 from tracediff.reference.registry import operator
 
 # An attribute in early opsets, an input in later ones.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.registry import operator
 
 

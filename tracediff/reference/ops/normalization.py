@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import helper
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.ops.blocks import blocks
 from tracediff.reference.ops.pooling import window_sums
 from tracediff.reference.ops.sliding import sweeps

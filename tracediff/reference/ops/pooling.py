@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
 from tracediff.reference.ops.sliding import Sweep, all_taps, sweeps
 from tracediff.reference.registry import Call, operator

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.ops.activations import sigmoid
 from tracediff.reference.ops.classical import ML
 from tracediff.reference.ops.softmax import softmax

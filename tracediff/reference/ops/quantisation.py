@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from tracediff.dtypes import Array, computable, is_integer
+from tracediff.core.dtypes import Array, computable, is_integer
 from tracediff.reference.registry import Call, operator
 
 

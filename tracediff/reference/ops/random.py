@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.registry import Call, operator
 
 ALWAYS_RANDOM = frozenset(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.ops.activations import NAMED
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.registry import operator

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tracediff.dtypes import Array, is_float
+from tracediff.core.dtypes import Array, is_float
 from tracediff.reference.registry import Call, operator
 
 Axes = tuple[int, ...]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.ops.interpolation import Taps, filter_taps
 from tracediff.reference.registry import operator
 

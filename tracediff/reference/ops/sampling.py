@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.dtypes import Array
+from tracediff.core.dtypes import Array
 from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
 from tracediff.reference.ops.interpolation import Taps, filter_taps, sample
 from tracediff.reference.ops.sliding import Ints, sweeps

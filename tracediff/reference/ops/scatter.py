@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tracediff.dtypes import Array, is_float
+from tracediff.core.dtypes import Array, is_float
 from tracediff.reference.registry import operator
 
 _UFUNCS: dict[str, np.ufunc] = {

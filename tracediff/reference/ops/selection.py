@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from tracediff.dtypes import Array, computable, is_float
+from tracediff.core.dtypes import Array, computable, is_float
 from tracediff.reference.registry import Call, operator
 
 

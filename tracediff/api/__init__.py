@@ -1,1 +1,0 @@
-"""The wiring behind the Python API and the commands."""

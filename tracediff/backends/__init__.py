@@ -1,0 +1,1 @@
+"""Running a model in a runtime or through a command."""

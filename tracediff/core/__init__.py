@@ -1,0 +1,1 @@
+"""What every layer shares: errors, values, graph records, files, Source and Report."""

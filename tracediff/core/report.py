@@ -1,0 +1,171 @@
+"""The result of a comparison, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tracediff.core.dtypes import Array
+from tracediff.core.graph import Node, TensorInfo
+
+
+class Verdict(StrEnum):
+    MATCH = "match"
+    CAUSE = "cause"
+    INHERITED = "inherited"
+    MISSING = "missing"
+    UNCHECKED = "unchecked"
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """How far a tensor lies from the recorded one, with all the error that has piled up."""
+
+    # The L2 norm of the error over that of the expected tensor. Infinite after a new NaN.
+    relative: float
+    cosine: float
+    largest: float
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    expected: float | int | str
+    actual: float | int | str
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """What is wrong with a cause, against the right result for the backend's own inputs."""
+
+    wrong: int
+    total: int
+    # None if the shape or type is wrong; `form` then says how.
+    worst: Element | None = None
+    # The error that rounding could explain at the worst element.
+    allowed: float = 0.0
+    form: str | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A cause's values, for drawing. All three arrays have one shape."""
+
+    expected: Array
+    actual: Array
+    wrong: Array
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A tensor against the recorded one, in the detail that `compare --table` prints."""
+
+    largest: Element
+    smallest: Element
+    mean_difference: float
+    sqnr_db: float
+
+
+@dataclass(slots=True)
+class TensorResult:
+    name: str
+    node: Node
+    info: TensorInfo
+    verdict: Verdict
+    difference: Difference | None = None
+    # The relative L2 error that this node added. None where the scan spared a replay.
+    local_error: float | None = None
+    # Inherited: the tensor where the difference began, a cause or a rounding flip.
+    origin: str | None = None
+    # Unchecked: why.
+    reason: str | None = None
+    mismatch: Mismatch | None = None
+    # A cause's explanation: a hypothesis that reproduces the output, or the error's pattern.
+    explanation: str | None = None
+    is_reproduced: bool = False
+    # Nodes with no dumped output that were replayed to reach this one; they share the blame.
+    region: tuple[Node, ...] = ()
+    # Kept for the first causes, as far as a memory budget allows.
+    evidence: Evidence | None = None
+    statistics: Statistics | None = None
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A graph output's distance from the reference."""
+
+    output: str
+    difference: Difference
+    # Where a large drift with no cause began, and its relative error there.
+    began_at: str | None = None
+    began_with: float | None = None
+
+
+@dataclass(repr=False)
+class Report:
+    """Every verdict of one comparison."""
+
+    model: str
+    expected: str
+    actual: str
+    # Whether EXPECTED holds outputs only, so that a cause is a wrong output and no wrong node.
+    is_golden: bool = False
+    # In execution order. Under `terminate` it ends at the first cause.
+    tensors: list[TensorResult] = field(default_factory=list)
+    # Nodes in the main graph, and the types of the tensors that no node makes.
+    node_count: int = 0
+    inputs: dict[str, TensorInfo] = field(default_factory=dict)
+    weights: dict[str, TensorInfo] = field(default_factory=dict)
+    # Tensors after the first cause under `terminate`, and those that a selection left out.
+    not_reached: int = 0
+    not_selected: int = 0
+    drift: list[Drift] = field(default_factory=list)
+    # Sentences: naming rules, conventions, diagnoses of the whole run.
+    notes: list[str] = field(default_factory=list)
+    # Sentences, each of which keeps the run from passing.
+    problems: list[str] = field(default_factory=list)
+    # As problems, but each shows that the backend is wrong, where no tensor can be blamed.
+    failures: list[str] = field(default_factory=list)
+    unpaired: list[str] = field(default_factory=list)
+    # Conversions: tensors by the error that their node adds, and the nodes to leave unconverted.
+    ranking: list[TensorResult] = field(default_factory=list)
+    keep_float32: list[str] = field(default_factory=list)
+
+    @property
+    def causes(self) -> list[TensorResult]:
+        return [tensor for tensor in self.tensors if tensor.verdict is Verdict.CAUSE]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(tensor.verdict for tensor in self.tensors)
+        return {verdict.value: counted[verdict] for verdict in Verdict}
+
+    @property
+    def exit_status(self) -> int:
+        """0 if nothing is wrong, 1 if the backend is, 2 if that could not be told."""
+        if self.causes or self.failures:
+            return 1
+        return 2 if self.problems else 0
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    def withdraw(self, withdrawals: Mapping[str, tuple[str, str]]) -> None:
+        """Make causes unchecked. Each has a reason, and the cause that takes over its heirs."""
+        for tensor in self.tensors:
+            if tensor.name in withdrawals:
+                tensor.verdict, tensor.reason = Verdict.UNCHECKED, withdrawals[tensor.name][0]
+                tensor.mismatch = tensor.explanation = tensor.evidence = None
+            elif tensor.origin and tensor.origin in withdrawals:
+                tensor.origin = withdrawals[tensor.origin][1]
+
+    def __bool__(self) -> bool:
+        """So that `assert compare(...)` cannot pass by accident."""
+        return self.passed
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
+        return f"<Report on {self.model}: {'passed' if self.passed else 'failed'}; {counts}>"

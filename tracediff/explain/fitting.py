@@ -1,0 +1,120 @@
+"""Hypotheses with one number that is fitted to the backend's output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from tracediff.core.dtypes import Value, is_float
+from tracediff.explain.hypothesis import Hypothesis, shown
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.target import ROUNDING_FLOOR, Target
+
+_MOST_WIDENINGS = 5
+_MOST_STEPS = 12
+# The cosine between the error and the effect of a number, below which it is not to blame.
+_LEAST_LIKENESS = 0.3
+_FLOAT32_DIGITS = 9
+_LARGEST_EPSILON = 1e-3
+
+Variant = Callable[[float], Value]
+
+
+def fitted_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    for name, value in step.attributes.items():
+        if isinstance(value, np.floating):
+            text = f"behaves as {name}={{}}, not {shown(value)}"
+            yield from _fitted(target, partial(_with_attribute, step, name), float(value), text)
+    for position, operand in step.operands.items():
+        if operand.size != 1 or np.size(target.actual) == 1:
+            continue
+        value, variant = operand.item(), partial(_with_scalar, step, position)
+        is_real = is_float(operand.dtype)
+        if not is_real and operand.dtype.kind not in "iu":
+            continue
+        noun = f"input {step.formal_name(position)}"
+        if len(step.formal_name(position)) == 1 and step.is_weight(position):
+            is_epsilon = step.node.op == "Add" and 0 < value <= _LARGEST_EPSILON
+            noun = "its epsilon" if is_epsilon else "its constant"
+        text = f"behaves as if {noun} were {{}}, not {shown(value)}"
+        # No slope leads to another index, nor to another power of negative bases.
+        if not is_real or (step.node.op == "Pow" and position):
+            for other in (value - 1, value + 1):
+                yield Hypothesis(text.replace("{}", shown(other)), partial(variant, other), noun)
+        if is_real:
+            yield from _fitted(target, variant, value, text, noun)
+
+
+def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right = target.expected
+    text = "the output is off by a constant"
+    yield from _fitted(target, lambda factor: right * factor, 1, f"{text} factor of {{}}")
+    yield from _fitted(target, lambda offset: right + offset, 0, f"{text} offset of {{}}")
+
+
+def _with_attribute(step: Suspect, name: str, value: float) -> Value:
+    return step.variant(attributes={name: value})()
+
+
+def _with_scalar(step: Suspect, position: int, value: float) -> Value:
+    operand = step.operands[position]
+    return step.variant({position: np.full(operand.shape, value).astype(operand.dtype)})()
+
+
+def _fitted(
+    target: Target, variant: Variant, right: float, text: str, group: str = ""
+) -> Iterator[Hypothesis]:
+    if not target.can_be_fitted or not math.isfinite(right):
+        return
+    found = _least_squares(target, variant, right)
+    if found is None:
+        return
+    value, misfit = found
+    # The shortest number that does as well.
+    floor = ROUNDING_FLOOR * math.sqrt(min(target.wrong.size, target.probes.size))
+    for short in (0.0, *(float(f"{value:.{digits}e}") for digits in range(_FLOAT32_DIGITS))):
+        gaps = target.gaps(variant(short))
+        if gaps is not None and np.linalg.norm(gaps) <= 1.2 * misfit + floor:
+            yield Hypothesis(text.replace("{}", shown(short)), partial(variant, short), group, True)
+            return
+
+
+def _least_squares(target: Target, variant: Variant, right: float) -> tuple[float, float] | None:
+    """The best number and the misfit left, by secant steps; None if it is nowhere near."""
+    error = target.gaps(target.expected)
+    if error is None:
+        return None
+    size = float(np.linalg.norm(error))
+    # An epsilon of 1e-12 must move a long way before it shows.
+    stride = abs(right) / 8 or 1e-3
+    for _ in range(_MOST_WIDENINGS):
+        gaps = target.gaps(variant(right + stride))
+        if gaps is None:
+            return None
+        effect = float(np.linalg.norm(error - gaps))
+        if effect > min(size / 30, 100 * math.sqrt(gaps.size)):
+            break
+        stride *= min(size / effect / 3, 1e3) if effect else 1e3
+    assert gaps is not None
+    if abs(error @ (error - gaps)) <= _LEAST_LIKENESS * size * effect:
+        return None
+    (last, last_gaps), value = (right, error), right + stride
+    best = size, right, error
+    for _ in range(_MOST_STEPS):
+        if gaps is None:  # Past the number's range, as with a negative epsilon.
+            value = (value + last) / 2
+        else:
+            best = min(best, (float(np.linalg.norm(gaps)), value, gaps), key=lambda fit: fit[0])
+            slope = (last_gaps - gaps) / (value - last)
+            change = float(gaps @ slope / (slope @ slope))
+            if not math.isfinite(change) or np.linalg.norm(slope * change) < ROUNDING_FLOOR:
+                break
+            if value + change == value:
+                break
+            (last, last_gaps), value = (value, gaps), value + change
+        gaps = target.gaps(variant(value))
+    misfit, value, gaps = best
+    return (value, misfit) if np.abs(gaps).max() <= 1 and value != right else None

@@ -1,0 +1,151 @@
+"""Hypotheses: a narrower float type's rounding, or its range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, format_shape, is_float
+from tracediff.core.precision import FP16, Precision, precision_of
+from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.target import Target
+from tracediff.verdict.rules import rule_for
+
+_LARGEST_ERROR = 0.1
+Rounding = Callable[[Array], Array]
+
+
+def _through(dtype: Any, values: Array) -> Array:
+    return values.astype(dtype).astype(values.dtype)
+
+
+def _shortened(dropped_bits: int, rounds: bool, values: Array) -> Array:
+    bits = values.astype(np.float32).view(np.uint32)
+    bits += np.uint32(rounds << (dropped_bits - 1))
+    bits &= ~np.uint32((1 << dropped_bits) - 1)
+    return bits.view(np.float32).astype(values.dtype, copy=False)
+
+
+_STORED: dict[str, Rounding] = {
+    "rounded to fp16": partial(_through, np.float16),
+    "rounded to bf16": partial(_through, BFLOAT16),
+    "truncated to bf16": partial(_shortened, 16, False),
+    "rounded to float32": partial(_through, np.float32),
+}
+_TF32: dict[str, Rounding] = {
+    "rounded to TF32": partial(_shortened, 13, True),
+    "truncated to TF32": partial(_shortened, 13, False),
+}
+
+
+def lower_precision(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if target.actual.dtype.kind != "f" or not target.relative_error < _LARGEST_ERROR:
+        return
+    floats = {at: value for at, value in step.operands.items() if is_float(value.dtype)}
+    weights = {at: value for at, value in floats.items() if step.is_weight(at)}
+    probed = target.actual.flat[target.probes]
+    roundings = _STORED | (_TF32 if rule_for(step.node).is_product else {})
+    if target.actual.dtype != np.float64:
+        del roundings["rounded to float32"]
+    for how, rounding in roundings.items():
+        on_operands = partial(_on_rounded, step, floats, rounding)
+        if np.array_equal(rounding(probed), probed, equal_nan=True):
+            stored = partial(_stored, target, rounding)
+            text = f"lower precision: the result is {how}"
+            yield Hypothesis(text, partial(stored, target.expected.view), "result")
+            text = f"lower precision: the operands and the result are {how}"
+            yield Hypothesis(text, partial(stored, on_operands), "result")
+            continue
+        yield Hypothesis(f"lower precision: the operands are {how}", on_operands, how)
+        if 0 < len(weights) < len(floats) and how.startswith("rounded to") and how in _STORED:
+            on_weights = partial(_on_rounded, step, weights, rounding)
+            yield Hypothesis(f"lower precision: the weights are {how}", on_weights, how)
+
+
+def _on_rounded(step: Suspect, operands: dict[int, Array], rounding: Rounding) -> Value:
+    return step.variant({at: rounding(value) for at, value in operands.items()})()
+
+
+def _stored(target: Target, rounding: Rounding, result: Callable[[], Value]) -> Value:
+    """A result that lies near a tie may be rounded to either side."""
+    exact, actual = result(), target.actual
+    if not isinstance(exact, np.ndarray) or exact.shape != actual.shape:
+        return None
+    exact, values = computable(exact).ravel(), actual.ravel()
+    rounded = rounding(exact)
+    other = np.flatnonzero(rounded != values)
+    exact, values, slack = exact[other], values[other], target.tolerance[other]
+    is_near = (rounding(exact - slack) <= values) & (values <= rounding(exact + slack))
+    rounded[other] = np.where(is_near & (rounding(values) == values), values, rounded[other])
+    return rounded.reshape(actual.shape)
+
+
+def overflows(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    output = step.outputs[0]
+    if not isinstance(output, np.ndarray) or not is_float(output.dtype) or not output.size:
+        return
+    values = computable(output)
+    if (beyond := _is_beyond(values, FP16)).any():
+        text = f"first overflow: {first_value(values, beyond)} {past(FP16)}"
+        infinite = partial(np.where, beyond, values * np.inf, values)
+        yield Hypothesis(text, step.giving(infinite), "overflow")
+        limited = partial(np.where, beyond, np.sign(values) * FP16.largest, values)
+        yield Hypothesis(f"{text}, and is cut to that", step.giving(limited), "overflow")
+    x = step.operands.get(0)
+    if "Norm" in step.node.op and x is not None and x.shape == output.shape and x.ndim:
+        for precision in dict.fromkeys((FP16, precision_of(x.dtype))):
+            yield from _overflowing_squares(step, computable(x), precision)
+
+
+def _overflowing_squares(step: Suspect, x: Array, precision: Precision) -> Iterator[Hypothesis]:
+    """An infinite variance leaves a normalisation's output finite: it is that of zeros."""
+    if 4 * x.size * np.float64(np.abs(x).max()) ** 2 < precision.largest:
+        return
+    first = step.attributes.get("axis", 2 if step.node.op.startswith("Instance") else -1) % x.ndim
+    axes, wide = tuple(range(first, x.ndim)), x.astype(np.float64)
+    centred = wide - wide.mean(axes, keepdims=True)
+    for terms in (wide, centred):
+        squares = np.square(terms)
+        if (beyond := _is_beyond(squares, precision)).any():
+            text = f"first overflow: the square of {first_value(x, beyond)}"
+            text += "" if terms is wide else ", less the mean,"
+            yield Hypothesis(
+                f"{text} {past(precision)}", partial(_collapsed, step, beyond), "overflow"
+            )
+    for terms in (wide, centred):
+        sums = np.square(terms).sum(axes, keepdims=True)
+        if (beyond := _is_beyond(sums, precision)).any():
+            text = (
+                f"first overflow: a sum of squares, {first_value(sums, beyond)}, {past(precision)}"
+            )
+            yield Hypothesis(text, partial(_collapsed, step, beyond), "overflow")
+
+
+def _collapsed(step: Suspect, beyond: Array) -> Value:
+    x = step.operands[0]
+    # A NaN spreads to just the outputs that share a variance with it.
+    marked = step.run({0: np.where(beyond, np.array(np.nan, x.dtype), x)})
+    of_zeros = step.run({0: np.zeros_like(x)})
+    if marked is None or of_zeros is None:
+        return None
+    reached = np.isnan(computable(marked[0]))
+    return step.giving(partial(np.where, reached, of_zeros[0], step.outputs[0]))()
+
+
+def _is_beyond(values: Array, precision: Precision) -> Array:
+    """Finite values that round to infinity."""
+    limit = np.float64(precision.largest) * (1 + precision.eps / 4)
+    return np.asarray(np.isfinite(values) & (np.abs(values) >= limit))
+
+
+def first_value(values: Array, chosen: Array) -> str:
+    index = np.unravel_index(np.argmax(chosen), values.shape)
+    return f"{values[index]:.6g}" + (f" at {format_shape(index)}" if index else "")
+
+
+def past(precision: Precision) -> str:
+    return f"is past {precision.name}'s largest value, {precision.largest:.5g}"

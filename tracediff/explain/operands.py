@@ -1,0 +1,118 @@
+"""Hypotheses: operands swapped, left out, or read in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value, format_shape, is_float
+from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.target import Target
+from tracediff.verdict.rules import rule_for
+
+_MOST_OPERANDS = 8
+_BROADCASTING = frozenset(
+    """
+    BitShift Concat Div Greater GreaterOrEqual Less LessOrEqual Mod Pow PRelu Sub Where
+    """.split()  # noqa: SIM905
+)
+_BINARY_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum")
+_BIAS_NAMES = ("B", "C", "bias")
+# Reordering a weight of this size takes time, and would spoil much of the output.
+_LARGE_WEIGHT = 1 << 16
+
+
+def skipped_node(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    output = step.outputs[0]
+    if not isinstance(output, np.ndarray):
+        return
+    for position, value in list(step.operands.items())[:_MOST_OPERANDS]:
+        if value.size != output.size or value.dtype != output.dtype:
+            continue
+        name = f" {step.formal_name(position)}" if len(step.inputs) > 1 else ""
+        text = f"the output holds the node's own input{name}, unchanged"
+        if step.node.op in _BINARY_ARITHMETIC and len(step.inputs) == 2:
+            other = 1 - position
+            is_bias = step.node.op == "Add" and step.is_weight(other)
+            lost = "the bias" if is_bias else f"input {step.formal_name(other)}"
+            text = f"{lost} is left out: {text}"
+        yield Hypothesis(text, step.giving(partial(value.reshape, output.shape)), "contents")
+
+
+def swapped_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if len(step.operands) > _MOST_OPERANDS:
+        return
+    for (first, a), (second, b) in combinations(step.operands.items(), 2):
+        if a.dtype == b.dtype and (a.shape == b.shape or step.node.op in _BROADCASTING):
+            names = f"{step.formal_name(first)} and {step.formal_name(second)}"
+            text = "operands swapped" + (f": inputs {names}" if len(step.operands) > 2 else "")
+            yield Hypothesis(text, step.variant({first: b, second: a}))
+
+
+def dropped_inputs(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    for position, value in list(step.operands.items())[1:_MOST_OPERANDS]:
+        name = step.formal_name(position)
+        is_bias = name in _BIAS_NAMES and position > 1
+        text = f"{f'the bias (input {name})' if is_bias else f'input {name}'} is left out"
+        if step.may_omit(position):
+            yield Hypothesis(text, step.variant({position: None}))
+        elif is_bias and is_float(value.dtype):
+            yield Hypothesis(text, step.variant({position: np.zeros_like(value)}))
+        if "scale" in name.lower() and name != "scales" and is_float(value.dtype):
+            yield Hypothesis(text, step.variant({position: np.ones_like(value)}))
+
+
+def reordered_weights(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    rule = rule_for(step.node)
+    is_widespread = target.wrong.size > target.actual.size / 4 and target.relative_error > 0.02
+    for position, value in list(step.operands.items())[:_MOST_OPERANDS]:
+        is_weight = step.is_weight(position)
+        is_data = not (position or is_weight or step.node.op in ("MatMul", "Gemm"))
+        is_setting = rule.first_setting is not None and position >= rule.first_setting
+        is_list = value.dtype == np.int64 and value.ndim == 1
+        if is_data or is_setting or is_list or (value.size > _LARGE_WEIGHT and not is_widespread):
+            continue
+        subject = f"{'weight' if is_weight else 'input'} {step.formal_name(position)}"
+        for how, view in _readings(value, any_shape=target.residual is None):
+            variant = partial(_with_reading, step, position, view)
+            yield Hypothesis(f"{subject} is read {how}", variant, subject)
+
+
+def _with_reading(step: Suspect, position: int, reading: Callable[[], Array]) -> Value:
+    return step.variant({position: reading()})()
+
+
+def _readings(weight: Array, any_shape: bool) -> Iterator[tuple[str, Callable[[], Array]]]:
+    rank, shape = weight.ndim, weight.shape
+    axes = list(range(rank))
+    orders = {}
+    if rank > 1:
+        orders[(*axes[:-2], rank - 1, rank - 2)] = " in its last two axes" if rank > 2 else ""
+    if rank > 2:
+        orders[(1, 0, *axes[2:])] = " in its first two axes"
+        # Channels last, and TensorFlow's layout of kernels.
+        for order in (0, *axes[2:], 1), (*axes[2:], 1, 0):
+            orders.setdefault(order, f" to the axis order {format_shape(order)}")
+    for order, where in orders.items():
+        moved = weight.transpose(order)
+        long_axes = [axis for axis in order if shape[axis] > 1]
+        if long_axes == sorted(long_axes):
+            continue
+        if moved.shape == shape or (any_shape and rank == 2):
+            yield f"transposed{where}", partial(weight.transpose, order)
+        if moved.shape != shape:
+            yield f"transposed in memory{where}", partial(moved.reshape, shape)
+            back = weight.reshape(moved.shape).transpose(np.argsort(order))
+            yield f"transposed in memory{where}", back.view
+    long_axes = [axis for axis in axes if shape[axis] > 1]
+    if sum(axis > 1 for axis in long_axes) > 1:
+        yield "flipped along its spatial axes", partial(np.flip, weight, axes[2:])
+    for axis in reversed(long_axes):
+        where = f" along axis {axis}" if rank > 1 else ""
+        yield f"flipped{where}", partial(np.flip, weight, axis)
+    if len(long_axes) > 1 and long_axes[0] < 2:
+        yield "flipped along every axis", partial(np.flip, weight)

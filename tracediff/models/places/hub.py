@@ -1,0 +1,54 @@
+"""Models on the Hugging Face hub: the only place where tracediff uses the network."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+from tracediff.core.errors import TracediffError, first_line
+from tracediff.core.files import map_file
+from tracediff.models.model import Model
+from tracediff.models.places.names import DEFAULT_HUB_FILES, HUB_PREFIX, model_name, split_hub_spec
+from tracediff.models.storage.external import find_weight_file, relative_location
+
+
+def download_model(spec: str) -> tuple[Model, str]:
+    """The model, with its weights and config.json in the hub's cache, and its full name."""
+    repository, file = split_hub_spec(spec)
+    file, path = _download_first(repository, (file,) if file else DEFAULT_HUB_FILES)
+    folder = PurePosixPath(file).parent
+
+    @cache
+    def locate(location: str) -> Path:
+        _download_first(repository, (str(folder / relative_location(location).as_posix()),))
+        return find_weight_file(path, location)
+
+    with suppress(TracediffError):  # Many repositories have none.
+        _download_first(repository, tuple(str(f / "config.json") for f in (folder, folder.parent)))
+    return Model(map_file(path), model_name(spec), locate, path), f"{HUB_PREFIX}{repository}/{file}"
+
+
+def _download_first(repository: str, files: tuple[str, ...]) -> tuple[str, Path]:
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError as error:
+        raise TracediffError(
+            'hf: models need huggingface_hub. In the tracediff checkout, run: pip install ".[hub]"'
+        ) from error
+    for file in files:
+        try:
+            return file, Path(hf_hub_download(repository, file))
+        except errors.LocalEntryNotFoundError as error:
+            problem = (
+                f"the hub cannot be reached or refuses ({first_line(error.__cause__ or error)})"
+            )
+            remedy = "Check the name and the connection, or pass a downloaded file."
+        except errors.EntryNotFoundError:
+            problem = "there is no such file"
+            remedy = f"Name the .onnx file: {HUB_PREFIX}{repository}/FILE."
+        except Exception as error:  # Its HTTP client, and so its errors, differ between releases.
+            problem = first_line(error)
+            remedy = "Check the name; a private or gated model needs `hf auth login`."
+            break
+    raise TracediffError(f"cannot get {' or '.join(files)} of {repository}: {problem}. {remedy}")

@@ -1,0 +1,1 @@
+"""How ONNX files hold weights and values."""

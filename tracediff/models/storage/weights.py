@@ -1,0 +1,93 @@
+"""A model's initializers as arrays, mapped from their files where the type allows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import GraphProto, SparseTensorProto, TensorProto
+
+from tracediff.core.dtypes import Array, is_extension, type_name
+from tracediff.core.errors import TracediffError, first_line
+from tracediff.core.files import map_file
+from tracediff.core.graph import TensorInfo
+
+_LARGEST_SPARSE = 2**31
+
+
+class Weights(Mapping[str, Array]):
+    """The main graph's initializers. Arrays are read-only, and may be unaligned."""
+
+    def __init__(
+        self, graph: GraphProto, embedded: Mapping[int, memoryview], locate: Callable[[str], Path]
+    ) -> None:
+        self._protos: dict[str, TensorProto | SparseTensorProto] = {
+            **{tensor.name: tensor for tensor in graph.initializer},
+            **{sparse.values.name: sparse for sparse in graph.sparse_initializer},
+        }
+        self._embedded = {graph.initializer[index].name: data for index, data in embedded.items()}
+        self._mapped = cache(lambda location: map_file(locate(location)))
+
+    def info(self, name: str) -> TensorInfo:
+        proto = self._protos[name]
+        values = proto.values if isinstance(proto, SparseTensorProto) else proto
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(values.data_type)
+        return TensorInfo(type_name(dtype), tuple(proto.dims))
+
+    def external_bytes(self, tensor: TensorProto) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        data = self._mapped(entries.get("location", ""))[int(entries.get("offset", 0)) :]
+        return data[: int(entries["length"])] if "length" in entries else data
+
+    def __getitem__(self, name: str) -> Array:
+        proto = self._protos[name]
+        try:
+            if isinstance(proto, SparseTensorProto):
+                return densify(proto)
+            if proto.data_location == TensorProto.EXTERNAL:
+                return _view(proto, self.external_bytes(proto))
+            if name in self._embedded:
+                return _view(proto, self._embedded[name])
+            return onnx.numpy_helper.to_array(proto)
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise TracediffError(
+                f"the weight {name!r} is damaged or cut off ({first_line(error)}). "
+                "Export or download the model again."
+            ) from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._protos
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._protos)
+
+    def __len__(self) -> int:
+        return len(self._protos)
+
+
+def densify(sparse: SparseTensorProto) -> Array:
+    if math.prod(sparse.dims) > _LARGEST_SPARSE:
+        raise ValueError(f"a sparse tensor of more than {_LARGEST_SPARSE:,} elements")
+    values = onnx.numpy_helper.to_array(sparse.values)
+    indices = onnx.numpy_helper.to_array(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if indices.ndim == 1:
+        dense.reshape(-1)[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return dense
+
+
+def _view(header: TensorProto, data: memoryview) -> Array:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(header.data_type)
+    count = math.prod(header.dims)
+    if is_extension(dtype) and dtype.itemsize == 1:
+        # Types of under eight bits are packed.
+        packed = TensorProto(dims=header.dims, data_type=header.data_type)
+        packed.raw_data = bytes(data[:count])
+        return onnx.numpy_helper.to_array(packed)
+    return np.frombuffer(data, dtype, count).reshape(tuple(header.dims))

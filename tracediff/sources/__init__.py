@@ -1,0 +1,1 @@
+"""Each kind of ACTUAL, turned into a Source."""

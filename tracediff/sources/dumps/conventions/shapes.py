@@ -1,0 +1,118 @@
+"""Conventions of shape: NHWC, flat buffers, a dropped batch axis, scalars as `(1,)`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cache, cached_property
+
+import numpy as np
+
+from tracediff.core.dtypes import Array
+from tracediff.sources.dumps.conventions.evidence import ConventionSamples, holds, only_exception
+from tracediff.sources.dumps.conventions.layout import (
+    LayoutConvention,
+    from_channels_last,
+    is_cubic,
+    order_matters,
+)
+from tracediff.sources.dumps.conventions.packing import Packing, Shape, readings
+from tracediff.sources.dumps.entry import Entry
+
+
+class Shapes:
+    """Undoes what holds across the dump, and leaves any other shape as it is stored.
+
+    Unless `looks_ahead`, no other tensor is touched until one differs from the trace.
+    """
+
+    def __init__(
+        self, samples: ConventionSamples, layout: LayoutConvention, looks_ahead: bool
+    ) -> None:
+        self._samples = samples
+        self._trace = samples.trace
+        self._layout = layout
+        self._looks_ahead = looks_ahead or bool(layout.stated)
+        self._packs = cache(self._vote_on_packing)
+
+    def fit(self, name: str, array: Array, entry: Entry) -> Array:
+        shape = self._trace.info(name).shape
+        if array.shape == shape and not (order_matters(shape) or shape[:1] == (1,)):
+            return array
+        is_trusted = array.shape == shape and not self._looks_ahead
+        if is_trusted and not (is_cubic(shape) and self._layout.looks_channels_last(name, array)):
+            return array
+        self._looks_ahead = True
+        ways = readings(shape, array.shape)
+        if not entry.has_header and array.size == math.prod(shape):
+            orders = {False, len(shape) == 4}
+        else:
+            orders = {last for last, packing in ways if self._allows(name, packing)}
+        if not orders:
+            return array
+        if self._layout.is_channels_last(name, array, orders, entry):
+            self._samples.note("Tensors of four axes are stored as NHWC.")
+            return from_channels_last(array, shape)
+        if False not in orders:
+            return array
+        if array.shape == shape and self._keeps_batch_alone(name, shape):
+            self._samples.note(f"Only {name} keeps its batch axis, so it has one too many.")
+            return array[np.newaxis]
+        return array.reshape(shape)
+
+    def _allows(self, name: str, packing: Packing) -> bool:
+        if packing is Packing.WHOLE:
+            return True
+        is_input = name not in self._trace.producers
+        verdict = self._packs(packing)
+        # `[1,N]` stored as `[N]` is a witness of both; only the first is reported.
+        if verdict and (packing is Packing.BATCHLESS or not self._is_implied(name, packing)):
+            self._samples.note(packing.value)
+        return is_input or verdict is not False
+
+    def _is_implied(self, name: str, packing: Packing) -> bool:
+        shape = self._trace.info(name).shape
+        other = Packing.FLAT if packing is Packing.BOXED else Packing.BATCHLESS
+        return other.of(shape) == packing.of(shape) and bool(self._packs(other))
+
+    def _vote_on_packing(self, packing: Packing) -> bool | None:
+        """A reduction that drops its axis, and hands that on, must not pass for a convention."""
+        shapes = (self._trace.info(name).shape for name in self._trace.header.inputs)
+        if packing is Packing.BATCHLESS and not any(shape[:1] == (1,) for shape in shapes):
+            return False
+        votes = self._packing_votes(packing)
+        if packing is Packing.FLAT:
+            # With one long axis, a flat tensor is merely squeezed.
+            telling = holds(vote for name, vote in votes if self._has_two_long_axes(name))
+            if telling is not None:
+                return telling
+            votes = self._packing_votes(packing)
+        return holds(vote for _, vote in votes)
+
+    def _has_two_long_axes(self, name: str) -> bool:
+        return sum(size > 1 for size in self._trace.info(name).shape) > 1
+
+    def _packing_votes(self, packing: Packing) -> Iterator[tuple[str, bool]]:
+        first = True
+        for name, info, form in self._samples.forms(packing.shows_in):
+            packings = {one for _, one in readings(info.shape, form.shape)}
+            if packing in packings and first:
+                first = False
+                # The first to have the form may be an Unsqueeze or Reshape that did nothing.
+                operand = self._samples.operand(name)
+                idle = operand is not None and operand.shape == form.shape
+                yield name, packing is Packing.BOXED or not idle
+            elif packings:
+                yield name, packing in packings
+
+    def _keeps_batch_alone(self, name: str, shape: Shape) -> bool:
+        return (
+            len(shape) > 1
+            and shape[0] == 1
+            and bool(self._packs(Packing.BATCHLESS))
+            and self._only_batched == name
+        )
+
+    @cached_property
+    def _only_batched(self) -> str | None:
+        return only_exception(self._trace.outputs, self._packing_votes(Packing.BATCHLESS))

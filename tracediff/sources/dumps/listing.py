@@ -1,0 +1,221 @@
+"""Finding the entries of a dump, without reading a tensor."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from tracediff.core.errors import TracediffError
+from tracediff.sources.dumps.entry import Entry, Refused, reason_of
+from tracediff.sources.dumps.formats.hdf5 import hdf5_entries, open_hdf5
+from tracediff.sources.dumps.formats.memory import mapping_entries
+from tracediff.sources.dumps.formats.npy import NpyFile, npz_entries, open_npz
+from tracediff.sources.dumps.formats.polygraphy import polygraphy_runners
+from tracediff.sources.dumps.formats.proto import ProtoFile
+from tracediff.sources.dumps.formats.raw import RawFile
+from tracediff.sources.dumps.formats.safetensors import open_safetensors, safetensors_entries
+from tracediff.sources.dumps.formats.text import TextFile
+from tracediff.trace.reader import Trace, is_trace
+
+FILE_FORMATS: dict[str, Callable[[str, str, str], Entry]] = {
+    "npy": NpyFile,
+    **dict.fromkeys(("pb", "tensorproto"), ProtoFile),
+    **dict.fromkeys(("bin", "raw"), RawFile),
+    **dict.fromkeys(("txt", "csv", "tsv"), TextFile),
+}
+_ARCHIVE_FORMATS: dict[str, tuple[Callable[[str], Any], Callable[[str, Any], list[Entry]]]] = {
+    "npz": (open_npz, npz_entries),
+    "safetensors": (open_safetensors, safetensors_entries),
+    **dict.fromkeys(("h5", "hdf5"), (open_hdf5, hdf5_entries)),
+}
+_MOST_OPEN_ARCHIVES = 16
+_MOST_FILES = 1_000_000
+# What operating systems leave in a folder.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "__MACOSX", ".git")
+
+
+class NoTensors(TracediffError):
+    """A dump is absent or empty. What to do about it depends on who should have written it."""
+
+
+@dataclass
+class Listing:
+    """The entries of one dump."""
+
+    label: str
+    entries: list[Entry]
+    # Names of files lose characters, so two tensors can land on one. Keys do not.
+    is_folder: bool = False
+    # Archives in a folder, by label. They are opened only if its other files are no dump.
+    archives: dict[str, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    # The Polygraphy runner that made the entries.
+    runner: str = ""
+
+
+def list_dump(
+    dump: Path | Mapping[str, Any], fresh: Callable[[Path], bool] | None = None
+) -> list[Listing]:
+    """One listing, or one for each runner of a Polygraphy file."""
+    if isinstance(dump, Mapping):
+        label = str(dump.path) if isinstance(dump, Trace) else "the given mapping"
+        return [Listing(label, mapping_entries(dump))]
+    try:
+        if dump.is_dir():
+            return [_list_folder(dump, fresh)]
+        file = dump_file(dump)
+    except OSError as error:
+        raise TracediffError(f"cannot read {dump}: {reason_of(error)}.") from error
+    if file is None:
+        raise NoTensors(
+            f"there is no dump at {dump}. Have the backend write its tensors there, or name the "
+            "folder or file that holds them."
+        )
+    if fresh and not fresh(file):
+        return [Listing(str(dump), [])]
+    listings = _list_file(file)
+    return listings if file == dump else [_part(listings, dump.relative_to(file).as_posix())]
+
+
+def dump_file(path: Path) -> Path | None:
+    """The file that a path names, itself or by one of its parts: `steps.npz/turn_1`."""
+    return next((file for file in (path, *path.parents) if file.is_file()), None)
+
+
+def open_archives(folder: Listing) -> list[Listing]:
+    """A folder as the archives in it, which add up to one dump."""
+    merged = Listing(folder.label, list(folder.entries), problems=list(folder.problems))
+    opened = _archive_cache()
+    for label, path in folder.archives.items():
+        stem, extension = split_extension(label)
+        if extension in ("h5", "hdf5") and is_trace(Path(path)):
+            continue  # Probably the reference, which would match itself.
+        try:
+            listings = _list_archive(label, path, opened)
+        except Exception as error:
+            if extension != "json" or _mentions_polygraphy(path):
+                merged.problems.append(f"Cannot read {label}: {reason_of(error)}.")
+            continue
+        if extension == "json":
+            if listings and listings[0].runner:
+                return _list_file(Path(path))
+            continue
+        entries = listings[0].entries
+        for entry in entries:
+            unnamed = len(entries) == 1 and entry.name in ("arr_0", "data", "tensor")
+            entry.name = stem if unnamed else label[: label.rfind("/") + 1] + entry.name
+        merged.entries += entries
+    return [merged]
+
+
+def split_extension(label: str) -> tuple[str, str]:
+    stem, dot, extension = label.rpartition(".")
+    return (stem, extension.lower()) if dot else (label, "")
+
+
+def _is_archive(extension: str) -> bool:
+    return extension in _ARCHIVE_FORMATS or extension == "json"
+
+
+def _list_file(path: Path) -> list[Listing]:
+    _, extension = split_extension(path.name)
+    if extension not in FILE_FORMATS and is_trace(path):
+        return list_dump(Trace(path))
+    if not _is_archive(extension):
+        return [Listing(str(path), [_file_entry(path.name, str(path))], is_folder=True)]
+    try:
+        return _list_archive(str(path), str(path), _archive_cache())
+    except Exception as error:
+        raise TracediffError(f"cannot read {path}: {reason_of(error)}. Write it again.") from error
+
+
+def _list_archive(label: str, path: str, opened: Callable[..., Any]) -> list[Listing]:
+    _, extension = split_extension(path)
+    if extension == "json":
+        runners = polygraphy_runners(label, path) or {"": []}
+        return [Listing(label, entries, runner=runner) for runner, entries in runners.items()]
+    open_archive, entries = _ARCHIVE_FORMATS[extension]
+    return [Listing(label, entries(label, lambda: opened(open_archive, path)))]
+
+
+def _archive_cache() -> Callable[..., Any]:
+    return lru_cache(_MOST_OPEN_ARCHIVES)(lambda open_archive, path: open_archive(path))
+
+
+def _mentions_polygraphy(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return b'"lst"' in file.read(64)
+    except OSError:
+        return False
+
+
+def _part(listings: list[Listing], part: str) -> Listing:
+    """One runner, or the entries under one prefix."""
+    for listing in listings:
+        if listing.runner == part:
+            return listing
+    whole = listings[0]
+    entries = [entry for entry in whole.entries if entry.name.startswith(f"{part}/")]
+    if not entries:
+        runners = ", ".join(listing.runner for listing in listings)
+        hint = f" Its runners are {runners}." if whole.runner else ""
+        raise TracediffError(f"{whole.label} is a file, and has no part named {part}.{hint}")
+    for entry in entries:
+        entry.name = entry.name[len(part) + 1 :]
+    return Listing(f"{whole.label}/{part}", entries)
+
+
+def _list_folder(folder: Path, fresh: Callable[[Path], bool] | None) -> Listing:
+    listing = Listing(str(folder), [], is_folder=True)
+    for label, file in _walk(folder, listing.problems):
+        if fresh and not fresh(Path(file.path)):
+            continue
+        entry = _file_entry(label, file.path)
+        if file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(folder.resolve()):
+            entry = Refused(entry.name, label, "it is a link that leaves the dump's folder")
+        elif not os.path.isfile(file) if file.is_symlink() else not file.is_file():
+            entry = Refused(entry.name, label, "it is no regular file")
+        elif isinstance(entry, TextFile) and _is_archive(split_extension(label)[1]):
+            listing.archives[label] = file.path
+        listing.entries.append(entry)
+    return listing
+
+
+def _walk(folder: Path, problems: list[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    pending = [("", str(folder))]
+    count = 0
+    while pending:
+        prefix, path = pending.pop()
+        try:
+            with os.scandir(path) as scan:
+                files = sorted(scan, key=lambda file: file.name)
+        except OSError as error:
+            if not prefix:
+                raise
+            problems.append(f"Cannot read the folder {prefix}: {reason_of(error)}.")
+            continue
+        count += len(files)
+        if count > _MOST_FILES:
+            raise TracediffError(
+                f"{folder} holds over {_MOST_FILES:,} files. Name the folder of the dump itself."
+            )
+        for file in files:
+            if file.name in _LITTER or file.name.startswith("._"):
+                continue
+            if file.is_dir(follow_symlinks=False):
+                pending.append((f"{prefix}{file.name}/", file.path))
+            else:
+                yield prefix + file.name, file
+
+
+def _file_entry(label: str, path: str) -> Entry:
+    stem, extension = split_extension(label)
+    if extension in FILE_FORMATS:
+        return FILE_FORMATS[extension](stem, label, path)
+    # MNN's text files have no extension, and their names may have dots.
+    return TextFile(label, label, path)

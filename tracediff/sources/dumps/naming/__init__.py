@@ -1,0 +1,1 @@
+"""Which of a dump's entries holds which tensor."""

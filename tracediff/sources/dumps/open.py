@@ -1,0 +1,142 @@
+"""Opening a backend's dump, and reading inputs from one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tracediff.core.dtypes import Value
+from tracediff.core.errors import TracediffError
+from tracediff.core.graph import TensorInfo
+from tracediff.core.source import Source, Unjudgeable
+from tracediff.sources.dumps.dump import Dump
+from tracediff.sources.dumps.inputs import read_input
+from tracediff.sources.dumps.listing import Listing, NoTensors, list_dump, open_archives
+from tracediff.sources.dumps.naming.names_file import NamesFile
+from tracediff.sources.dumps.naming.pairing import EntryPairing, Group, Pairer
+from tracediff.sources.dumps.naming.targets import Targets
+from tracediff.sources.dumps.runs import pair_run
+from tracediff.trace.reader import Trace
+
+# RKNN writes its names file beside the tensors.
+_OWN_NAMES_FILE = "map_name_to_file.txt"
+# The distance from the trace at which correct float32 backends lie, and more.
+_ROUNDING = 1e-5
+
+
+def open_dump(
+    actual: Path | Mapping[str, Any],
+    trace: Trace,
+    *,
+    names: Path | None = None,
+    layout: str | None = None,
+    fresh: Callable[[Path], bool] | None = None,
+) -> Source:
+    """A dump folder or file, a trace or a mapping, under the names and in the forms of `trace`.
+
+    `layout` is "nchw" or "nhwc". Files for which `fresh` is false are not seen.
+    """
+    layout = layout and layout.lower()
+    if layout not in (None, "nchw", "nhwc"):
+        raise TracediffError(f"the layout is nchw or nhwc, not {layout!r}.")
+    header = trace.header
+    targets = Targets(
+        header.inputs,
+        header.outputs,
+        [name for name in header.weights if name not in header.tensors],
+        trace.nodes,
+        frozenset(name for name, info in header.tensors.items() if info.dtype == "sequence"),
+    )
+    listings = list_dump(actual, fresh)
+    if names is None and isinstance(actual, Path) and listings[0].is_folder:
+        own = actual / _OWN_NAMES_FILE
+        names = own if own.is_file() and not own.is_symlink() else None
+    names_file = NamesFile(Path(names), targets) if names else None
+    pairer = Pairer(targets, names_file)
+    advice = "Name each file after its tensor, or map the names with --names FILE."
+    paired = _pair(listings, pairer, targets.made, advice)
+    dumps = {one.runner: Dump(one, pairing, trace, layout) for one, pairing in paired}
+    if len(dumps) == 1:
+        return dumps.popitem()[1]
+    runner = max(dumps, key=lambda runner: _suspicion(runner, dumps[runner]))
+    others = [other for other in dumps if other != runner]
+    dumps[runner].notes.append(
+        f"Read only the runner {runner}, and not {', '.join(others)}. "
+        f"Choose another as in {dumps[runner].label}/{others[0]}."
+    )
+    return dumps[runner]
+
+
+def _suspicion(runner: str, dump: Dump) -> float:
+    """Of several runners, the one most likely to be wrong is judged.
+
+    onnxruntime is usually there as the reference, so it must be clearly the worst.
+    """
+    distance = dump.distance_from_trace() + _ROUNDING
+    return distance / 10 if runner.startswith("onnxrt") else distance
+
+
+def read_inputs(
+    path: Path, wanted: Mapping[str, TensorInfo], *, optional: Collection[str] = ()
+) -> dict[str, Value]:
+    """Those of the wanted inputs that a dump has, as stored. Sizes of -1 are unknown.
+
+    `optional` are those among them for which the model has a value of its own.
+    """
+    try:
+        return _read_inputs(path, wanted, optional)
+    except NoTensors as error:
+        raise TracediffError(
+            f"there are no inputs at {path}. Name a file or a folder that holds them."
+        ) from error
+    except Unjudgeable as error:
+        raise TracediffError(f"{error}. Check the inputs in {path}.") from error
+
+
+def _read_inputs(
+    path: Path, wanted: Mapping[str, TensorInfo], optional: Collection[str]
+) -> dict[str, Value]:
+    listings = list_dump(path)
+    entries = listings[0].entries
+    needed = [name for name in wanted if name not in optional]
+    is_single = path.is_file() and len(entries) == len(needed) == 1
+    if is_single and entries[0].name not in optional:
+        groups = {needed[0]: Group(needed, entries)}
+    else:
+        sequences = frozenset(name for name, info in wanted.items() if info.dtype == "sequence")
+        pairer = Pairer(Targets(list(wanted), sequences=sequences))
+        groups = _pair(listings, pairer, wanted, "Name each after its input.")[0][1].groups
+    return {name: read_input(groups[name], wanted[name]) for name in wanted if name in groups}
+
+
+def _pair(
+    listings: list[Listing], pairer: Pairer, needed: Mapping[str, Any], advice: str
+) -> list[tuple[Listing, EntryPairing]]:
+    """The listings in which at least one of the needed tensors pairs."""
+
+    def suffices(pairing: EntryPairing) -> bool:
+        return any(name in needed for name in pairing.groups)
+
+    tried = [(listing, pair_run(listing, pairer, suffices)) for listing in listings]
+    if paired := [(listing, pairing) for listing, pairing in tried if suffices(pairing)]:
+        return paired
+    listing = listings[0]
+    if listing.archives:
+        return _pair(open_archives(listing), pairer, needed, advice)
+    if not listing.entries:
+        raise NoTensors(f"{listing.label} holds no tensors. Have the backend put them there.")
+    problems = "".join(f" {problem}" for problem in listing.problems[:3])
+    by_file = f", even by {pairer.names.path}" if pairer.names else ""
+    raise TracediffError(
+        f"nothing in {listing.label} pairs with a tensor of the model{by_file}.{problems}\n"
+        f"  it has:      {_few(entry.label for entry in listing.entries)}\n"
+        f"  the model's: {_few(needed)}\n"
+        f"Check that both come from one model. {advice}"
+    )
+
+
+def _few(names: Iterable[str]) -> str:
+    first = list(islice(names, 6))
+    return ", ".join(first[:5] + ["..."] * len(first[5:]))

@@ -1,0 +1,66 @@
+"""Finding where in a dump the tensors are: at its top, or in a folder such as `Result_0/`."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable
+
+from tracediff.core.errors import TracediffError
+from tracediff.sources.dumps.entry import Entry
+from tracediff.sources.dumps.listing import Listing
+from tracediff.sources.dumps.naming.pairing import EntryPairing, Pairer
+
+_DEEPEST = 3
+_MOST_FOLDERS_TRIED = 32
+_NUMBERED = re.compile(r"(.*?)(\d{1,9})/")
+
+
+def pair_run(
+    listing: Listing, pairer: Pairer, suffices: Callable[[EntryPairing], bool]
+) -> EntryPairing:
+    """The pairing nearest to the top that suffices, or else that of the top."""
+    top = pairer.pair(listing.entries, lossy=listing.is_folder)
+    if suffices(top):
+        return top
+    level = {"": listing.entries}
+    for _ in range(_DEEPEST):
+        level, skipped = _first_runs(_folders(level))
+        largest = sorted(level, key=lambda folder: -len(level[folder]))[:_MOST_FOLDERS_TRIED]
+        tried = {folder: pairer.pair(level[folder], lossy=listing.is_folder) for folder in largest}
+        found = sorted(folder for folder, pairing in tried.items() if suffices(pairing))
+        if len(found) > 1:
+            raise TracediffError(
+                f"{listing.label} holds more than one dump: {', '.join(found[:5])}. "
+                f"Name one of them, as in {listing.label}/{found[0].rstrip('/')}."
+            )
+        if found:
+            others = skipped.get(found[0])
+            rest = f", the first of {others + 1:,} runs; the others are not read" if others else ""
+            tried[found[0]].notes.insert(0, f"Read {found[0]}{rest}.")
+            return tried[found[0]]
+    return top
+
+
+def _folders(level: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
+    """The next level down, with names relative to each folder."""
+    folders: dict[str, list[Entry]] = {}
+    for parent, entries in level.items():
+        for entry in entries:
+            folder, slash, name = entry.name.partition("/")
+            if slash:
+                inner = copy.copy(entry)
+                inner.name = name
+                folders.setdefault(f"{parent}{folder}/", []).append(inner)
+    return folders
+
+
+def _first_runs(folders: dict[str, list[Entry]]) -> tuple[dict[str, list[Entry]], dict[str, int]]:
+    """Of folders that differ only in a number, the first, and how many follow it."""
+    families: dict[str, list[tuple[int, str]]] = {}
+    for folder in folders:
+        match = _NUMBERED.fullmatch(folder)
+        family, number = (match[1] + "\0", int(match[2])) if match else (folder, 0)
+        families.setdefault(family, []).append((number, folder))
+    skipped = {min(runs)[1]: len(runs) - 1 for runs in families.values()}
+    return {folder: folders[folder] for folder in skipped}, skipped

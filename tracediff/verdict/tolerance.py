@@ -1,0 +1,29 @@
+"""The fixed rule of --atol, --rtol and --decimal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tracediff.core.errors import TracediffError
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A fixed rule, with numpy's meaning: |actual - expected| <= atol + rtol * |expected|."""
+
+    atol: float
+    rtol: float
+
+    @classmethod
+    def of(cls, atol: float | None, rtol: float | None, decimal: int | None) -> Tolerance | None:
+        if decimal is not None:
+            if atol is not None or rtol is not None:
+                raise TracediffError("--decimal is a rule of its own. Drop --atol and --rtol.")
+            if abs(decimal) > 300:
+                raise TracediffError(f"--decimal is {decimal}. Give a number of digits.")
+            return cls(1.5 * 10.0**-decimal, 0.0)
+        if atol is None and rtol is None:
+            return None
+        if not all(0 <= (value or 0) < float("inf") for value in (atol, rtol)):
+            raise TracediffError("--atol and --rtol must be finite, and zero or more.")
+        return cls(atol or 0.0, rtol or 0.0)

@@ -1,0 +1,81 @@
+"""The ACTUAL side of a comparison, as the user named it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracediff.core.errors import TracediffError
+from tracediff.core.source import Source
+from tracediff.sources.dumps.open import open_dump
+from tracediff.trace.reader import Trace
+
+if TYPE_CHECKING:
+    from tracediff.backends.runtime import LoadFunction, Runtime
+    from tracediff.models.model import Model
+
+
+@dataclass(frozen=True)
+class Actual:
+    """Where the backend's tensors come from."""
+
+    # A dump's path, a mapping of tensors, or a converted model; by default outputs/<name>/.
+    place: Any = None
+    runtime: str | LoadFunction | None = None
+    repeat: int = 1
+    command: str | None = None
+    timeout: float | None = None
+    names: Path | None = None
+    layout: str | None = None
+
+    def __post_init__(self) -> None:
+        given = {"ACTUAL": self.place, "--runtime": self.runtime, "--exec": self.command}
+        for name, value in given.items():
+            if isinstance(value, str) and not value:
+                raise TracediffError(f"{name} is empty. Name the backend, or leave it out.")
+        is_dump = self.place is not None and not self.is_model
+        if self.runtime and (self.command or is_dump):
+            raise TracediffError("--runtime and a dump or --exec are two backends. Give one.")
+        if self.command and self.is_model:
+            raise TracediffError("--exec and a converted model are two backends. Give one.")
+        if (self.names or self.layout) and (self.runtime or self.is_model):
+            raise TracediffError("--names and --layout describe a dump. Here, leave them out.")
+        if self.repeat != 1 and (not self.runtime or self.is_model):
+            raise TracediffError("--repeat runs a live runtime on the model. Give --runtime alone.")
+        if self.timeout is not None and not (self.command and 0 < self.timeout < float("inf")):
+            raise TracediffError("--timeout limits an --exec command. Give it seconds above zero.")
+
+    @property
+    def is_model(self) -> bool:
+        if isinstance(self.place, str | os.PathLike):
+            spec = os.fspath(self.place)
+            return spec.lower().endswith(".onnx") or spec.startswith("hf:")
+        return hasattr(self.place, "opset_import")
+
+    def converted_model(self) -> Model | None:
+        if not self.is_model:
+            return None
+        from tracediff.models.places.locate import locate_model
+
+        return locate_model(self.place).model
+
+    def live_runtime(self) -> Runtime | None:
+        if not self.runtime:
+            return None
+        from tracediff.backends.registry import find_runtime
+
+        return find_runtime(self.runtime)
+
+    def open_dump(
+        self, place: Any, trace: Trace, fresh: Callable[[Path], bool] | None = None
+    ) -> Source:
+        if not isinstance(place, Mapping | str | os.PathLike):
+            raise TracediffError(
+                f"ACTUAL is a {type(place).__name__}. "
+                "Give a path, or a mapping from names to arrays."
+            )
+        place = place if isinstance(place, Mapping) else Path(place)
+        return open_dump(place, trace, names=self.names, layout=self.layout, fresh=fresh)

@@ -1,0 +1,132 @@
+"""Timing a runtime, and judging the very runs that were timed."""
+
+from __future__ import annotations
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.backends.fp16 import convert_to_fp16
+from tracediff.backends.runtime import Runtime
+from tracediff.backends.session import Session, open_session
+from tracediff.core.dtypes import Value
+from tracediff.core.errors import TracediffError
+from tracediff.core.report import Report
+from tracediff.reference.recording import record_trace
+from tracediff.verdict.options import Options
+from tracediff.workflows.batches import Batcher
+from tracediff.workflows.live import for_outputs, judge_with
+from tracediff.workflows.repeat import Runs
+
+# Outputs are judged while the clock is stopped, whenever this many bytes of them have piled up.
+_MOST_HELD_BYTES = 2**29
+_MOST_IN_FLIGHT = 1024
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Empty to take the inputs as they are.
+    batches: Sequence[int] = ()
+    runs: int = 20
+    warmup: int = 3
+    concurrency: int = 1
+    fp16: bool = False
+
+    def __post_init__(self) -> None:
+        counts = {"runs": self.runs, "warmup": self.warmup, "concurrency": self.concurrency}
+        for flag, count in (*counts.items(), *(("batch", size) for size in self.batches)):
+            if count < 1:
+                raise TracediffError(f"--{flag} is {count}. Give a number of 1 or more.")
+        if self.concurrency > _MOST_IN_FLIGHT:
+            raise TracediffError(f"--concurrency is over {_MOST_IN_FLIGHT:,}. Give less.")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One batch size. Times are in seconds."""
+
+    batch: int
+    load: float
+    first_runs: list[float]
+    latencies: list[float]
+    # For all the steady runs together.
+    wall: float
+    wrong_runs: int
+    # Whether a wrong result was the very one of the warm-up.
+    stale: bool
+    report: Report
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.latencies)
+
+    @property
+    def p95(self) -> float:
+        return float(np.percentile(self.latencies, 95))
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range."""
+        low, high = np.percentile(self.latencies, [25, 75])
+        return float(high - low)
+
+    @property
+    def throughput(self) -> float:
+        """Samples a second."""
+        return self.batch * len(self.latencies) / self.wall
+
+
+def bench_runtime(
+    batcher: Batcher, runtime: Runtime, plan: Plan, options: Options
+) -> Iterator[Row]:
+    """A row for each batch size, each from a fresh load, judged against the unconverted model."""
+    model, options = batcher.model, for_outputs(options)
+    timed = convert_to_fp16(model) if plan.fp16 else model
+    if plan.fp16 and options.precision != "bf16":
+        options = replace(options, precision="fp16")
+    for batch in plan.batches or [batcher.size]:
+        feeds = batcher.feeds(batch)
+        with (
+            tempfile.TemporaryDirectory(prefix="tracediff-") as folder,
+            record_trace(model, feeds, Path(folder, "expected.h5"), outputs_only=True) as trace,
+            open_session(runtime, timed) as session,
+        ):
+            runs = Runs(judge_with(trace, runtime, options, model))
+            size = sum(getattr(trace[name], "nbytes", 0) for name in trace)
+            yield _measure(session, batch, feeds, plan, runs, size)
+
+
+def _measure(
+    session: Session, batch: int, feeds: Mapping[str, Value], plan: Plan, runs: Runs, size: int
+) -> Row:
+    warm_up = session.warm_up(feeds, plan.warmup)
+    total = max(plan.runs, 2 * plan.concurrency if plan.concurrency > 1 else 1)
+    wave = max(_MOST_HELD_BYTES // max(size, 1), plan.concurrency)
+    latencies: list[float] = []
+    wall = 0.0
+    with ThreadPoolExecutor(plan.concurrency) as pool:
+        # A lone caller stays on the thread that loaded the model, as some runtimes demand.
+        each = pool.map if plan.concurrency > 1 else map
+        while count := min(wave, total - len(latencies)):
+            start = time.perf_counter()
+            results = list(each(session.timed_run, [feeds] * count))
+            wall += time.perf_counter() - start
+            for outputs, seconds in results:
+                latencies.append(seconds)
+                runs.add(outputs)
+    notes = []
+    if warm_up.outputs is None:
+        notes.append(
+            "The runtime failed on other values, so it warmed up on the checked inputs. "
+            "Stale inputs would not show."
+        )
+    stale = bool(runs.wrong) and warm_up.outputs is not None and runs.repeats(warm_up.outputs)
+    times = session.load_seconds, warm_up.seconds, latencies, wall
+    return Row(batch, *times, runs.wrong, stale, runs.report, notes)

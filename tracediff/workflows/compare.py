@@ -1,0 +1,67 @@
+"""The comparison: open the expected side, get the backend's tensors, and judge them.
+
+Each kind of backend is imported only when it is used, to keep a small comparison quick.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracediff.core.files import named_folder
+from tracediff.core.report import Report
+from tracediff.verdict.options import Options
+from tracediff.workflows.actual import Actual
+from tracediff.workflows.expected import Expected, open_expected
+from tracediff.workflows.judging import compare_tensors
+from tracediff.workflows.record import Inputs
+
+if TYPE_CHECKING:
+    from tracediff.models.model import Model
+    from tracediff.reference.recording import Progress
+
+OUTPUTS = Path("outputs")
+
+
+def run_comparison(
+    expected: Any,
+    actual: Actual,
+    options: Options,
+    inputs: Inputs,
+    *,
+    model: str | None = None,
+    variant: str | None = None,
+    progress: Progress | None = None,
+) -> Report:
+    converted = actual.converted_model()
+    opened = open_expected(
+        expected, inputs, model=model, variant=variant, converted=converted, progress=progress
+    )
+    report = _compare(opened, actual, options, converted)
+    report.notes[:0] = opened.notes
+    return report
+
+
+def _compare(
+    expected: Expected, actual: Actual, options: Options, converted: Model | None
+) -> Report:
+    trace, runtime = expected.trace, actual.live_runtime()
+    if converted:
+        from tracediff.workflows.conversion import compare_conversion
+
+        return compare_conversion(trace, converted, options, runtime)
+    if runtime:
+        from tracediff.workflows.live import compare_runtime
+
+        return compare_runtime(trace, runtime, options, actual.repeat, model=expected.model)
+    if actual.command:
+        from tracediff.workflows.command import compare_command
+
+        return compare_command(expected, actual, actual.command, options)
+    place = named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place
+    source = actual.open_dump(place, trace)
+    report = compare_tensors(trace, source, options, model=expected.model)
+    if os.path.realpath(source.label) == os.path.realpath(trace.path):
+        report.notes.append("EXPECTED and ACTUAL are the same file, so no backend was checked.")
+    return report

@@ -1,0 +1,154 @@
+"""From an EXPECTED argument to a trace."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tracediff.core.errors import TracediffError
+from tracediff.core.files import map_file
+from tracediff.models.places.folder import read_model_folder
+from tracediff.models.places.names import find_place, is_model, model_name
+from tracediff.trace.find import default_path, find_trace
+from tracediff.trace.reader import Trace, is_trace
+from tracediff.workflows.record import Inputs, record_model
+
+if TYPE_CHECKING:
+    from tracediff.models.model import Model
+    from tracediff.reference.recording import Progress
+
+
+@dataclass
+class Expected:
+    trace: Trace
+    # A golden trace's model, if it is at hand.
+    model: Model | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def split_arguments(first: str | None, second: str | None, has_model: bool) -> tuple[Any, Any]:
+    """EXPECTED and ACTUAL. One alone is EXPECTED if it is a trace or a model, and -m is not."""
+    if first is None or second is not None:
+        return first, second
+    if has_model:
+        return None, first
+    if os.path.isfile(first):
+        return (first, None) if is_model(first) or not _is_dump_file(Path(first)) else (None, first)
+    is_named = not os.path.exists(first) and os.path.isfile(default_path(first))
+    return (first, None) if is_named or is_model(first) or first.endswith(".h5") else (None, first)
+
+
+def open_expected(
+    expected: Any,
+    inputs: Inputs,
+    *,
+    model: str | None = None,
+    variant: str | None = None,
+    converted: Model | None = None,
+    progress: Progress | None = None,
+) -> Expected:
+    """Open a trace, or record a model on the spot. `model` is the value of -m."""
+    if isinstance(expected, os.PathLike):
+        expected = os.fspath(expected)
+    if not isinstance(expected, Trace | str | None) or (
+        isinstance(expected, str) and is_model(expected) and not variant
+    ):
+        return _recorded(expected, inputs, converted, progress)
+    if inputs:
+        raise TracediffError(
+            "a trace has its inputs already. Choose them with `tracediff record`, or give the "
+            "model as EXPECTED."
+        )
+    if variant and not (model or expected):
+        raise TracediffError("--variant needs the model that it is a variant of. Add -m MODEL.")
+    if isinstance(expected, Trace):
+        trace = expected
+    elif (name := expected or model) and (variant or not expected):
+        trace = _trace_of(name, variant)
+    else:
+        trace = find_trace(expected)
+    if trace.header.outputs_only:
+        return _golden(trace, model)
+    if model and _is_other_file(model, trace):
+        raise TracediffError(
+            f"{model} has changed, or is not the model that {trace.path} holds. Record it again, "
+            "or drop -m and name the trace."
+        )
+    return Expected(trace)
+
+
+def open_named_trace(spec: str | None) -> Trace:
+    """A TRACE argument, where a model stands for its trace in traces/."""
+    return _trace_of(spec, None) if spec and is_model(spec) else find_trace(spec)
+
+
+def _is_dump_file(path: Path) -> bool:
+    """A damaged .h5 file is more likely a trace, and is reported as one."""
+    import h5py
+
+    return not is_trace(path) and (path.suffix != ".h5" or h5py.is_hdf5(path))
+
+
+def _trace_of(model: str, variant: str | None) -> Trace:
+    path = default_path(model_name(model), variant)
+    if not os.path.isfile(path):
+        flags = f" --outputs-only --variant {variant}" if variant else ""
+        raise TracediffError(
+            f"there is no trace {path}. Make it with `tracediff record -m {model}{flags}`."
+        )
+    return Trace(path)
+
+
+def _recorded(
+    spec: Any, inputs: Inputs, converted: Model | None, progress: Progress | None
+) -> Expected:
+    from tracediff.models.places.locate import locate_model
+
+    located = locate_model(spec, inputs.data_set)
+    if converted and inputs.given is None and (inputs.request or not located.inputs):
+        from tracediff.sources.converted.feeds import conversion_request
+
+        inputs = replace(
+            inputs, request=conversion_request(converted, inputs.request, located.model)
+        )
+    recorded = record_model(located, inputs, None, progress=progress)
+    notes = [*recorded.trace.header.notes, *filter(None, [recorded.disagreement])]
+    return Expected(recorded.trace, notes=notes)
+
+
+def _golden(trace: Trace, spec: str | None) -> Expected:
+    from tracediff.models.places.locate import locate_model
+
+    found = Expected(trace)
+    if spec is None:
+        recorded = trace.header.model_path
+        spec = os.path.normpath(trace.path.parent / recorded) if recorded else trace.name
+    if not is_model(spec) or find_place(spec) is None:
+        found.notes.append(
+            f"The model {spec} is not at hand, so a change to it would go unseen. Name it with -m."
+        )
+        return found
+    found.model = locate_model(spec).model
+    if found.model.digest != trace.header.model_digest:
+        raise TracediffError(
+            f"the model {spec} has changed since {trace.path} was recorded. If that is intended, "
+            "record the golden outputs again."
+        )
+    return found
+
+
+def _is_other_file(spec: str, trace: Trace) -> bool:
+    place = find_place(spec)
+    if place is None or place.form not in ("file", "folder"):
+        return False
+    path = place.path if place.form == "file" else read_model_folder(place.path, None).model
+    now, then = (np.frombuffer(data, np.uint8) for data in (map_file(path), trace.model_bytes))
+    step = 1 << 20
+    return len(now) != len(then) or any(
+        not np.array_equal(now[start : start + step], then[start : start + step])
+        for start in range(0, len(now), step)
+    )

@@ -1,0 +1,34 @@
+"""Judging a Source: the one step that every kind of backend comes to."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import TYPE_CHECKING
+
+from tracediff.core.report import Report
+from tracediff.core.source import Source
+from tracediff.trace.reader import Trace
+from tracediff.verdict.options import Options
+from tracediff.verdict.walk import walk_trace
+
+if TYPE_CHECKING:
+    from tracediff.explain import Explainer
+    from tracediff.models.model import Model
+
+
+def compare_tensors(
+    trace: Trace, source: Source, options: Options, *, model: Model | None = None
+) -> Report:
+    """Give every tensor its verdict, and every cause its explanation.
+
+    `model` is that of a golden trace, if it is at hand.
+    """
+
+    @cache
+    def explainer() -> Explainer:
+        from tracediff.explain import Explainer  # It imports onnx, which a pass seldom needs.
+
+        return Explainer()
+
+    explain = (lambda case: explainer().explain(case)) if options.explain else None
+    return walk_trace(trace, source, options, model=model, explain=explain)
