@@ -24,25 +24,18 @@ def _timing(name: str, help: str, metavar: str | None = "N") -> Any:
 
 
 def bench(
-    model: options.Model,
-    runtime: options.RequiredRuntime,
+    *,
+    model: options.ModelFlag,
+    runtime: options.RequiredRuntimeFlag,
     batch: Annotated[str | None, _timing("--batch", "A row for each size.", "1,8,64")] = None,
     runs: Annotated[int, _timing("--runs", "Steady runs for each row. Default: 20.")] = 20,
     warmup: Annotated[int, _timing("--warmup", "First runs, on other inputs. Default: 3.")] = 3,
     concurrency: Annotated[int, _timing("--concurrency", "Requests in flight at once.")] = 1,
     fp16: Annotated[bool, _timing("--fp16", "Convert the model to fp16 first.", None)] = False,
     json: Annotated[Path | None, option("--json", metavar="FILE", help="Write JSON.")] = None,
-    operators: options.Operators = None,
-    precision: options.Precision = None,
-    atol: options.Atol = None,
-    rtol: options.Rtol = None,
-    decimal: options.Decimal = None,
-    inputs: options.GivenInputs = None,
-    data_set: options.DataSet = None,
-    seed: options.Seed = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    fill: options.Fills = None,
+    operators: options.OperatorsFlag = None,
+    verdicts: options.VerdictFlags,
+    given: options.InputFlags,
 ) -> None:
     """Measure latency and throughput, and check every timed run against the reference.
 
@@ -51,19 +44,18 @@ def bench(
     from tracediff.backends.registry import find_runtime
     from tracediff.models.places.locate import locate_model
     from tracediff.reports.json_report import strict_json
-    from tracediff.verdict.options import Options, Tolerance
     from tracediff.workflows.batches import Batcher
     from tracediff.workflows.bench import Plan, bench_runtime
 
     with ReportFiles(json=json).recording_errors():
         plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
-        chosen = Options(precision=precision, tolerance=Tolerance.of(atol, rtol, decimal))
-        options.load_operators(operators)
+        chosen = verdicts.chosen()
+        options.register_operators(operators)
         found_runtime = find_runtime(runtime)
-        wanted = options.inputs_of(inputs, data_set, seed, shape, dim, fill)
-        located = locate_model(model, data_set)
+        wanted = given.chosen()
+        located = locate_model(model, given.data_set)
         feeds, guesses = wanted.feeds(located)
-        batcher = Batcher(located, feeds, wanted.request, given=inputs is not None)
+        batcher = Batcher(located, feeds, wanted.request, given=given.inputs is not None)
         opened = batcher.allow(plan.batches)
         for note in filter(None, (*located.notes, *guesses, opened)):
             say(note)

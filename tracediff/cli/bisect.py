@@ -17,26 +17,19 @@ _MOST_LISTED = 30
 
 
 def bisect(
-    runtime: options.RequiredRuntime,
+    *,
+    runtime: options.RequiredRuntimeFlag,
     expected: options.ExpectedArgument = None,
     output: Annotated[
         Path | None,
         option("--output", "-o", metavar="DIR", help="Save the subgraph as a model folder."),
     ] = None,
-    force: options.Force = False,
+    force: options.ForceFlag = False,
     json: Annotated[Path | None, option("--json", metavar="FILE", help="Write JSON.")] = None,
-    model: options.TraceModel = None,
-    operators: options.Operators = None,
-    precision: options.Precision = None,
-    atol: options.Atol = None,
-    rtol: options.Rtol = None,
-    decimal: options.Decimal = None,
-    inputs: options.GivenInputs = None,
-    data_set: options.DataSet = None,
-    seed: options.Seed = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    fill: options.Fills = None,
+    model: options.TraceModelFlag = None,
+    operators: options.OperatorsFlag = None,
+    verdicts: options.VerdictFlags,
+    given: options.InputFlags,
 ) -> None:
     """Find the smallest subgraph that a runtime gets wrong with nothing inside it exposed.
 
@@ -47,15 +40,14 @@ def bisect(
     from tracediff.models.model import Model
     from tracediff.models.places.export import write_model_folder
     from tracediff.reports.json_report import strict_json
-    from tracediff.verdict.options import Options, Tolerance
     from tracediff.workflows.bisect import bisect_runtime
     from tracediff.workflows.expected import open_expected
 
     with ReportFiles(json=json).recording_errors():
-        chosen = Options(precision=precision, tolerance=Tolerance.of(atol, rtol, decimal))
-        options.load_operators(operators)
+        chosen = verdicts.chosen()
+        options.register_operators(operators)
         found_runtime = find_runtime(runtime)
-        wanted = options.inputs_of(inputs, data_set, seed, shape, dim, fill)
+        wanted = given.chosen()
         with progress_bar("recording") as progress:
             opened = open_expected(expected, wanted, model=model, progress=progress)
         if opened.trace.header.outputs_only:

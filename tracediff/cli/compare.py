@@ -8,22 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tracediff.cli import options
-from tracediff.cli.console import progress_bar, say_error, wants_colour
+from tracediff.cli.console import say_error, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
 from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.core.report import Report
-
-# What `repro` must be told too, to find the same causes.
-_REPRO_FLAGS = {
-    "model": "-m", "operators": "--ops", "runtime": "--runtime", "command": "--exec",
-    "timeout": "--timeout", "names": "--names", "layout": "--layout", "precision": "--precision",
-    "atol": "--atol", "rtol": "--rtol", "decimal": "--decimal", "inputs": "--inputs",
-    "data_set": "--data-set", "seed": "--seed", "shape": "--shape", "dim": "--dim",
-    "fill": "--fill", "variant": "--variant",
-}  # fmt: skip
 
 
 def _selection(name: str, metavar: str, help: str) -> Any:
@@ -35,9 +26,8 @@ def _report(*names: str, help: str, metavar: str | None = None) -> Any:
 
 
 def compare(
-    context: typer.Context,
-    expected: options.ExpectedArgument = None,
-    actual: options.ActualArgument = None,
+    *,
+    flags: options.ComparisonFlags,
     on_failure: Annotated[
         str,
         option(
@@ -47,22 +37,9 @@ def compare(
             help="Stop at the first cause (the default), or find them all.",
         ),
     ] = "terminate",
-    model: options.TraceModel = None,
-    variant: options.Variant = None,
-    operators: options.Operators = None,
-    runtime: options.Runtime = None,
     repeat: Annotated[
         int, option("--repeat", metavar="N", help="Check N runs of --runtime.", panel="Backend")
     ] = 1,
-    command: options.Command = None,
-    timeout: options.Timeout = None,
-    names: options.Names = None,
-    layout: options.Layout = None,
-    precision: options.Precision = None,
-    atol: options.Atol = None,
-    rtol: options.Rtol = None,
-    decimal: options.Decimal = None,
-    allow_partial: options.AllowPartial = False,
     replay_all: Annotated[
         bool, option("--replay-all", help="Replay even what the scan clears.", panel="Verdicts")
     ] = False,
@@ -84,49 +61,25 @@ def compare(
     junit: Annotated[
         Path | None, _report("--junit", metavar="FILE", help="Write JUnit XML.")
     ] = None,
-    inputs: options.GivenInputs = None,
-    data_set: options.DataSet = None,
-    seed: options.Seed = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    fill: options.Fills = None,
 ) -> None:
     """Name the operators that a backend gets wrong.
 
     Exit status: 0 no cause, 1 at least one cause, 2 could not compare.
     """
     from tracediff.reports.terminal import format_report
-    from tracediff.verdict.options import Options
-    from tracediff.verdict.tolerance import Tolerance
-    from tracediff.workflows.actual import Actual
-    from tracediff.workflows.compare import run_comparison
-    from tracediff.workflows.expected import split_arguments
 
-    files = ReportFiles(json, html, junit, [expected, actual, names, inputs, *(operators or ())])
-    with files.recording_errors(), progress_bar("recording") as progress:
+    reads = flags.expected, flags.actual, flags.backend.names, flags.given.inputs
+    files = ReportFiles(json, html, junit, [*reads, *(flags.operators or ())])
+    with files.recording_errors():
         if quiet and verbose:
             raise TracediffError("-q prints less and -v more. Give one.")
-        chosen = Options(
+        chosen = flags.options(
             on_failure=on_failure,
-            precision=precision,
-            tolerance=Tolerance.of(atol, rtol, decimal),
             selection=options.selection_of(op_type, only, every),
-            allow_partial=allow_partial,
             replay_all=replay_all or html is not None,
             statistics=table,
         )
-        options.load_operators(operators)
-        first, second = split_arguments(expected, actual, has_model=model is not None)
-        backend = Actual(second, runtime, repeat, command, timeout, names, layout)
-        report = run_comparison(
-            first,
-            backend,
-            chosen,
-            options.inputs_of(inputs, data_set, seed, shape, dim, fill),
-            model=model,
-            variant=variant,
-            progress=progress,
-        )
+        report = flags.run(chosen, repeat)
     text = format_report(
         report,
         verbosity=-1 if quiet else int(verbose),
@@ -134,7 +87,7 @@ def compare(
         width=shutil.get_terminal_size().columns,
         table=table,
         list_unpaired=list_unpaired,
-        repro_command=None if backend.is_model else _repro_command(context.params, report),
+        repro_command=_repro_command(flags, report),
     )
     try:
         files.write(report)
@@ -145,12 +98,7 @@ def compare(
     raise typer.Exit(report.exit_status)
 
 
-def _repro_command(parameters: dict[str, Any], report: "Report") -> str | None:
-    if report.is_golden:
+def _repro_command(flags: options.ComparisonFlags, report: "Report") -> str | None:
+    if report.is_golden or flags.sides()[1].is_model:
         return None
-    words = ["tracediff", "repro", *filter(None, (parameters["expected"], parameters["actual"]))]
-    for parameter, flag in _REPRO_FLAGS.items():
-        given = parameters[parameter]
-        for value in given if isinstance(given, list | tuple) else [given]:
-            words += [] if value is None else [flag, str(value)]
-    return shlex.join([*words, "-o", "bug/"])
+    return shlex.join(["tracediff", "repro", *flags.words(), "-o", "bug/"])

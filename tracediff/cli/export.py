@@ -14,7 +14,7 @@ def export(
         Path | None,
         options.option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
     ] = None,
-    force: options.Force = False,
+    force: options.ForceFlag = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
     from tracediff.core.files import named_folder

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from tracediff.cli.console import drop_unwritable_output, prepare_streams, say_error
+from tracediff.cli.flag_groups import with_groups_spread
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.version import __version__
 
@@ -75,7 +76,8 @@ def _application(arguments: list[str]) -> typer.Typer:
     application.callback()(_tracediff)
     # Typer builds every registered command's flags, which takes longer than a small comparison.
     for name in arguments[:1] if set(arguments[:1]) & set(COMMANDS) else COMMANDS:
-        application.command(name)(getattr(import_module(f"tracediff.cli.{name}"), name))
+        command = getattr(import_module(f"tracediff.cli.{name}"), name)
+        application.command(name)(with_groups_spread(command))
     return application
 
 

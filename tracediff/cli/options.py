@@ -1,14 +1,18 @@
 """Arguments and flags that several commands share."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tracediff.cli.console import progress_bar
+from tracediff.cli.flag_groups import FlagGroup
+
 if TYPE_CHECKING:
-    from tracediff.verdict.options import Selection
+    from tracediff.core.report import Report
+    from tracediff.verdict.options import Options, Selection
+    from tracediff.workflows.actual import Actual
     from tracediff.workflows.record import Inputs
 
 
@@ -57,82 +61,155 @@ TraceArgument = Annotated[
         show_default=False,
     ),
 ]
-Model = Annotated[str, option("--model", "-m", metavar="MODEL", help=_MODEL_FORMS)]
-TraceModel = Annotated[
+ModelFlag = Annotated[str, option("--model", "-m", metavar="MODEL", help=_MODEL_FORMS)]
+TraceModelFlag = Annotated[
     str | None, option("--model", "-m", metavar="MODEL", help="Use this model's trace in traces/.")
 ]
-Variant = Annotated[
+VariantFlag = Annotated[
     str | None, option("--variant", metavar="NAME", help="One of several traces of a model.")
 ]
-Operators = Annotated[
+OperatorsFlag = Annotated[
     list[str] | None,
     option("--ops", metavar="FILE.py", help="A file or module that registers your own operators."),
 ]
-Force = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
-
-GivenInputs = Annotated[Path | None, _input("--inputs", "PATH", "Inputs, in any dump format.")]
-DataSet = Annotated[int | None, _input("--data-set", "N", "Take a folder's test_data_set_N.")]
-Seed = Annotated[int | None, _input("--seed", "N", "The seed of generated inputs.")]
-Shapes = Annotated[list[str] | None, _input("--shape", "NAME=1x128", "An input's shape.")]
-Dims = Annotated[list[str] | None, _input("--dim", "NAME=N", "A symbolic dimension's size.")]
-Fills = Annotated[
-    list[str] | None, _input("--fill", "NAME=HOW", "An input's values: ones, zeros, rand or 0.5,2.")
-]
-
-RequiredRuntime = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
-Runtime = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
-Command = Annotated[
-    str | None,
-    _backend(
-        "--exec",
-        "COMMAND",
-        "Run this backend first, with TRACEDIFF_MODEL, TRACEDIFF_INPUTS and TRACEDIFF_DUMP set.",
-    ),
-]
-Timeout = Annotated[float | None, _backend("--timeout", "SECONDS", "Stop --exec after this long.")]
-Names = Annotated[
-    Path | None, _backend("--names", "FILE", "Pairs of tensor and dump names: JSON or two columns.")
-]
-Layout = Annotated[
-    str | None,
-    _backend("--layout", "nchw|nhwc", "The axis order of files that do not show theirs."),
-]
-
-Precision = Annotated[
-    str | None,
-    _rule("--precision", "fp16|bf16|tf32", "What the backend computes in, if less than it dumps."),
-]
-AllowPartial = Annotated[
-    bool,
-    option("--allow-partial", help="Pass even if an output went uncompared.", panel="Verdicts"),
-]
-Atol = Annotated[float | None, _rule("--atol", "X", "A fixed absolute tolerance instead.")]
-Rtol = Annotated[float | None, _rule("--rtol", "X", "A fixed relative tolerance instead.")]
-Decimal = Annotated[int | None, _rule("--decimal", "N", "Agreement to N decimals instead.")]
+ForceFlag = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
+RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
+RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
 
 
-def inputs_of(
-    given: Path | None,
-    data_set: int | None,
-    seed: int | None,
-    shapes: list[str] | None,
-    dims: list[str] | None,
-    fills: list[str] | None,
-) -> Inputs:
-    from tracediff.models.feeds.request import InputRequest
-    from tracediff.workflows.record import Inputs
+@dataclass(frozen=True)
+class InputFlags(FlagGroup):
+    inputs: Annotated[Path | None, _input("--inputs", "PATH", "Inputs, in any dump format.")] = None
+    data_set: Annotated[
+        int | None, _input("--data-set", "N", "Take a folder's test_data_set_N.")
+    ] = None
+    seed: Annotated[int | None, _input("--seed", "N", "The seed of generated inputs.")] = None
+    shape: Annotated[list[str] | None, _input("--shape", "NAME=1x128", "An input's shape.")] = None
+    dim: Annotated[list[str] | None, _input("--dim", "NAME=N", "A symbolic dimension's size.")] = (
+        None
+    )
+    fill: Annotated[
+        list[str] | None,
+        _input("--fill", "NAME=HOW", "An input's values: ones, zeros, rand or 0.5,2."),
+    ] = None
 
-    return Inputs(given, InputRequest.parse(seed, shapes, dims, fills), data_set)
+    def chosen(self) -> "Inputs":
+        from tracediff.models.feeds.request import InputRequest
+        from tracediff.workflows.record import Inputs
+
+        request = InputRequest.parse(self.seed, self.shape, self.dim, self.fill)
+        return Inputs(self.inputs, request, self.data_set)
 
 
-def selection_of(op_types: list[str] | None, only: list[str] | None, every: int = 1) -> Selection:
+@dataclass(frozen=True)
+class VerdictFlags(FlagGroup):
+    precision: Annotated[
+        str | None,
+        _rule(
+            "--precision", "fp16|bf16|tf32", "What the backend computes in, if less than it dumps."
+        ),
+    ] = None
+    atol: Annotated[float | None, _rule("--atol", "X", "A fixed absolute tolerance instead.")] = (
+        None
+    )
+    rtol: Annotated[float | None, _rule("--rtol", "X", "A fixed relative tolerance instead.")] = (
+        None
+    )
+    decimal: Annotated[int | None, _rule("--decimal", "N", "Agreement to N decimals instead.")] = (
+        None
+    )
+
+    def chosen(self, **others: Any) -> "Options":
+        from tracediff.verdict.options import Options
+        from tracediff.verdict.tolerance import Tolerance
+
+        tolerance = Tolerance.of(self.atol, self.rtol, self.decimal)
+        return Options(precision=self.precision, tolerance=tolerance, **others)
+
+
+@dataclass(frozen=True)
+class BackendFlags(FlagGroup):
+    runtime: RuntimeFlag = None
+    command: Annotated[
+        str | None,
+        _backend(
+            "--exec",
+            "COMMAND",
+            "Run this first, with TRACEDIFF_MODEL, TRACEDIFF_INPUTS and TRACEDIFF_DUMP set.",
+        ),
+    ] = None
+    timeout: Annotated[
+        float | None, _backend("--timeout", "SECONDS", "Stop --exec after this long.")
+    ] = None
+    names: Annotated[
+        Path | None,
+        _backend("--names", "FILE", "Pairs of tensor and dump names: JSON or two columns."),
+    ] = None
+    layout: Annotated[
+        str | None,
+        _backend("--layout", "nchw|nhwc", "The axis order of files that do not show theirs."),
+    ] = None
+
+    def chosen(self, place: str | None, repeat: int = 1) -> "Actual":
+        from tracediff.workflows.actual import Actual
+
+        return Actual(
+            place, self.runtime, repeat, self.command, self.timeout, self.names, self.layout
+        )
+
+
+@dataclass(frozen=True)
+class ComparisonFlags(FlagGroup):
+    """All that decides which causes are found, and so all that `repro` shares with `compare`."""
+
+    expected: ExpectedArgument = None
+    actual: ActualArgument = None
+    model: TraceModelFlag = None
+    variant: VariantFlag = None
+    operators: OperatorsFlag = None
+    backend: BackendFlags = field(default_factory=BackendFlags)
+    verdicts: VerdictFlags = field(default_factory=VerdictFlags)
+    allow_partial: Annotated[
+        bool,
+        option("--allow-partial", help="Pass even if an output went uncompared.", panel="Verdicts"),
+    ] = False
+    given: InputFlags = field(default_factory=InputFlags)
+
+    def options(self, **others: Any) -> "Options":
+        return self.verdicts.chosen(allow_partial=self.allow_partial, **others)
+
+    def sides(self, repeat: int = 1) -> tuple[str | None, "Actual"]:
+        from tracediff.workflows.expected import split_arguments
+
+        first, second = split_arguments(self.expected, self.actual, self.model is not None)
+        return first, self.backend.chosen(second, repeat)
+
+    def run(self, options: "Options", repeat: int = 1) -> "Report":
+        from tracediff.workflows.compare import run_comparison
+
+        register_operators(self.operators)
+        expected, actual = self.sides(repeat)
+        inputs = self.given.chosen()
+        with progress_bar("recording") as progress:
+            return run_comparison(
+                expected,
+                actual,
+                options,
+                inputs,
+                model=self.model,
+                variant=self.variant,
+                progress=progress,
+            )
+
+
+def selection_of(op_types: list[str] | None, only: list[str] | None, every: int = 1) -> "Selection":
     from tracediff.verdict.options import Selection
 
     ops = tuple(op for listed in op_types or () for op in listed.split(","))
     return Selection(ops, tuple(only or ()), every)
 
 
-def load_operators(specs: list[str] | None) -> None:
+def register_operators(specs: list[str] | None) -> None:
     if specs:
         from tracediff.reference import custom
 

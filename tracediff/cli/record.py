@@ -11,7 +11,8 @@ from tracediff.core.errors import TracediffError
 
 
 def record(
-    model: options.Model,
+    *,
+    model: options.ModelFlag,
     output: Annotated[
         Path | None,
         option(
@@ -24,16 +25,11 @@ def record(
     outputs_only: Annotated[
         bool, option("--outputs-only", help="A golden trace: small enough to commit.")
     ] = False,
-    variant: options.Variant = None,
-    operators: options.Operators = None,
-    force: options.Force = False,
-    inputs: options.GivenInputs = None,
-    data_set: options.DataSet = None,
-    seed: options.Seed = None,
-    shape: options.Shapes = None,
-    dim: options.Dims = None,
-    fill: options.Fills = None,
-    runtime: options.Runtime = None,
+    variant: options.VariantFlag = None,
+    operators: options.OperatorsFlag = None,
+    force: options.ForceFlag = False,
+    given: options.InputFlags,
+    runtime: options.RuntimeFlag = None,
 ) -> None:
     """Run a model in the reference, and write every tensor in execution order."""
     from tracediff.models.places.locate import locate_model
@@ -42,9 +38,9 @@ def record(
 
     if output and variant:
         raise TracediffError("-o and --variant both name the trace. Give one.")
-    chosen = options.inputs_of(inputs, data_set, seed, shape, dim, fill)
-    options.load_operators(operators)
-    located = locate_model(model, data_set)
+    chosen = given.chosen()
+    options.register_operators(operators)
+    located = locate_model(model, given.data_set)
     path = output or default_path(located.model.name, variant)
     with progress_bar("recording") as progress:
         recorded = record_model(

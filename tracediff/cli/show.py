@@ -47,7 +47,7 @@ def show(
     save: Annotated[
         Path | None, option("--save", metavar="FILE", help="Write it as .npy.", panel=_ONE)
     ] = None,
-    force: options.Force = False,
+    force: options.ForceFlag = False,
 ) -> None:
     """List a trace, or look at one tensor."""
     from tracediff.reports import trace_lines

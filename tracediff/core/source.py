@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tracediff.core.dtypes import Array, Value
+from tracediff.core.graph import Node
 
 
 class Unjudgeable(Exception):
@@ -67,6 +68,14 @@ class Source(Mapping[str, Value]):
     def read_resolution(self, name: str) -> Resolution:
         """How far what the backend's nodes read may lie from a tensor or weight as known here."""
         return self.resolution(name)
+
+    def as_read(self, node: Node, name: str, known: Value) -> Value:
+        """What `node` really read for an operand that is `known` here: perhaps a rounded copy."""
+        return known
+
+    def fault_at(self, name: str) -> str | None:
+        """Why a tensor's node is wrong whatever it gave, as with a wrongly converted weight."""
+        return None
 
     def __getitem__(self, name: str) -> Value:
         return self._tensors[name]

@@ -136,6 +136,8 @@ class Replay:
                 estimate = world.estimates.get(name) if name else None
                 shown = BackendTensor(estimate, EXACT)
             shown = shown or self.backend.given(name)
+            if name:
+                shown = shown._replace(value=self.backend.source.as_read(node, name, shown.value))
             if shown.narrowed:
                 narrowed_to = max(narrowed_to, shown.precision)
             is_setting = rule.first_setting is not None and position >= rule.first_setting

@@ -13,7 +13,7 @@ from tracediff.core.dtypes import Value
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.graph import Node
 from tracediff.core.precision import FLOAT32
-from tracediff.core.report import Report, TensorResult, Verdict
+from tracediff.core.report import Mismatch, Report, TensorResult, Verdict
 from tracediff.core.scan import INCOMPARABLE, Scan, scan
 from tracediff.core.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
@@ -207,6 +207,12 @@ class Walk:
         """Set the verdict, and return where the tensor's difference began, if it has one."""
         name, shown, node = result.name, question.shown, result.node
         result.verdict = Verdict.MATCH
+        if fault := self.source.fault_at(name):
+            size = math.prod(result.info.shape)
+            result.verdict, result.explanation = Verdict.CAUSE, fault
+            result.mismatch = Mismatch(size, size, form=fault)
+            self._causes.add(name)
+            return Origin(False, question.index, name)
         if self._is_cleared(node, name, shown, found, lineage):
             return None
         try:
