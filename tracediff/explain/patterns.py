@@ -13,6 +13,7 @@ from tracediff.core.scan import scan
 from tracediff.explain import zones
 from tracediff.explain.narrow import first_value, past
 from tracediff.verdict.case import Case
+from tracediff.verdict.judgement import Explanation
 from tracediff.verdict.residual import Residual
 
 _FEWEST_ELEMENTS = 8
@@ -24,14 +25,17 @@ _FITTED_HANDICAP = 1.25
 _LEAST_DENSITY = 0.05
 
 
-def pattern(case: Case) -> str | None:
+def pattern(case: Case) -> Explanation | None:
     residual = case.residual
     if residual is None:
         return None
     parts = [_first_non_finite(case, residual)]
     if isinstance(case.actual, np.ndarray):
         parts.append(_where(case, residual))
-    return "; ".join(filter(None, parts)) or _narrow_values(residual)
+    if any(parts):
+        return Explanation("; ".join(filter(None, parts)), is_reproduced=False)
+    text = _narrow_values(residual)
+    return Explanation(text, is_reproduced=False, is_rounding=True) if text else None
 
 
 def _first_non_finite(case: Case, residual: Residual) -> str | None:

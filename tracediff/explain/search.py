@@ -15,6 +15,7 @@ from tracediff.explain.hypothesis import Budget, Hypothesis, OutOfTime
 from tracediff.explain.suspect import Suspect, SuspectRegion
 from tracediff.explain.target import ROUNDING_FLOOR, Fit, Target
 from tracediff.verdict.case import Case
+from tracediff.verdict.judgement import Explanation
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import rule_for
 
@@ -39,6 +40,7 @@ class HypothesisKind(NamedTuple):
     cost: Cost = Cost.PLAIN
     # Whether it is about one node of a region, rather than the region's output.
     names_node: bool = True
+    is_rounding: bool = False
 
 
 class _Found(NamedTuple):
@@ -66,14 +68,14 @@ class Search:
             HypothesisKind(siblings.other_operators),
             HypothesisKind(operands.reordered_weights),
             HypothesisKind(outputs.other_layouts, Cost.CHEAP, names_node=False),
-            HypothesisKind(narrow.lower_precision, Cost.FALLBACK),
+            HypothesisKind(narrow.lower_precision, Cost.FALLBACK, is_rounding=True),
             HypothesisKind(fitting.fitted_settings, Cost.FALLBACK),
             HypothesisKind(fitting.factor_or_offset, Cost.CHEAP, names_node=False),
             HypothesisKind(outputs.Neighbours(replay).contents, Cost.FALLBACK, names_node=False),
         ]
         self._last_success: dict[tuple[str, ...], tuple[int, int]] = {}
 
-    def hypothesis(self, case: Case, budget: Budget) -> str | None:
+    def hypothesis(self, case: Case, budget: Budget) -> Explanation | None:
         found: list[_Found] = []
         ops: tuple[str, ...] = ()
         with suppress(OutOfTime, OperatorError):
@@ -89,7 +91,8 @@ class Search:
             return None
         stated = _best(found)
         self._last_success[ops] = stated[0].rank
-        return "; or, alike on these inputs, ".join(entry.text for entry in stated)
+        text = "; or, alike on these inputs, ".join(entry.text for entry in stated)
+        return Explanation(text, True, all(self._kinds[e.rank[0]].is_rounding for e in stated))
 
     def _is_worth_trying(self, place: int, found: list[_Found], is_heavy: bool) -> bool:
         cost = self._kinds[place].cost

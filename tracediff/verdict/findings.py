@@ -48,6 +48,6 @@ class Ledger:
         if fits_lower_precision(case, judgement.local_error):
             self.fit_lower_precision.add(result.name)
         if self._explain and (explanation := self._explain(case)):
-            result.explanation, result.is_reproduced = explanation
+            result.explanation, result.is_reproduced = explanation.text, explanation.is_reproduced
         if self._options.on_cause:
             self._options.on_cause(result, case)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tracediff.core.report import Mismatch
 from tracediff.verdict.backend import BackendTensor
@@ -13,8 +13,18 @@ from tracediff.verdict.residual import Residual
 if TYPE_CHECKING:
     from tracediff.verdict.case import Case
 
-# Says what a cause did wrong, and whether that reproduces its output.
-Explain = Callable[["Case"], tuple[str, bool] | None]
+
+class Explanation(NamedTuple):
+    """What a cause did wrong."""
+
+    text: str
+    # True for a hypothesis that reproduces the backend's output, False for a pattern.
+    is_reproduced: bool
+    # True for a loss of precision, as a narrower type or a fitted function has; False for a slip.
+    is_rounding: bool = False
+
+
+Explain = Callable[["Case"], Explanation | None]
 
 
 @dataclass(frozen=True)
