@@ -2,13 +2,16 @@ import numpy as np
 import pytest
 
 from tests.reference.differential import assert_same, reference_outputs, single_node
+from tests.reference.quantised import levels, scales
+from tests.support.backend import run_onnxruntime
+from tests.support.models import make_model, node, normal
 from tracediff.models.model import Model
 from tracediff.reference.readings import other_readings
 
 
-def readings_of(op, inputs, attributes, opset=20):
-    model, _ = single_node(op, inputs, attributes, opset)
-    return other_readings(Model.from_proto(model).nodes[0], inputs, opset)
+def readings_of(op, inputs, attributes, opset=20, outputs=1, domain=""):
+    model, _ = single_node(op, inputs, attributes, opset, outputs, domain)
+    return list(other_readings(Model.from_proto(model).nodes[0], inputs, opset))
 
 
 def row(*values, dtype="f4"):
@@ -89,3 +92,50 @@ def test_both_readings(words):
 )
 def test_a_clear_specification_has_no_other_reading(op, attributes):
     assert readings_of(op, [row(1, 2, 3)], attributes) == []
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block_size", [16, 32, 64, 128, 256])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 512), (1, 300), (37, 512), (37, 77)])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_int8_activations_are_onnxruntimes(bits, block_size, rows, depth, symmetric):
+    groups = -(-depth // block_size)
+    weights = {
+        "b": levels(0, (19, groups, block_size * bits // 8), np.uint8),
+        "scales": scales(1, (19, groups)),
+    }
+    if not symmetric:
+        weights["zero_points"] = levels(2, (19, -(-groups * bits // 8)), np.uint8)
+    feeds = {"a": normal(2, rows, depth)}
+    feeds["a"][0, 0, :block_size] = 0
+    attributes = {"K": depth, "N": 19, "bits": bits, "block_size": block_size, "accuracy_level": 4}
+    product = node("MatMulNBits", ["a", *weights], ["y"], domain="com.microsoft", **attributes)
+    model = make_model([product], feeds, None, weights, 21, ["com.microsoft"])
+    inputs = [feeds["a"], *weights.values()]
+    sentence, (y,) = next(other_readings(Model.from_proto(model).nodes[0], inputs, 1))
+    assert "int8" in sentence
+    assert_same(y, run_onnxruntime(model, feeds)["y"], rtol=3e-6)
+
+
+@pytest.mark.parametrize(
+    ("level", "results"), [(0, []), (1, []), (2, [257]), (3, [256, 257]), (4, [256.99, 256, 257])]
+)
+def test_an_accuracy_level_allows_the_finer_ones(level, results):
+    inputs = [np.float32([[256.99]]), np.full((1, 1, 8), 9, np.uint8), np.float32([1])]
+    attributes = {"K": 1, "N": 1, "block_size": 16, "accuracy_level": level}
+    found = readings_of("MatMulNBits", inputs, attributes, domain="com.microsoft")
+    assert [y.item() for _, (y,) in found] == pytest.approx(results)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize(("causal", "masked"), [(1, False), (0, True), (1, True)])
+def test_masked_scores_as_onnxruntime_gives_them(causal, masked, dtype):
+    mask = np.array([[1, 0, 1], [0, 1, 0], [1, 1, 1]], bool) if masked else None
+    inputs = [*normal(3, 1, 2, 3, 4, dtype=dtype), mask]
+    attributes = {"is_causal": causal, "qk_matmul_output_mode": 2}
+    model, feeds = single_node("Attention", inputs, attributes, 23, 4)
+    for index in 1, 2:
+        model.graph.node[0].output[index] = ""
+        del model.graph.output[1]
+    ((_, outputs),) = other_readings(Model.from_proto(model).nodes[0], list(feeds.values()), 23)
+    assert_same(outputs[3], run_onnxruntime(model, feeds)["y3"], atol=1e-2)

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
+from onnx import helper
 
-from tracediff.core.dtypes import Value, is_float
+from tracediff.core.dtypes import BFLOAT16, Array, Value, is_float
 from tracediff.core.graph import Node
+from tracediff.reference.functions import Functions
+from tracediff.reference.loader import Loader
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.ops.sliding import sweeps
+from tracediff.reference.program import Execution, Site
 from tracediff.reference.registry import Call, find_kernel
-from tracediff.reference.schemas import attribute_values, default_attributes
+from tracediff.reference.schemas import attributes_with_defaults
 
 
 class _Reading(NamedTuple):
@@ -26,26 +31,73 @@ class _Reading(NamedTuple):
 
 def other_readings(
     node: Node, inputs: Sequence[Value], opset: int
-) -> list[tuple[str, list[Value]]]:
-    """A sentence and the node's outputs for each. They may equal the reference's own."""
-    find = None if node.domain else _FINDERS.get(node.op)
-    kernel = find and find_kernel("", node.op, opset)
+) -> Iterator[tuple[str, list[Value]]]:
+    """A sentence and the node's outputs for each, computed when it is asked for.
+
+    They may equal the reference's own.
+    """
+    if (node.domain, node.op) == ("", "Attention"):
+        yield from _finite_masked_scores(node, inputs, opset)
+    find = _FINDERS.get((node.domain, node.op))
+    kernel = find and find_kernel(node.domain, node.op, opset)
     if find is None or kernel is None:
-        return []
-    attributes = attribute_values(default_attributes("", node.op, opset)) | dict(node.attributes)
+        return
+    call, attributes = Call(node.op, opset, node.outputs), attributes_with_defaults(node, opset)
     if node.op == "MaxPool":
-        attributes["call"] = Call(node.op, opset, node.outputs)
-    precision = operand_types("", node.op, opset)
-    prepared = precision.prepared(inputs)
-    found = []
+        attributes["call"] = call
+    types = operand_types(node.domain, node.op, opset)
+    prepared = types.prepared(inputs)
     with np.errstate(all="ignore"):
-        for reading in find(Call(node.op, opset, node.outputs), prepared, attributes):
+        readings = list(find(call, prepared, attributes))
+    for reading in readings:
+        with np.errstate(all="ignore"):
             result = kernel(*(reading.inputs or prepared), **attributes | reading.changes)
             results = result if isinstance(result, tuple) else [result]
-            outputs = list(results) if reading.retyped else precision.finished(results, inputs)
-            outputs += [None] * len(node.outputs)
-            found.append((reading.sentence, outputs[: len(node.outputs)]))
-    return found
+            outputs = list(results) if reading.retyped else types.finished(results, inputs)
+        yield reading.sentence, (outputs + [None] * len(node.outputs))[: len(node.outputs)]
+
+
+def _finite_masked_scores(
+    node: Node, inputs: Sequence[Value], opset: int
+) -> Iterator[tuple[str, list[Value]]]:
+    """Attention is onnx's own operator, so its reading changes the result and not a keyword."""
+    if node.attributes.get("qk_matmul_output_mode") != 2 or not any(node.outputs[3:]):
+        return
+    proto = helper.make_node(node.op, node.inputs, node.outputs, **node.attributes)
+    runner = Loader(Functions([]), {"": opset}).runner(proto, "")
+    with np.errstate(all="ignore"):
+        *others, scores = runner(inputs, Site(node, (), Execution(None)))
+        finite = np.maximum(scores, ml_dtypes.finfo(scores.dtype).min)
+    yield "a masked score is the lowest finite value, not -Inf", [*others, finite]
+
+
+def _matmul_n_bits(
+    call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
+) -> Iterator[_Reading]:
+    """`accuracy_level` is the least accuracy, so each level allows the ones before it too."""
+    (a, *others), level = inputs, attributes.get("accuracy_level", 0)
+    if level >= 4:
+        yield _Reading(
+            "accuracy_level lets the activations be quantised to int8 in blocks",
+            {},
+            [_through_int8(a, attributes["block_size"]), *others],
+        )
+    for least, dtype in (3, BFLOAT16), (2, np.dtype(np.float16)):
+        if level >= least:
+            yield _Reading(
+                f"accuracy_level lets the activations be rounded to {dtype.name}",
+                {},
+                [a.astype(dtype).astype(a.dtype), *others],
+            )
+
+
+def _through_int8(a: Array, block_size: int) -> Array:
+    """Each block of a row, rounded to 127 steps of its largest magnitude, as onnxruntime does."""
+    depth = a.shape[-1]
+    largest = np.maximum.reduceat(np.abs(a), np.arange(0, depth, block_size), axis=-1)
+    largest = largest.repeat(block_size, axis=-1)[..., :depth]
+    # It multiplies by the inverse of the step. Dividing by the step would flip some roundings.
+    return np.rint(a * np.where(largest == 0, 0, 127 / largest)) * (largest / 127)
 
 
 def _pool(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> Iterator[_Reading]:
@@ -134,15 +186,17 @@ def _clip(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> It
         yield _Reading("an omitted bound lets infinities through", {}, [x, low, high])
 
 
-_FINDERS: dict[str, Callable[[Call, Sequence[Value], dict[str, Any]], Iterator[_Reading]]] = {
-    "AveragePool": _pool,
-    "Clip": _clip,
-    "ConvTranspose": _conv_transpose,
-    "Dropout": _dropout,
-    "LSTM": _lstm,
-    "LpPool": _pool,
-    "MaxPool": _pool,
-    "Resize": _resize,
-    "RoiAlign": _roi_align,
-    "Upsample": _resize,
+_Finder = Callable[[Call, Sequence[Value], dict[str, Any]], Iterator[_Reading]]
+_FINDERS: dict[tuple[str, str], _Finder] = {
+    ("", "AveragePool"): _pool,
+    ("", "Clip"): _clip,
+    ("", "ConvTranspose"): _conv_transpose,
+    ("", "Dropout"): _dropout,
+    ("", "LSTM"): _lstm,
+    ("", "LpPool"): _pool,
+    ("", "MaxPool"): _pool,
+    ("", "Resize"): _resize,
+    ("", "RoiAlign"): _roi_align,
+    ("", "Upsample"): _resize,
+    ("com.microsoft", "MatMulNBits"): _matmul_n_bits,
 }

@@ -12,6 +12,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, Te
 from onnx.defs import OpSchema
 
 from tracediff.core.dtypes import Value
+from tracediff.core.graph import Node
 from tracediff.models.storage.weights import densify
 
 
@@ -37,6 +38,11 @@ def attributes_of(proto: NodeProto, opset: int) -> dict[str, Any]:
     """The node's attributes, over the defaults at this opset."""
     defaults = default_attributes(proto.domain, proto.op_type, opset)
     return attribute_values((*defaults, *proto.attribute))
+
+
+def attributes_with_defaults(node: Node, opset: int) -> dict[str, Any]:
+    """The same for a node's record, which describes tensors and graphs instead of holding them."""
+    return attribute_values(default_attributes(node.domain, node.op, opset)) | dict(node.attributes)
 
 
 def attribute_values(attributes: Iterable[AttributeProto]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Array:
-    """`accuracy_level` allows a backend to round `a` further; the reference never does."""
+    """`accuracy_level` allows a backend to round `a` further; see `readings.py`."""
     if weight_prepacked:
         raise NotImplementedError("weights prepacked for a GPU are not implemented")
     y = np.zeros((*a.shape[:-1], N), a.dtype)

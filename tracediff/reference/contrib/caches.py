@@ -47,7 +47,7 @@ class CacheStep(NamedTuple):
         rows = max(self.total, capacity, self.starts.max(initial=0) + length)
         tokens = np.zeros((batch, heads, rows, size), new.dtype)
         for entry, start in enumerate(self.starts):
-            held = self._held(start, capacity)
+            held = self.held(start, capacity)
             if held > capacity:
                 raise ValueError(f"seqlens_k counts {start} earlier tokens, the past {capacity}")
             tokens[entry, :, start - held : start] = past[entry, :, :held]
@@ -57,11 +57,11 @@ class CacheStep(NamedTuple):
             return tokens[:, :, : self.total], tokens[:, :, : max(self.total, capacity)]
         present = np.zeros_like(past)
         for entry, end in enumerate(self.ends):
-            held = self._held(end, capacity)
+            held = self.held(end, capacity)
             present[entry, :, :held] = tokens[entry, :, end - held : end]
         return tokens[:, :, : self.total], present
 
-    def _held(self, count: int, capacity: int) -> int:
+    def held(self, count: int, capacity: int) -> int:
         """How many of `count` tokens are kept. A full cache drops all that the window allows."""
         if not self.window or count <= capacity:
             return count

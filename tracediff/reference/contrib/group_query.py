@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from tracediff.core.dtypes import Array
@@ -66,9 +68,7 @@ def group_query_attention(
     length, total = query.shape[2], int(total_length.item())
     if key.shape[2] not in (length, 0):  # With none, the layer reads another layer's cache.
         raise NotImplementedError("keys of another length than the queries are not implemented")
-    # For each entry of the batch: the tokens cached after this step, and before it.
-    ends = last_positions.reshape(-1).astype(np.int64) + 1
-    starts = ends - (np.minimum(length, ends) if query_lengths is None else query_lengths)
+    starts, ends = _token_counts(last_positions, length, query_lengths)
     places = starts[:, None] + np.arange(length)
 
     query = _normalised(query, query_norm, q_norm_epsilon or qk_norm_epsilon)
@@ -110,6 +110,52 @@ def group_query_attention(
     y = join_heads(grouped_product(weights, value))
     shown = np.where(visible, scores, 0) if qk_output == 1 else weights
     return y, present_key, present_value, shown
+
+
+def unused_elements(
+    *inputs: Array | None,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    local_window_size: int = -1,
+    qk_output: int = 0,
+    sliding_window_cache: int = 0,
+    **_: Any,
+) -> list[Array]:
+    """A mask for each output: the rows of padding, and the places in a cache with no token."""
+    given: list[Any] = [*inputs, *[None] * 10]
+    query, key, value, past_key, past_value, last_positions, total_length = given[:7]
+    (batch, length, width), total = query.shape, int(total_length.item())
+    head_size = width // (num_heads + 2 * kv_num_heads * (key is None or value is None))
+    starts, ends = _token_counts(last_positions, length, query_lengths=given[16])
+    places = starts[:, None] + np.arange(length)
+    padding = places >= ends[:, None]
+    window = local_window_size if sliding_window_cache else 0
+    step = CacheStep(starts, ends, total, window, keeps_padding=False, bits=0)
+
+    def vacant(past: Array | None) -> Array:
+        capacity, size = (0, head_size) if past is None else past.shape[2:]
+        rows = capacity if window else max(total, capacity)
+        held = np.array([step.held(end, capacity) for end in ends]).reshape(-1, 1, 1, 1)
+        return np.broadcast_to(np.arange(rows)[:, None] >= held, (batch, kv_num_heads, rows, size))
+
+    scores = padding[:, None, :, None]
+    if qk_output == 1:  # Before softmax, a hidden key has no score.
+        scores = scores | ~_visible(places, ends, total, causal, local_window_size)
+    return [
+        np.broadcast_to(padding[..., None], (batch, length, num_heads * head_size)),
+        vacant(past_key),
+        vacant(past_value),
+        np.broadcast_to(scores, (batch, num_heads, length, total)),
+    ]
+
+
+def _token_counts(
+    last_positions: Array, length: int, query_lengths: Array | None
+) -> tuple[Array, Array]:
+    """For each entry of the batch: the tokens cached before this step, and after it."""
+    ends = last_positions.reshape(-1).astype(np.int64) + 1
+    return ends - (np.minimum(length, ends) if query_lengths is None else query_lengths), ends
 
 
 def _normalised(x: Array, weight: Array | None, epsilon: float) -> Array:

@@ -8,7 +8,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.activations import plus
 from tracediff.reference.contrib.domain import microsoft
-from tracediff.reference.ops.normalization import standardize
+from tracediff.reference.ops.normalization import standardize, stashed
 from tracediff.reference.ops.quantisation import dequantise
 from tracediff.reference.registry import operator
 
@@ -19,7 +19,7 @@ Outputs = tuple[Array, ...]
 def simplified_layer_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Outputs:
-    y, _, inverse = standardize(x, axis, epsilon, scale, centred=False)
+    y, _, inverse = standardize(stashed(x, stash_type), axis, epsilon, scale, centred=False)
     return y, inverse.astype(tensor_dtype_to_np_dtype(stash_type))
 
 

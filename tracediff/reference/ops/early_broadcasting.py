@@ -27,6 +27,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 def binary(
     a: Array, b: Array, *, call: Call, broadcast: int, axis: int | None = None, **_: Any
 ) -> Array:
-    if broadcast and axis is not None:
-        b = b.reshape(b.shape + (1,) * (len(a.shape[axis:]) - b.ndim))
-    return _UFUNCS[call.op](a, b)
+    return _UFUNCS[call.op](a, aligned(b, a, axis) if broadcast else b)
+
+
+def aligned(b: Array, a: Array, axis: int | None) -> Array:
+    return b if axis is None else b.reshape(b.shape + (1,) * (len(a.shape[axis:]) - b.ndim))

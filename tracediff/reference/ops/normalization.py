@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from tracediff.core.dtypes import Array
 from tracediff.reference.ops.blocks import blocks
@@ -66,7 +66,7 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Array, Array, Array]:
     """The result, the mean and the inverse standard deviation."""
-    y, mean, inverse = standardize(x, axis, epsilon, scale, bias)
+    y, mean, inverse = standardize(stashed(x, stash_type), axis, epsilon, scale, bias)
     stash = helper.tensor_dtype_to_np_dtype(stash_type)
     return y, mean.astype(stash), inverse.astype(stash)
 
@@ -75,7 +75,8 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    return standardize(x, axis, epsilon, scale, centred=False)[0].astype(scale.dtype, copy=False)
+    y = standardize(stashed(x, stash_type), axis, epsilon, scale, centred=False)[0]
+    return y.astype(scale.dtype, copy=False)
 
 
 @operator("InstanceNormalization", since=6)
@@ -96,7 +97,7 @@ def group_normalization(
     """`scale` and `bias` hold a value for each channel, or for each group as in opset 18."""
     groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, math.prod(x.shape[2:]))
     scale, bias = (value.reshape(num_groups, -1, 1) for value in (scale, bias))
-    return standardize(groups, 2, epsilon, scale, bias)[0].reshape(x.shape)
+    return standardize(stashed(groups, stash_type), 2, epsilon, scale, bias)[0].reshape(x.shape)
 
 
 @operator("MeanVarianceNormalization")
@@ -123,6 +124,11 @@ def local_response_normalization(
     divisor *= float(alpha) / size
     divisor += bias
     return x / divisor.astype(x.dtype) ** float(beta)
+
+
+def stashed(x: Array, stash_type: int) -> Array:
+    """`stash_type` only ever widens the reference; `inner_precision` tells what it may narrow."""
+    return x.astype(np.float64, copy=False) if stash_type == TensorProto.DOUBLE else x
 
 
 def standardize(

@@ -19,15 +19,23 @@ _UFUNCS: dict[str, np.ufunc] = {
 def scatter_elements(
     data: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none"
 ) -> Array:
+    return _scattered(data, element_targets(indices, axis), updates, reduction)
+
+
+def element_targets(indices: Array, axis: int) -> tuple[Array, ...]:
     targets: list[Array] = list(np.indices(indices.shape, sparse=True))
     targets[axis] = indices
-    return _scattered(data, tuple(targets), updates, reduction)
+    return tuple(targets)
 
 
 @operator("ScatterND")
 def scatter_nd(data: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
-    # The added axis keeps a single index tuple an array index.
-    return _scattered(data, tuple(np.moveaxis(indices[None], -1, 0)), updates[None], reduction)
+    return _scattered(data, tuple_targets(indices), updates[None], reduction)
+
+
+def tuple_targets(indices: Array) -> tuple[Array, ...]:
+    """What these select has an added first axis, which keeps a single tuple an array index."""
+    return tuple(np.moveaxis(indices[None], -1, 0))
 
 
 @operator("TensorScatter")

@@ -1,0 +1,44 @@
+"""Operators whose specification puts one of their steps in a type of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from tracediff.core.graph import Node
+from tracediff.reference.schemas import attributes_with_defaults
+
+_TYPE_ATTRIBUTES = {
+    "Attention": "softmax_precision",
+    "FlexAttention": "softmax_precision",
+    "GroupNormalization": "stash_type",
+    "LayerNormalization": "stash_type",
+    "RMSNormalization": "stash_type",
+    "SimplifiedLayerNormalization": "stash_type",
+}
+
+
+def inner_precision(node: Node, opset: int) -> np.dtype[Any] | None:
+    """The coarsest type that the specification has the node round to on the way, if any.
+
+    A float64 LayerNormalization with `stash_type=1` standardises in float32. Some backends do
+    that and some stay in float64, so the reference stays exact and both lie within this type's
+    rounding of it.
+    """
+    if node.domain:
+        return None
+    # The functions that define these hold a rounded float32 constant, whatever the data's type.
+    rounded_constant = node.op in ("Attention", "HardSwish") or (
+        node.op == "Gelu" and node.attributes.get("approximate") == "tanh"
+    )
+    codes: list[int] = [TensorProto.FLOAT] if rounded_constant else []
+    if name := _TYPE_ATTRIBUTES.get(node.op):
+        # onnx has no schema for this one to take the default from.
+        default = TensorProto.FLOAT if node.op == "SimplifiedLayerNormalization" else 0
+        codes.append(attributes_with_defaults(node, opset).get(name, default))
+    dtypes = [tensor_dtype_to_np_dtype(code) for code in codes if code]
+    return max(dtypes, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps), default=None)
