@@ -31,7 +31,8 @@ class Trace(Mapping[str, Value]):
     """Every tensor that a model's nodes made, by name, in execution order.
 
     Arrays are read-only views of the file. The model's inputs are in `inputs`; indexing
-    finds them too, but iteration gives the nodes' outputs alone.
+    finds them too, and a graph output that is a weight, but iteration gives the nodes'
+    outputs alone.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -52,6 +53,7 @@ class Trace(Mapping[str, Value]):
         self._located: dict[int, memoryview] = {}
         inputs = set(self.header.inputs)
         self._names = [name for name in self._numbers if name not in inputs]
+        self._weight_outputs = (self.header.weights.keys() & self.outputs) - self._numbers.keys()
 
     @property
     def name(self) -> str:
@@ -78,7 +80,7 @@ class Trace(Mapping[str, Value]):
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     def info(self, name: str) -> TensorInfo:
-        return self.header.tensors[name]
+        return (self.header.weights if name in self._weight_outputs else self.header.tensors)[name]
 
     @cached_property
     def model(self) -> Model:
@@ -128,6 +130,8 @@ class Trace(Mapping[str, Value]):
         self.close()
 
     def __getitem__(self, name: str) -> Value:
+        if name in self._weight_outputs:
+            return self.model.weights[name]
         number = self._numbers[name]
         try:
             return self._value(self._tensor_bytes(number), self.info(name))
@@ -135,7 +139,7 @@ class Trace(Mapping[str, Value]):
             raise self._damaged(error) from error
 
     def __contains__(self, name: object) -> bool:
-        return name in self._numbers
+        return name in self._numbers or name in self._weight_outputs
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

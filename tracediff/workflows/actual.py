@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tracediff.core.errors import TracediffError
 from tracediff.core.source import Source
 from tracediff.sources.dumps.open import open_dump
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 
 if TYPE_CHECKING:
@@ -78,4 +79,7 @@ class Actual:
                 "Give a path, or a mapping from names to arrays."
             )
         place = place if isinstance(place, Mapping) else Path(place)
-        return open_dump(place, trace, names=self.names, layout=self.layout, fresh=fresh)
+        provenance = Provenance.COMMAND if self.command else Provenance.STORED
+        return open_dump(
+            place, trace, provenance=provenance, names=self.names, layout=self.layout, fresh=fresh
+        )

@@ -13,6 +13,7 @@ from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report, TensorResult
 from tracediff.models.model import Model
 from tracediff.sources.dumps.open import open_dump
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options, Selection
 from tracediff.workflows.judging import compare_tensors
@@ -71,7 +72,7 @@ def judge_with(trace: Trace, runtime: Runtime, options: Options, model: Model) -
                 f"{runtime.name} returned none of the graph's outputs, such as "
                 f"{trace.outputs[0]!r}. Its run function must return them by name."
             )
-        source = open_dump(tensors, trace)
+        source = open_dump(tensors, trace, provenance=Provenance.RUNTIME)
         source.label = runtime.name
         return compare_tensors(trace, source, options, model=model)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 
@@ -23,6 +24,7 @@ from tracediff.sources.dumps.formats.memory import MappingItem
 from tracediff.sources.dumps.listing import Listing
 from tracediff.sources.dumps.naming.collisions import Attribution, settle
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Group
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 
 # The error that a backend piles up, in units of its type's precision.
@@ -34,19 +36,25 @@ _MOST_GROWTH = 30
 
 class Dump(Source):
     def __init__(
-        self, listing: Listing, pairing: EntryPairing, trace: Trace, layout: str | None
+        self,
+        listing: Listing,
+        pairing: EntryPairing,
+        trace: Trace,
+        layout: str | None,
+        provenance: Provenance,
+        known: Collection[str],
     ) -> None:
         used = {entry.label for entry in pairing.used()}
         _leave_out_weights(pairing, trace)
         self._groups = pairing.groups
-        names = (name for name in trace.header.tensors if name in self._groups)
+        names = (name for name in (*trace.header.tensors, *trace.outputs) if name in self._groups)
         super().__init__(dict.fromkeys(names), listing.label)
         self.notes += pairing.notes
         self.problems += listing.problems
         self.unpaired += [entry.label for entry in listing.entries if entry.label not in used]
         self._trace = trace
         self._attributions: dict[int, Attribution] = {}
-        self._samples = ConventionSamples(trace, pairing, self.notes)
+        self._samples = ConventionSamples(trace, pairing, self.notes, provenance, known)
         self._headerless = Headerless(self._samples)
         self._types = Types(self._samples)
         # Looking at a mapping's value can mean computing it; a file's header is nearly free.
@@ -117,11 +125,11 @@ class Dump(Source):
         return attribution
 
     def _measure(self, name: str, entry: Entry) -> tuple[float, float]:
-        info = self._trace.header.tensors.get(name)
-        if info is None:
+        if name not in self._trace:
             weight = self._trace.model.weights[name]
             stored = entry.read(self._trace.header.weights[name])
             return sample_distance(weight, as_written(stored, weight.dtype, entry)), 0.0
+        info = self._trace.info(name)
         if not info.is_tensor:
             return 1.0, 0.0
         form = entry.form(info) if entry.has_header else None
@@ -200,8 +208,8 @@ def _item(entry: Entry, like: Value) -> Array:
 
 def _leave_out_weights(pairing: EntryPairing, trace: Trace) -> None:
     """A weight stays in a collision only if a file there could be it."""
-    tensors, weights = trace.header.tensors, trace.header.weights
-    for name in [name for name in pairing.groups if name not in tensors]:
+    weights = trace.header.weights
+    for name in [name for name in pairing.groups if name not in trace]:
         group = pairing.groups.pop(name)
         forms = (entry.form(weights[name]) for entry in group.entries if entry.has_header)
         if len(group.tensors) > 1 and all(not f or f.shape != weights[name].shape for f in forms):

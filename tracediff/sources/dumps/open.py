@@ -17,6 +17,7 @@ from tracediff.sources.dumps.listing import Listing, NoTensors, list_dump, open_
 from tracediff.sources.dumps.naming.names_file import NamesFile
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Group, Pairer
 from tracediff.sources.dumps.naming.targets import Targets
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.sources.dumps.runs import pair_run
 from tracediff.trace.reader import Trace
 
@@ -30,13 +31,16 @@ def open_dump(
     actual: Path | Mapping[str, Any],
     trace: Trace,
     *,
+    provenance: Provenance = Provenance.STORED,
+    earlier: Source | None = None,
     names: Path | None = None,
     layout: str | None = None,
     fresh: Callable[[Path], bool] | None = None,
 ) -> Source:
     """A dump folder or file, a trace or a mapping, under the names and in the forms of `trace`.
 
-    `layout` is "nchw" or "nhwc". Files for which `fresh` is false are not seen.
+    `layout` is "nchw" or "nhwc". Files for which `fresh` is false are not seen. `earlier` is a
+    dump of the same backend that has been compared: the conventions that it showed hold here too.
     """
     layout = layout and layout.lower()
     if layout not in (None, "nchw", "nhwc"):
@@ -54,10 +58,13 @@ def open_dump(
         own = actual / _OWN_NAMES_FILE
         names = own if own.is_file() and not own.is_symlink() else None
     names_file = NamesFile(Path(names), targets) if names else None
-    pairer = Pairer(targets, names_file)
+    pairer = Pairer(targets, names_file, by_position=provenance is Provenance.COMMAND)
     advice = "Name each file after its tensor, or map the names with --names FILE."
-    paired = _pair(listings, pairer, targets.made, advice)
-    dumps = {one.runner: Dump(one, pairing, trace, layout) for one, pairing in paired}
+    paired = _pair(listings, pairer, targets.made | dict.fromkeys(header.outputs), advice)
+    known = tuple(earlier.notes) if earlier is not None else ()
+    dumps = {
+        one.runner: Dump(one, pairing, trace, layout, provenance, known) for one, pairing in paired
+    }
     if len(dumps) == 1:
         return dumps.popitem()[1]
     runner = max(dumps, key=lambda runner: _suspicion(runner, dumps[runner]))

@@ -10,16 +10,19 @@ from tracediff.core.dtypes import Array, is_string
 from tracediff.core.graph import TensorInfo
 from tracediff.sources.dumps.entry import Entry, Form
 from tracediff.sources.dumps.naming.pairing import EntryPairing
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 
 # A convention needs this many tensors before the one that does not keep it is blamed.
 _FEWEST_AGAINST_ONE = 3
+_FEWEST_OF_A_COMMAND = 2
 _SAMPLE = 4096
 # A prime, so that the sample does not keep to one row or channel.
 _SCATTER = 2_654_435_761
+_SHAPED_BY_LATER_INPUTS = ("Expand", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
-def holds(votes: Iterable[bool]) -> bool | None:
+def holds(votes: Iterable[bool], fewest: int = 1) -> bool | None:
     """Whether a convention holds, given its witnesses in execution order. None without any.
 
     A faulty node hands its wrong form on to all that follow, so a majority is not enough:
@@ -31,7 +34,7 @@ def holds(votes: Iterable[bool]) -> bool | None:
         noes += not vote
         if noes == 2 and ayes < 2:
             return False
-    return ayes > noes if ayes or noes else None
+    return ayes > noes and ayes >= fewest if ayes or noes else None
 
 
 def only_exception(outputs: Collection[str], votes: Iterable[tuple[str, bool]]) -> str | None:
@@ -76,8 +79,20 @@ def sample_distance(expected: Array, actual: Array) -> float:
 class ConventionSamples:
     """Tensors that have one entry to themselves, in execution order."""
 
-    def __init__(self, trace: Trace, pairing: EntryPairing, notes: list[str]) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        pairing: EntryPairing,
+        notes: list[str],
+        provenance: Provenance,
+        known: Collection[str],
+    ) -> None:
         self.trace = trace
+        self.provenance = provenance
+        # How many tensors must show a convention of shape.
+        self.fewest_witnesses = _FEWEST_OF_A_COMMAND if provenance is Provenance.COMMAND else 1
+        # The notes on an earlier dump of the same backend: each convention has its sentence.
+        self.known = known
         self._groups = pairing.groups
         self._notes = notes
         self._forms: dict[str, Form | None] = {}
@@ -104,10 +119,11 @@ class ConventionSamples:
         node = self.trace.producers.get(name)
         return node.op if node else ""
 
-    def operand(self, name: str) -> TensorInfo | None:
-        """The first input of the tensor's node: a node that does nothing gives its form."""
+    def operand_shapes(self, name: str) -> list[tuple[int, ...]]:
+        """Those of the inputs of the tensor's node: a node that does nothing gives one of them."""
         node = self.trace.producers.get(name)
-        return self.trace.header.tensors.get(node.inputs[0]) if node and node.inputs else None
+        inputs = node.inputs[: 1 if node.op in _SHAPED_BY_LATER_INPUTS else None] if node else ()
+        return [self.trace.info(read).shape for read in inputs if read in self.trace]
 
     def note(self, sentence: str) -> None:
         if sentence not in self._notes:

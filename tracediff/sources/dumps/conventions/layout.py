@@ -20,6 +20,8 @@ from tracediff.sources.dumps.conventions.evidence import (
 from tracediff.sources.dumps.conventions.packing import Shape, readings
 from tracediff.sources.dumps.entry import Entry
 
+NHWC_NOTE = "Tensors of four axes are stored as NHWC."
+
 _MOST_READ_FOR_LAYOUT = 16
 # Contents show a layout if they are this much nearer in it. Few elements can be so by chance.
 _CLEARLY_NEARER = 0.7
@@ -78,6 +80,8 @@ class LayoutConvention:
     def _channels_last(self) -> bool | None:
         if self.stated:
             return self.stated == "nhwc"
+        if NHWC_NOTE in self._samples.known:
+            return True
         by_shape = self._holds_as_layout(self._layout_votes_by_shape)
         if by_shape is not None:
             return by_shape
@@ -90,7 +94,7 @@ class LayoutConvention:
         return holds(vote for _, vote in inputs)
 
     def _holds_as_layout(self, votes: Callable[[], Iterator[tuple[str, bool]]]) -> bool | None:
-        verdict = holds(vote for _, vote in votes())
+        verdict = holds((vote for _, vote in votes()), self._samples.fewest_witnesses)
         if not verdict:
             return verdict
         # A Transpose that does nothing also gives NHWC, but no convolution would work on it.

@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.core.dtypes import Array
 from tracediff.sources.dumps.conventions.evidence import ConventionSamples, holds, only_exception
 from tracediff.sources.dumps.conventions.layout import (
+    NHWC_NOTE,
     LayoutConvention,
     from_channels_last,
     is_cubic,
@@ -18,6 +19,7 @@ from tracediff.sources.dumps.conventions.layout import (
 )
 from tracediff.sources.dumps.conventions.packing import Packing, Shape, readings
 from tracediff.sources.dumps.entry import Entry
+from tracediff.sources.dumps.provenance import Provenance
 
 
 class Shapes:
@@ -36,6 +38,8 @@ class Shapes:
         self._packs = cache(self._vote_on_packing)
 
     def fit(self, name: str, array: Array, entry: Entry) -> Array:
+        if self._samples.provenance is Provenance.RUNTIME and entry.has_header:
+            return array
         shape = self._trace.info(name).shape
         if array.shape == shape and not (order_matters(shape) or shape[:1] == (1,)):
             return array
@@ -51,7 +55,7 @@ class Shapes:
         if not orders:
             return array
         if self._layout.is_channels_last(name, array, orders, entry):
-            self._samples.note("Tensors of four axes are stored as NHWC.")
+            self._samples.note(NHWC_NOTE)
             return from_channels_last(array, shape)
         if False not in orders:
             return array
@@ -77,6 +81,9 @@ class Shapes:
 
     def _vote_on_packing(self, packing: Packing) -> bool | None:
         """A reduction that drops its axis, and hands that on, must not pass for a convention."""
+        if packing.value in self._samples.known:
+            return True
+        fewest = self._samples.fewest_witnesses
         shapes = (self._trace.info(name).shape for name in self._trace.header.inputs)
         if packing is Packing.BATCHLESS and not any(shape[:1] == (1,) for shape in shapes):
             return False
@@ -84,25 +91,29 @@ class Shapes:
         if packing is Packing.FLAT:
             # With one long axis, a flat tensor is merely squeezed.
             telling = holds(vote for name, vote in votes if self._has_two_long_axes(name))
-            if telling is not None:
-                return telling
+            if telling is False:
+                return False
             votes = self._packing_votes(packing)
-        return holds(vote for _, vote in votes)
+            if telling:
+                return sum(vote for _, vote in votes) >= fewest
+        return holds((vote for _, vote in votes), fewest)
 
     def _has_two_long_axes(self, name: str) -> bool:
         return sum(size > 1 for size in self._trace.info(name).shape) > 1
 
     def _packing_votes(self, packing: Packing) -> Iterator[tuple[str, bool]]:
-        first = True
+        first, doubted = True, None
         for name, info, form in self._samples.forms(packing.shows_in):
             packings = {one for _, one in readings(info.shape, form.shape)}
             if packing in packings and first:
                 first = False
                 # The first to have the form may be an Unsqueeze or Reshape that did nothing.
-                operand = self._samples.operand(name)
-                idle = operand is not None and operand.shape == form.shape
-                yield name, packing is Packing.BOXED or not idle
-            elif packings:
+                idle = form.shape in self._samples.operand_shapes(name)
+                idle = idle and packing is not Packing.BOXED
+                if idle and self._samples.provenance is Provenance.COMMAND:
+                    doubted = info.shape  # Those that only hand this shape on show no more.
+                yield name, not idle
+            elif packings and info.shape != doubted:
                 yield name, packing in packings
 
     def _keeps_batch_alone(self, name: str, shape: Shape) -> bool:

@@ -54,6 +54,8 @@ class Pairer:
 
     targets: Targets
     names: NamesFile | None = None
+    # Whether `output_0` is the first output in any format, and not only in ONNX's test data.
+    by_position: bool = False
 
     def pair(self, entries: list[Entry], *, lossy: bool) -> EntryPairing:
         pairing = EntryPairing()
@@ -66,6 +68,9 @@ class Pairer:
         settled = self._pair_protos(entries, pairing)
         if len(settled) < len(entries):
             self._pair_by_rule(entries, settled, pairing, lossy)
+        if self.by_position:
+            used = settled | pairing.used()
+            self._pair_by_position([entry for entry in entries if entry not in used], pairing)
         return pairing
 
     def _pair_by_names_file(
@@ -102,19 +107,22 @@ class Pairer:
         settled: set[Entry] = {entry for entry in protos if named and entry.inner_name}
         if named:
             pairing.notes.append("Paired by the names inside the files.")
-        numbered = [(entry, m) for entry in protos if (m := _TEST_DATA.fullmatch(entry.name))]
-        if all(entry.name in known for entry, _ in numbered):
+        numbered = [entry for entry in protos if _TEST_DATA.fullmatch(entry.name)]
+        if all(entry.name in known for entry in numbered):
             return settled
-        taken.update(pairing.groups)
-        for entry, match in numbered:
-            names = self.targets.inputs if match[1] == "input" else self.targets.outputs
-            index = int(match[2])
-            settled.add(entry)
-            if entry.inner_name not in known and index < len(names) and names[index] not in taken:
-                pairing.add([names[index]], [entry])
+        self._pair_by_position([one for one in numbered if one.inner_name not in known], pairing)
+        return settled.union(numbered)
+
+    def _pair_by_position(self, entries: Sequence[Entry], pairing: EntryPairing) -> None:
+        taken = set(pairing.groups)
+        for entry in entries:
+            if match := _TEST_DATA.fullmatch(entry.name):
+                names = self.targets.inputs if match[1] == "input" else self.targets.outputs
+                index = int(match[2])
+                if index < len(names) and names[index] not in taken:
+                    pairing.add([names[index]], [entry])
         if len(pairing.groups) > len(taken):
-            pairing.notes.append("Paired ONNX test data by the order of the graph.")
-        return settled
+            pairing.notes.append("Paired input_K and output_K by the order of the graph.")
 
     def _pair_by_rule(
         self, entries: list[Entry], settled: set[Entry], pairing: EntryPairing, lossy: bool
