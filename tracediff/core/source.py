@@ -50,6 +50,8 @@ class Source(Mapping[str, Value]):
 
     # Whether tracediff itself computed the tensors, from the trace's inputs.
     ran_on_given_inputs = False
+    # Whether each tensor's own float type is its precision, as a converted model declares it.
+    types_are_declared = False
 
     def __init__(self, tensors: Mapping[str, Value], label: str) -> None:
         self._tensors = tensors
@@ -75,6 +77,10 @@ class Source(Mapping[str, Value]):
 
     def fault_at(self, name: str) -> str | None:
         """Why a tensor's node is wrong whatever it gave, as with a wrongly converted weight."""
+        return None
+
+    def maker(self, name: str) -> Node | None:
+        """The node to blame for a tensor, where it has swallowed those after it, as a Conv may."""
         return None
 
     def __getitem__(self, name: str) -> Value:

@@ -29,6 +29,7 @@ _KEPT = 8
 
 class ConvertedSource(Source):
     ran_on_given_inputs = True
+    types_are_declared = True
 
     def __init__(self, trace: Trace, converted: Converted, inputs: dict[str, str], label: str):
         """`inputs` gives the converted model's name for each of the original's inputs."""
