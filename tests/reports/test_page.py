@@ -1,6 +1,8 @@
 """The HTML report, in headless Chromium."""
 
+import re
 import shutil
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,12 +15,12 @@ from tests.reports.runs import (
     compared,
     dumped,
     one_element,
-    one_nan,
     one_sunk,
     tripled,
 )
 from tests.support.cli import tracediff_command
-from tests.support.models import make_model, node
+from tests.support.models import make_model, node, normal
+from tracediff.core.report import Evidence
 from tracediff.reports.html import to_html
 
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -43,14 +45,14 @@ def visit(browser):
     complaints, requests = [], set()
     path = Path("report.html").absolute()
 
-    def open_page(text=None, **options):
+    def open_page(text=None, address="", **options):
         if text:
             path.write_text(text, encoding="utf-8")
         page = browser.new_page(**options)
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", complaints.append)
-        page.on("request", lambda request: requests.add(request.url))
-        page.goto(path.as_uri())
+        page.on("request", lambda request: requests.add(request.url.partition("#")[0]))
+        page.goto(path.as_uri() + address)
         return page
 
     yield open_page
@@ -109,8 +111,8 @@ def test_the_keyboard_reaches_a_tensor_and_the_theme(visit):
 @pytest.mark.parametrize(
     ("shape", "cell"),
     [
-        ((1, 300, 70, 50), "[0,100,0:"),
-        ((1, 1000, 901), "[0,329:336,300:306]"),
+        ((1, 300, 70, 50), "[0,100,0,0]"),
+        ((1, 1000, 901), "[0,333,300]"),
         ((1, 1001, 1, 1), "[0,333,0,0]"),
         ((), "[]"),
     ],
@@ -131,15 +133,100 @@ def test_one_wrong_element_shows_in_the_heatmap(visit, shape, cell):
     assert page.locator(".histogram rect.cause").all_text_contents() == ["1 wrong"]
 
 
-def test_the_channel_can_be_chosen(visit):
-    page = visit(to_html(compared({"tanh_out": one_nan})))
+def test_the_wrong_channels_can_be_chosen(visit):
+    def two_channels(y, *_):
+        y[0, 0, 0, 3], y[0, 5, 2, :3] = np.nan, 7
+        return y
+
+    page = visit(to_html(compared({"tanh_out": two_channels})))
     error_map, channel = page.locator(".maps canvas").last, page.get_by_label("Channel")
-    assert channel.input_value() == "[0,0,:,:] · 1 wrong"
+    assert channel.locator("option").all_inner_texts()[1:] == [
+        "[0,0,:,:] · 1 wrong",
+        "[0,5,:,:] · 3 wrong",
+    ]
     assert "NaN" in page.inner_text(".worst")
-    channel.select_option("[0,5,:,:] · 0 wrong")
-    assert error_map.evaluate(COUNT_PAINTED) == 0
-    channel.select_option(index=0)
-    assert error_map.evaluate(COUNT_PAINTED) > 0
+    painted = [error_map.evaluate(COUNT_PAINTED)]
+    for index in 2, 0:
+        channel.select_option(index=index)
+        painted.append(error_map.evaluate(COUNT_PAINTED))
+    assert 0 < painted[0] < painted[1] < painted[2]
+    channel.select_option(index=2)
+    assert page.locator(".scale").first.inner_text().startswith("≤")
+    assert "have the full colour" in page.inner_text(".heatmaps .readout")
+
+
+def test_the_last_three_of_384_columns_are_shown_close_up(visit):
+    def tail(y, *_):
+        y[..., -3:] += 0.01
+        return y
+
+    page = visit(to_html(compared({"y": tail}, chain(["y"], shape=(1, 32, 384)))))
+    error_map = page.locator(".maps canvas").last
+    assert "Columns 368 to 383 only" in page.inner_text(".heatmaps .readout")
+    area = error_map.evaluate("canvas => 4 * canvas.width * canvas.height")
+    assert error_map.evaluate(COUNT_PAINTED) > area / 8
+    page.get_by_label("View", exact=True).select_option("The whole tensor")
+    error_map.press("ArrowRight")
+    assert page.inner_text(".heatmaps .readout").startswith("[0,0,381:384]")
+
+
+def test_a_cause_has_a_link_and_back_stays_in_the_report(visit):
+    report = compared(dict.fromkeys(ODD_NAMES, tripled), chain(ODD_NAMES))
+    page = visit(to_html(report))
+    page.get_by_label("Cause", exact=True).select_option(index=1)
+    page = visit(address=page.get_by_text("Link to this cause").get_attribute("href"))
+    assert page.locator(":focus .facts code").first.inner_text() == ODD_NAMES[1]
+    page.locator(".finding .around button.name").last.click()
+    assert page.locator(":focus .facts code").first.inner_text() == ODD_NAMES[2]
+    page.go_back()
+    page.wait_for_selector("select[aria-label=Cause] :nth-child(2):checked", state="attached")
+
+
+def test_the_first_screen_has_the_next_step_and_the_terminals_figures(visit):
+    result = tracediff_command(*dumped({"conv2_out": one_sunk}), "--html", "report.html")
+    page = visit()
+    assert page.locator("#summary .command").all_inner_texts() == [
+        "tracediff repro traces/net.h5 dump -o bug/",
+        "-f continue",
+    ]
+    assert "Start with conv2 (Conv)" in page.inner_text("#summary")
+    result = tracediff_command(
+        *dumped({"conv2_out": one_sunk}), "-f", "continue", "--html", "report.html"
+    )
+    page = visit()
+    drift = re.search(r"softmax_out is (\S+) off", result.stdout)[1]
+    assert drift in page.inner_text("#summary")
+    assert page.locator("#rows tr:last-child .number").nth(1).inner_text() == drift
+
+
+def test_nothing_is_cut_off_without_a_way_to_the_rest(visit):
+    feeds = {f"x{k}": normal(3, 4, seed=k) for k in range(9)}
+    names = [f"t{k}" for k in range(60)]
+    nodes = [node("Split", ["x0"], ["a", "b"], axis=1, num_outputs=2), node("Sum", feeds, ["sum"])]
+    nodes += [node("Tanh", ["sum"], [name]) for name in names]
+    model = make_model(nodes, feeds, ["a", "b", *names])
+    report = compared(dict.fromkeys(["sum", *names], one_element), (model, feeds))
+    for count, cause in enumerate(report.causes):
+        cause.explanation, cause.is_reproduced = str(count), True
+    report.ranking = report.causes
+    page = visit(to_html(report))
+    card = page.locator(".finding").first
+    card.get_by_text("3 inputs left").click()
+    card.get_by_text("54 readers left").click()
+    assert card.locator(".box").count() == 9 + 1 + 60
+    assert "node 2 of 62" in card.inner_text()
+    assert page.locator("#rows td:first-child").all_inner_texts()[:3] == ["1", "1", "2"]
+    page.locator("#index").get_by_text("53 findings left").click()
+    assert page.locator("#index li").count() == 61
+    page.locator("#ranking").get_by_text("51 nodes left").click()
+    page.locator("#ranking button.name").last.click()
+    assert "t59" in focused(page)
+    assert page.locator(":focus .worst td").first.inner_text() == "[1,0]"
+    page.click("#next")
+    assert focused(page) == "t47"
+    assert page.locator(":focus").bounding_box()["y"] > 0
+    page.fill("#search", "x7")
+    assert listed(page) == ["sum"]
 
 
 def test_integers_and_booleans_are_drawn_exactly(visit):
@@ -150,6 +237,9 @@ def test_integers_and_booleans_are_drawn_exactly(visit):
         *("[0,2]", str(-(2**60) - 2), str(-(2**60) - 1), "1"),
         *("[1]", "False", "True", "1"),
     ]
+    page.locator("canvas").nth(2).press("ArrowRight")
+    readout = page.locator(".heatmaps .readout").first.inner_text()
+    assert f"expected {-(2**60) - 2} · actual {-(2**60) - 1} · error 1" in readout
     assert all(canvas.evaluate(COUNT_PAINTED) for canvas in page.locator("canvas").all()[2::3])
 
 
@@ -168,6 +258,7 @@ def test_a_run_with_nothing_to_draw_says_why(visit):
     report = compared({"y": lambda y, x: y[:2]}, chain(["y"]))
     assert report.causes[0].mismatch.form in visit(to_html(report)).inner_text(".finding")
     empty = replace(report, tensors=[], drift=[], problems=["nothing was compared"])
+    assert "incomplete" in repr(empty)
     page = visit(to_html(empty))
     assert "incomplete" in page.inner_text("h1")
     assert "nothing was compared" in page.inner_text(".alert")
@@ -198,6 +289,8 @@ def test_a_report_draws_itself_in_a_notebook(visit):
     page = visit('<meta charset="utf-8">' + report._repr_html_())
     assert page.frame_locator("iframe").locator(".finding h2 .name").inner_text() == ODD_NAMES[1]
     assert page.locator("#injected").count() == 0
+    page.frame_locator("iframe").get_by_text("Link to this cause").click()
+    assert ODD_NAMES[1] in page.frame_locator("iframe").locator(":focus").inner_text()
 
 
 def test_large_causes_keep_the_page_under_five_megabytes():
@@ -205,3 +298,16 @@ def test_large_causes_keep_the_page_under_five_megabytes():
     report = compared(dict.fromkeys(names, tripled), chain(names, shape=(1, 12, 197, 197)))
     assert len(report.causes) == 24
     assert len(to_html(report).encode()) < 5_000_000
+
+
+def test_drawing_a_large_tensor_takes_little_memory():
+    report = compared({"y": one_element}, chain(["y"]))
+    expected = np.ones((2500, 10_000), np.float32)
+    actual = one_element(expected.copy())
+    report.causes[0].evidence = Evidence(expected, actual, expected != actual)
+    tracemalloc.start()
+    page = to_html(report)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "[833,3333]" in page
+    assert peak < expected.nbytes / 4

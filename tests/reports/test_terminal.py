@@ -2,6 +2,7 @@ import ast
 import os
 import re
 
+import numpy as np
 import pytest
 
 import tracediff
@@ -177,3 +178,36 @@ def test_a_large_region_is_named_by_a_few_of_its_nodes():
     names = [f"t{number}" for number in range(30)]
     report = compared({"t29": tripled}, chain(names), drop=names[:-1])
     assert "and 26 more" in unwrapped(str(report)).partition("fused")[2].partition("inputs")[0]
+
+
+TORCH_STACK = """File "/app/net.py", line 9, in forward
+    return self.block(x)
+  File "/app/blocks.py", line 41, in forward
+    y = self.act(x).int()
+  File "/env/site-packages/torch/nn/modules/activation.py", line 434, in forward
+    return torch.tanh(input)"""
+
+
+def test_a_finding_names_its_pytorch_module_and_source_line():
+    model, feeds = chain(["a", "b"])
+    first, second = model.graph.node
+    namespace = ": net.Net/block: blocks.Block/block.act: torch.nn.Tanh/tanh: aten.tanh.default"
+    first.metadata_props.add(key="namespace", value=namespace)
+    first.metadata_props.add(key="pkg.torch.onnx.stack_trace", value=TORCH_STACK)
+    second.doc_string = "/env/torch/nn/modules/module.py(1501): _call_impl\n/app/old.py(7): forward"
+    text = unwrapped(str(compared({"a": tripled, "b": one_element}, (model, feeds))))
+    assert "module block.act (Tanh) source /app/blocks.py:41 `y = self.act(x).int()`" in text
+    assert "source /app/old.py:7" in text
+
+
+def test_a_type_is_written_by_its_name():
+    feeds = {"x": np.arange(6, dtype=np.float32)}
+    model = make_model([node("Cast", ["x"], ["y"], to=6)], feeds)
+    assert "to=int32" in str(compared({"y": tripled}, (model, feeds)))
+
+
+def test_a_long_list_of_nodes_to_keep_is_shortened():
+    report = compared()
+    report.keep_float32 = [f"n{count}" for count in range(241)]
+    assert "'n19' and 221 more" in unwrapped(format_report(report))
+    assert "'n240']" in format_report(report, verbosity=1)

@@ -80,6 +80,7 @@ def compare(
             statistics=table,
         )
         report = flags.run(chosen, repeat)
+    report.repro_command = _repro_command(flags, report)
     text = format_report(
         report,
         verbosity=-1 if quiet else int(verbose),
@@ -87,7 +88,6 @@ def compare(
         width=shutil.get_terminal_size().columns,
         table=table,
         list_unpaired=list_unpaired,
-        repro_command=_repro_command(flags, report),
     )
     try:
         files.write(report)

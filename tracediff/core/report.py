@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tracediff.core.dtypes import Array
-from tracediff.core.graph import Node, TensorInfo
+from tracediff.core.graph import Node, Provenance, TensorInfo
 
 
 class Verdict(StrEnum):
@@ -90,6 +90,7 @@ class TensorResult:
     # Kept for the first causes, as far as a memory budget allows.
     evidence: Evidence | None = None
     statistics: Statistics | None = None
+    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class Report:
     # As problems, but each shows that the backend is wrong, where no tensor can be blamed.
     failures: list[str] = field(default_factory=list)
     unpaired: list[str] = field(default_factory=list)
+    # The command that cuts the causes out as test cases, where there is one.
+    repro_command: str | None = None
     # Conversions: tensors by the error that their node adds, and the nodes to leave unconverted.
     ranking: list[TensorResult] = field(default_factory=list)
     keep_float32: list[str] = field(default_factory=list)
@@ -153,6 +156,10 @@ class Report:
     def passed(self) -> bool:
         return self.exit_status == 0
 
+    @property
+    def outcome(self) -> str:
+        return ("passed", "failed", "incomplete")[self.exit_status]
+
     def withdraw(self, withdrawals: Mapping[str, tuple[str, str]]) -> None:
         """Make causes unchecked. Each has a reason, and the cause that takes over its heirs."""
         for tensor in self.tensors:
@@ -168,4 +175,4 @@ class Report:
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
-        return f"<Report on {self.model}: {'passed' if self.passed else 'failed'}; {counts}>"
+        return f"<Report on {self.model}: {self.outcome}; {counts}>"

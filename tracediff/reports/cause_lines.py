@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from tracediff.core.report import TensorResult
-from tracediff.reports.findings import SIGNS, Finding, Findings, Input, fused_ops, what_is_wrong
+from tracediff.reports.findings import (
+    SIGNS,
+    Finding,
+    Findings,
+    Input,
+    fused_ops,
+    what_is_wrong,
+    written_in,
+)
 from tracediff.reports.text import attribute_words, counted, printable, some_of
 from tracediff.reports.typesetter import LABEL_WIDTH, Typesetter, words_of
 
@@ -54,6 +62,8 @@ def _node_lines(findings: Findings, cause: TensorResult, layout: Typesetter) -> 
         lines += layout.field(
             "  node" if name else "  with", name + attribute_words(node.attributes)
         )
+    for label, words in written_in(cause).items():
+        lines += layout.field(f"  {label}", words)
     # A dozen of a region's hundreds of names say no more than three do.
     most = _MOST_NAMES if len(cause.region) <= _MOST_NAMES else _FEW_NAMES
     if cause.region:

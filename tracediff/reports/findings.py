@@ -130,6 +130,21 @@ def what_is_wrong(cause: TensorResult) -> list[str]:
     return list(filter(None, [count + ";", where, values, allowed]))
 
 
+def written_in(cause: TensorResult) -> dict[str, list[str]]:
+    """The words on the node's PyTorch module and source line, under their labels."""
+    if (origin := cause.provenance) is None:
+        return {}
+    kind = (origin.module_class or "").rpartition(".")[2]
+    module = [origin.module, f"({kind})" if origin.module and kind else kind]
+    source = [origin.file and f"{origin.file}:{origin.line}", origin.code and f"`{origin.code}`"]
+    labelled = {"module": module, "source": source}
+    return {
+        label: [printable(word) for word in words if word]
+        for label, words in labelled.items()
+        if any(words)
+    }
+
+
 def fused_ops(tensor: TensorResult, most: int = 8) -> str:
     """Such as "Conv+Relu"; the operator alone where nothing was fused."""
     ops = [printable(node.op) for node in (*tensor.region, tensor.node)]

@@ -13,6 +13,7 @@ from tracediff.core.report import Report
 from tracediff.reports import summary
 from tracediff.reports.findings import SIGNS, Findings
 from tracediff.reports.json_report import strict_json
+from tracediff.reports.next_steps import next_steps
 from tracediff.reports.page_data import page_data
 from tracediff.reports.terminal import format_report
 from tracediff.reports.text import printable, printable_lines
@@ -29,6 +30,7 @@ _SCRIPTS = (
     "histogram.js",
     "causes.js",
     "table.js",
+    "ranking.js",
     "main.js",
 )
 
@@ -45,7 +47,7 @@ def to_notebook_html(report: Report) -> str:
     return _template("notebook.html").render(
         page=_page(report, _NOTEBOOK_CELLS),
         text=format_report(report, problems=True),
-        outcome=summary.outcome(report),
+        outcome=report.outcome,
         headline=summary.headline(report),
     )
 
@@ -54,14 +56,15 @@ def _page(report: Report, cells: int) -> str:
     findings = Findings(report)
     script = "\n".join(['"use strict";', *map(_part, _SCRIPTS)])
     data = strict_json(page_data(findings, cells), separators=(",", ":"))
-    remarks = summary.drift_remarks(findings, _MOST_EXAMPLES)
-    remarks += summary.coverage_remarks(findings, _MOST_EXAMPLES)
+    remarks = summary.coverage_remarks(findings, _MOST_EXAMPLES)
     remarks += summary.unpaired_remarks(report, _MOST_EXAMPLES)
     return _template("page.html").render(
         report=report,
         summary=summary,
         signs=SIGNS,
+        leading_remarks=summary.drift_remarks(findings, _MOST_EXAMPLES),
         remarks=remarks,
+        next_steps=next_steps(findings),
         text=format_report(report, problems=True),
         version=__version__,
         style=_part("page.css"),

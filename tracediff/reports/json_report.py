@@ -78,6 +78,7 @@ def _tensor(tensor: TensorResult) -> dict[str, Any]:
         "mismatch": tensor.mismatch,
         "region": [other.label for other in tensor.region],
         "statistics": tensor.statistics,
+        "provenance": tensor.provenance,
     }
 
 

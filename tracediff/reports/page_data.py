@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from tracediff.core.report import TensorResult
-from tracediff.reports.findings import SIGNS, Findings, fused_ops, what_is_wrong
-from tracediff.reports.pictures import pictures_of
-from tracediff.reports.text import attribute_words, printable
+from tracediff.reports.findings import SIGNS, Findings, fused_ops, what_is_wrong, written_in
+from tracediff.reports.pictures import element_row, pictures_of, worst_elements
+from tracediff.reports.text import attribute_words, printable, ratio
 
 _MOST_DRAWN = 48
 # The first cause of a finding gets this many times the cells of one folded under it.
@@ -25,6 +25,7 @@ def page_data(findings: Findings, cells: int) -> dict[str, Any]:
         "isGolden": report.is_golden,
         "notReached": report.not_reached,
         "tensors": [_tensor(tensor, findings, places) for tensor in report.tensors],
+        "ranking": [places[tensor.name] for tensor in report.ranking if tensor.name in places],
         "findings": [
             {
                 "title": finding.title,
@@ -34,6 +35,10 @@ def page_data(findings: Findings, cells: int) -> dict[str, Any]:
                         "tensor": places[cause.name],
                         "place": findings.place(cause.node),
                         "wrong": " ".join(what_is_wrong(cause)),
+                        "written": [
+                            [label, " ".join(words)] for label, words in written_in(cause).items()
+                        ],
+                        "worst": _worst_rows(cause),
                         "pictures": drawn.get(cause.name),
                     }
                     for cause in finding.causes
@@ -51,8 +56,9 @@ def _tensor(tensor: TensorResult, findings: Findings, places: dict[str, int]) ->
         "op": fused_ops(tensor),
         "type": printable(str(tensor.info)),
         "verdict": tensor.verdict.value,
-        "error": _short(tensor.difference.relative) if tensor.difference else None,
-        "local": _short(tensor.local_error),
+        "number": tensor.node.position + 1,
+        **_error("error", tensor.difference.relative if tensor.difference else None),
+        **_error("local", tensor.local_error),
         "inputs": [
             places[name] if name in places else findings.input(name)
             for name in findings.reads(tensor)
@@ -77,5 +83,13 @@ def _pictures(findings: Findings, cells: int) -> dict[str, Any]:
     }
 
 
-def _short(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.3g}")
+def _worst_rows(cause: TensorResult) -> list[list[str]]:
+    worst = worst_elements(cause.evidence) if cause.evidence else []
+    if not worst and cause.mismatch and cause.mismatch.worst:
+        worst = [cause.mismatch.worst]
+    return list(map(element_row, worst))
+
+
+def _error(key: str, value: float | None) -> dict[str, Any]:
+    """A short number to plot and sort by, and the text that every report has for it."""
+    return {} if value is None else {key: float(f"{value:.4g}"), key + "Text": ratio(value)}

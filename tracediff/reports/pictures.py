@@ -1,99 +1,211 @@
-"""A cause's evidence, reduced to what a page can draw: heatmaps, a histogram, worst elements."""
+"""A cause's evidence, reduced to what a page can draw: heatmaps, a histogram, worst elements.
+
+The tensors are read in blocks, so that drawing a huge one takes little memory.
+"""
 
 from __future__ import annotations
 
 import base64
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable, format_shape, is_string
-from tracediff.core.report import Evidence
+from tracediff.core.report import Element, Evidence
 from tracediff.reports.text import number, told_apart
 
+_BLOCK = 1 << 18
 _LONGEST_SIDE = 160
 # Planes shrink to about this many cells, so that every channel fits, before channels are dropped.
 _SMALLEST_PLANE = 1024
 _MOST_CHANNELS = 2048
 _WORST_ELEMENTS = 8
+# A close-up has this many rows or columns at least, and leaves out three quarters of them.
+_SMALLEST_CLOSE_UP = 16
+_LEAST_ZOOM = 4
 _HISTOGRAM_BINS = 36
+# Errors are counted in twelfths of a decade, over all of float64's range.
+_STEPS, _LOWEST_POWER, _HIGHEST_POWER = 12, -324, 309
+_RIGHT, _WRONG, _PADDING = range(3)
 
 
 def pictures_of(evidence: Evidence, cells: int) -> dict[str, Any] | None:
     """None if there are no numbers to draw. The heatmaps take about `cells` cells of 9 bytes."""
-    kinds = [evidence.expected.dtype, evidence.actual.dtype]
-    if not evidence.wrong.size or any(is_string(kind) or kind.kind == "c" for kind in kinds):
+    if not _has_numbers(evidence) or not evidence.wrong.any():
         return None
-    expected, actual = computable(evidence.expected), computable(evidence.actual)
-    wrong = np.asarray(evidence.wrong, bool).reshape(-1)
-    error = _absolute_error(expected.reshape(-1), actual.reshape(-1))
-    # Any wrong element outranks every right one.
-    badness = np.where(wrong, error, -1)
+    planes = _Planes(evidence)
+    whole = range(planes.rows), range(planes.columns)
+    windows = dict.fromkeys([planes.close_up(), whole])
     return {
-        "maps": _heatmaps(expected, actual, badness, cells),
-        "histogram": _histogram(error, wrong),
-        "worst": _worst_elements(expected, actual, badness),
+        "views": [planes.heatmaps(*window, cells // len(windows)) for window in windows],
+        "histogram": _histogram(evidence),
     }
+
+
+def worst_elements(evidence: Evidence) -> list[Element]:
+    if not _has_numbers(evidence):
+        return []
+    places, errors = np.zeros(0, int), np.zeros(0)
+    for more_places, more_errors in _wrong_elements(evidence):
+        places, errors = np.append(places, more_places), np.append(errors, more_errors)
+        least = np.partition(errors, -min(_WORST_ELEMENTS, errors.size))[-_WORST_ELEMENTS:][0]
+        places, errors = places[errors >= least], errors[errors >= least]
+        kept = np.argsort(-errors, kind="stable")[:_WORST_ELEMENTS]
+        places, errors = places[kept], errors[kept]
+    indices = np.array(np.unravel_index(places, evidence.wrong.shape or 1)).T.tolist()
+    expected, actual = (side.tolist() for side in _values(evidence, places))
+    return [
+        Element(tuple(index[: evidence.wrong.ndim]), *values)
+        for index, *values in zip(indices, expected, actual, strict=True)
+    ]
+
+
+def element_row(element: Element) -> list[str]:
+    """Its index, both values and the error."""
+    right, given = element.expected, element.actual
+    error = "" if isinstance(right, str) or isinstance(given, str) else number(given - right, 3)
+    return [format_shape(element.index), *told_apart(right, given), error]
+
+
+def _has_numbers(evidence: Evidence) -> bool:
+    kinds = evidence.expected.dtype, evidence.actual.dtype
+    return not any(is_string(kind) or kind.kind == "c" for kind in kinds)
+
+
+def _values(evidence: Evidence, places: Array | slice) -> tuple[Array, Array]:
+    return computable(_at(evidence.expected, places)), computable(_at(evidence.actual, places))
+
+
+def _at(tensor: Array, places: Array | slice) -> Array:
+    """Elements by their flat index, with no copy of the whole."""
+    return np.asarray((tensor.reshape(-1) if tensor.flags.c_contiguous else tensor.flat)[places])
+
+
+def _blocks(evidence: Evidence) -> Iterator[slice]:
+    return (slice(start, start + _BLOCK) for start in range(0, evidence.wrong.size, _BLOCK))
+
+
+def _wrong_elements(evidence: Evidence) -> Iterator[tuple[Array, Array]]:
+    """Their flat indices and their errors."""
+    for block in _blocks(evidence):
+        if (places := block.start + np.flatnonzero(_at(evidence.wrong, block))).size:
+            yield places, _absolute_error(*_values(evidence, places))
 
 
 def _absolute_error(expected: Array, actual: Array) -> Array:
     """Zero where both hold the same NaN or Inf, and infinite where only one does."""
+    if expected.dtype.kind in "iu" and expected.dtype == actual.dtype:
+        # In integers, since float64 cannot tell large ones apart.
+        high, low = (pick(expected, actual).astype(np.uint64) for pick in (np.maximum, np.minimum))
+        return (high - low).astype(np.float64)
     with np.errstate(all="ignore"):
-        error = np.abs(np.subtract(actual, expected, dtype=_float_type(expected, actual)))
+        error = np.abs(np.subtract(actual, expected, dtype=np.float64))
     error[np.isnan(error)] = np.inf
     error[(expected == actual) | ((expected != expected) & (actual != actual))] = 0
     return error
 
 
-def _float_type(expected: Array, actual: Array) -> np.dtype[Any]:
-    return np.result_type(expected.dtype, actual.dtype, np.float32)
+class _Planes:
+    """The last two axes longer than 1 are the picture, and those before them its channels."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        shape, size = evidence.wrong.shape, evidence.wrong.size
+        self.axes = [axis for axis, length in enumerate(shape) if length > 1][-2:]
+        if len(self.axes) == 2:
+            self.rows, self.columns = (shape[axis] for axis in self.axes)
+        else:
+            # A vector is folded into rows, as text is.
+            self.columns = min(size, max(16, 2 ** math.ceil(math.log2(size) / 2)))
+            self.rows = -(-size // self.columns)
+        self.count = -(-size // (self.rows * self.columns))
+        self.wrong_counts, self.worst = np.zeros(self.count, int), np.zeros(self.count)
+        self.hit = np.zeros(self.rows, bool), np.zeros(self.columns, bool)
+        for places, errors in _wrong_elements(evidence):
+            plane, row, column = np.unravel_index(places, (self.count, self.rows, self.columns))
+            np.add.at(self.wrong_counts, plane, 1)
+            np.maximum.at(self.worst, plane, errors)
+            self.hit[0][row] = self.hit[1][column] = True
+
+    def close_up(self) -> tuple[range, range]:
+        """The rows and columns around the wrong ones, where those would be hard to see."""
+        windows = []
+        for hit in self.hit:
+            first, end = int(hit.argmax()), hit.size - int(hit[::-1].argmax())
+            size = max(2 * (end - first), _SMALLEST_CLOSE_UP)
+            start = min(max((first + end - size) // 2, 0), hit.size - size)
+            is_small = size * _LEAST_ZOOM <= hit.size and len(self.axes) == 2
+            windows.append(range(start, start + size) if is_small else range(hit.size))
+        return windows[0], windows[1]
+
+    def heatmaps(self, rows: range, columns: range, cells: int) -> dict[str, Any]:
+        """Where one cell stands for several elements, all three maps show the worst of them."""
+        evidence, kind = self.evidence, _page_type(self.evidence)
+        cells = cells * 4 // kind.itemsize
+        wrong = np.flatnonzero(self.wrong_counts)
+        wrong = wrong[np.argsort(-self.worst[wrong], kind="stable")]
+        plane_cells = max(
+            cells // (wrong.size + (wrong.size > 1)), min(_SMALLEST_PLANE, cells // 2)
+        )
+        height, width = _block_size(len(rows), len(columns), plane_cells)
+        rows, columns = rows[::height], columns[::width]
+        room = min(max(cells // (len(rows) * len(columns)) - 1, 1), _MOST_CHANNELS)
+        channels = np.sort(wrong[:room])
+        picks, state = self._picks(channels, int(wrong[0]), rows, columns)
+        if wrong.size == 1:
+            picks, state = picks[1:], state[1:]
+        state[picks >= evidence.wrong.size] = _PADDING
+        expected, actual = _values(evidence, np.minimum(picks, evidence.wrong.size - 1))
+        return {
+            "shape": evidence.wrong.shape,
+            "axes": self.axes,
+            "whole": [self.rows, self.columns],
+            "start": [rows.start, columns.start],
+            "size": [rows.stop - rows.start, columns.stop - columns.start],
+            "block": [height, width],
+            "channelCount": self.count,
+            "wrongChannelCount": wrong.size,
+            "channels": channels.tolist(),
+            "wrongCounts": self.wrong_counts[channels].tolist(),
+            "worstChannel": int(wrong[0]),
+            "type": kind.name,
+            "expected": _encoded(expected.astype(kind)),
+            "actual": _encoded(actual.astype(kind)),
+            "state": _encoded(state),
+        }
+
+    def _picks(
+        self, channels: Array, worst: int, rows: range, columns: range
+    ) -> tuple[Array, Array]:
+        """The flat index of the element that each cell shows, and the cell's state.
+
+        The first plane has the worst of all channels at each place.
+        """
+        corners = np.add.outer(np.array(rows) * self.columns, np.array(columns)).ravel()
+        picks = np.add.outer(np.append(worst, channels) * self.rows * self.columns, corners).ravel()
+        largest = np.full(picks.size, -1.0)
+        slots = np.zeros(self.count, int)
+        slots[channels] = np.arange(1, channels.size + 1)
+        for places, errors in _wrong_elements(self.evidence):
+            plane, row, column = np.unravel_index(places, (self.count, self.rows, self.columns))
+            cell = (row - rows.start) // rows.step * len(columns)
+            cell += (column - columns.start) // columns.step
+            for cells in (cell, slots[plane] * corners.size + cell):
+                np.maximum.at(largest, cells, errors)
+                is_worst = errors == largest[cells]
+                picks[cells[is_worst]] = places[is_worst]
+        state = np.where(largest < 0, _RIGHT, _WRONG).astype(np.uint8)
+        return picks.reshape(-1, corners.size), state.reshape(-1, corners.size)
 
 
-def _heatmaps(expected: Array, actual: Array, badness: Array, cells: int) -> dict[str, Any]:
-    """The last two axes longer than 1 are the picture, and those before them its channels.
-
-    Where one cell stands for several elements, all three maps show the worst of them.
-    """
-    shape, kind = expected.shape, _float_type(expected, actual).newbyteorder("<")
-    cells = cells * 4 // kind.itemsize
-    axes = [axis for axis, size in enumerate(shape) if size > 1]
-    if len(axes) >= 2:
-        rows, columns = shape[axes[-2]], shape[axes[-1]]
-    else:
-        # A vector is folded into rows, as text is.
-        columns = min(badness.size, max(16, 2 ** math.ceil(math.log2(badness.size) / 2)))
-        rows = -(-badness.size // columns)
-        badness = np.pad(badness, (0, rows * columns - badness.size), constant_values=-2)
-    planes = badness.reshape(-1, rows, columns)
-    wrong_counts = np.count_nonzero(planes >= 0, axis=(1, 2))
-    plane_cells = max(cells // (len(planes) + (len(planes) > 1)), min(_SMALLEST_PLANE, cells // 2))
-    block = _block_size(rows, columns, plane_cells)
-    # For each cell of each channel, the flat index of the element that it shows.
-    picks = _worst_in_blocks(planes, *block)
-    room = min(max(cells // picks[0].size - 1, 1), _MOST_CHANNELS)
-    by_badness = np.argsort(-planes.max(axis=(1, 2)), kind="stable")
-    channels = np.sort(by_badness[:room])
-    shown = picks[channels]
-    if len(planes) > 1:
-        overview = np.take_along_axis(picks, badness[picks].argmax(axis=0)[None], axis=0)
-        shown = np.concatenate([overview, shown])
-    return {
-        "shape": shape,
-        "axes": axes[-2:],
-        "size": [rows, columns],
-        "block": block,
-        "channelCount": len(planes),
-        "wrongChannelCount": int(np.count_nonzero(wrong_counts)),
-        "channels": channels.tolist(),
-        "wrongCounts": wrong_counts[channels].tolist(),
-        "worstChannel": int(by_badness[0]),
-        "bytes": kind.itemsize,
-        "expected": _encoded(expected.take(shown, mode="clip").astype(kind)),
-        "actual": _encoded(actual.take(shown, mode="clip").astype(kind)),
-        # 1 is wrong, 0 is right, and 2 is past the end of a folded vector.
-        "state": _encoded(np.where(badness[shown] == -2, 2, badness[shown] >= 0).astype(np.uint8)),
-    }
+def _page_type(evidence: Evidence) -> np.dtype[Any]:
+    """One of the page's typed arrays that holds both tensors exactly."""
+    kind = np.result_type(*_values(evidence, slice(0)))
+    if kind.kind in "iub":
+        return np.dtype("<u8" if kind == np.uint64 else "<i8")
+    return kind.newbyteorder("<")
 
 
 def _block_size(rows: int, columns: int, cells: int) -> tuple[int, int]:
@@ -105,51 +217,31 @@ def _block_size(rows: int, columns: int, cells: int) -> tuple[int, int]:
     return height, width
 
 
-def _worst_in_blocks(planes: Array, height: int, width: int) -> Array:
-    count, rows, columns = planes.shape
-    starts = np.arange(0, columns, width)
-    first = np.arange(count)[:, None] * (rows * columns)
-    bands = []
-    for top in range(0, rows, height):
-        band = planes[:, top : top + height]
-        worst = np.pad(band.max(axis=1), ((0, 0), (0, -columns % width)), constant_values=-3)
-        column = starts + worst.reshape(count, -1, width).argmax(axis=2)
-        row = top + np.take_along_axis(band, column[:, None], axis=2).argmax(axis=1)
-        bands.append(first + row * columns + column)
-    return np.stack(bands, axis=1)
-
-
-def _histogram(error: Array, wrong: Array) -> dict[str, Any]:
-    """Counts of right and of wrong elements, by the logarithm of their error."""
-    measured = (error > 0) & np.isfinite(error)
-    exponents = np.log10(error[measured])
-    low, high = 0, 1
-    if exponents.size:
-        low, high = math.floor(exponents.min()), math.floor(exponents.max()) + 1
-        low = min(max(low, high - 12), high - 3)
-    bins = (high - low) * (_HISTOGRAM_BINS // (high - low))
-    exponents = np.maximum(exponents, low)
-
-    def counts(chosen: Array) -> list[int]:
-        """The exact elements, the bins, then the infinite errors."""
-        middle = np.histogram(exponents[chosen[measured]], bins, (low, high))[0]
-        exact, infinite = (int(np.count_nonzero(chosen & (error == at))) for at in (0, np.inf))
-        return [exact, *middle.tolist(), infinite]
-
-    return {"low": low, "high": high, "right": counts(~wrong), "wrong": counts(wrong)}
-
-
-def _worst_elements(expected: Array, actual: Array, badness: Array) -> list[list[str]]:
-    rows, left = [], badness.copy()
-    for _ in range(_WORST_ELEMENTS):
-        place = int(left.argmax())
-        if left[place] < 0:
-            break
-        left[place] = -1
-        right, given = expected.item(place), actual.item(place)
-        index = format_shape(np.unravel_index(place, expected.shape))
-        rows.append([index, *told_apart(right, given), number(given - right, 3)])
-    return rows
+def _histogram(evidence: Evidence) -> dict[str, Any]:
+    """Counts of right and of wrong elements: the exact ones, the bins, then infinite errors."""
+    last = (_HIGHEST_POWER - _LOWEST_POWER) * _STEPS + 1
+    counts = np.zeros((2, last + 1), int)
+    for block in _blocks(evidence):
+        with np.errstate(divide="ignore"):
+            powers = np.log10(_absolute_error(*_values(evidence, block)))
+        steps = np.clip((powers - _LOWEST_POWER) * _STEPS + 1, 0, last).astype(int)
+        steps += _at(evidence.wrong, block) * (last + 1)
+        counts += np.bincount(steps, minlength=counts.size).reshape(counts.shape)
+    decades = counts[:, 1:-1].reshape(2, -1, _STEPS)
+    used = np.flatnonzero(decades.any((0, 2)))
+    low, high = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 1 - _LOWEST_POWER)
+    high = max(high, 3)
+    low = min(max(low, high - 12), high - 3)
+    per_decade = next(n for n in (12, 6, 4, 3) if n * (high - low) <= _HISTOGRAM_BINS)
+    bins = decades[:, low:high].reshape(2, -1, _STEPS // per_decade).sum(2)
+    bins[:, 0] += decades[:, :low].sum((1, 2))
+    right, wrong = np.column_stack([counts[:, 0], bins, counts[:, -1]]).tolist()
+    return {
+        "low": low + _LOWEST_POWER,
+        "high": high + _LOWEST_POWER,
+        "right": right,
+        "wrong": wrong,
+    }
 
 
 def _encoded(array: Array) -> str:

@@ -11,7 +11,6 @@ from tracediff.reports.findings import Findings
 from tracediff.reports.text import counted, number, printable, ratio, some_of
 from tracediff.reports.typesetter import words_of
 
-OUTCOMES = ("passed", "failed", "incomplete")
 OUTCOME_SIGNS = {"passed": "✓", "failed": "✗", "incomplete": "!"}
 
 
@@ -20,10 +19,6 @@ class Remark(NamedTuple):
 
     label: str
     words: list[str]
-
-
-def outcome(report: Report) -> str:
-    return OUTCOMES[report.exit_status]
 
 
 def headline(report: Report) -> str:
@@ -113,9 +108,14 @@ def ranking_rows(report: Report, most: int | None) -> list[list[str]]:
     ]
 
 
-def python_list(names: list[str]) -> list[str]:
-    """The words of a list that can be pasted into a call to a converter."""
-    words = some_of([printable(repr(name)) for name in names], None)
+def python_list(names: list[str], most: int | None = None) -> list[str]:
+    """The words of a list that can be pasted into a call to a converter.
+
+    A shortened one has no brackets, so that it cannot be taken for the whole.
+    """
+    words = some_of([printable(repr(name)) for name in names], most)
+    if most is not None and len(names) > most + 1:
+        return [*words, *words_of("(-v, --json and --html list them all)")]
     words[0] = "[" + words[0]
     words[-1] += "]"
     return words

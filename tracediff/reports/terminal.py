@@ -16,6 +16,7 @@ from tracediff.reports.typesetter import Typesetter, join_blocks, words_of
 _MOST_IN_FULL = 4
 _MOST_BY_TITLE = 12
 _MOST_RANKED = 10
+_MOST_KEPT = 20
 _MOST_EXAMPLES = 3
 
 
@@ -27,7 +28,6 @@ def format_report(
     width: int = 80,
     table: bool = False,
     list_unpaired: bool = False,
-    repro_command: str | None = None,
     problems: bool = False,
 ) -> str:
     """The text, with no final newline. `verbosity` is -1 for -q and 1 for -v.
@@ -46,7 +46,7 @@ def format_report(
             [f"{layout.paint('unpaired', 'dim')}   {printable(n)}" for n in report.unpaired]
         )
     if verbosity >= 0:
-        blocks += _cause_blocks(findings, layout, verbose, repro_command)
+        blocks += _cause_blocks(findings, layout, verbose)
         blocks += [layout.sentence("✗ failure", text, "failed") for text in report.failures]
         blocks += _conversion_blocks(report, layout, verbose)
         blocks.append(_remark_lines(findings, layout, verbose, list_unpaired))
@@ -62,9 +62,7 @@ def _sides(report: Report, layout: Typesetter) -> list[str]:
     return layout.wrap("", words, 0, "   ")
 
 
-def _cause_blocks(
-    findings: Findings, layout: Typesetter, verbose: bool, repro_command: str | None
-) -> list[list[str]]:
+def _cause_blocks(findings: Findings, layout: Typesetter, verbose: bool) -> list[list[str]]:
     if verbose:
         causes = findings.report.causes
         full, rest = [Finding([cause], None, findings.heirs[cause.name]) for cause in causes], []
@@ -73,7 +71,7 @@ def _cause_blocks(
     blocks = [finding_lines(findings, finding, layout) for finding in full]
     if rest:
         blocks.append(list(_brief_lines(findings, rest, layout)))
-    if blocks and repro_command:
+    if blocks and (repro_command := findings.report.repro_command):
         blocks[-1] += layout.field("  next", [printable(repro_command)])
     return blocks
 
@@ -93,7 +91,8 @@ def _conversion_blocks(report: Report, layout: Typesetter, verbose: bool) -> Ite
         yield title + ["  " + line for line in table]
     if report.keep_float32:
         title = layout.sentence("keep", f"{counted(len(report.keep_float32), 'node')} in float32:")
-        yield title + layout.field("", summary.python_list(report.keep_float32))
+        names = summary.python_list(report.keep_float32, None if verbose else _MOST_KEPT)
+        yield title + layout.field("", names)
 
 
 def _remark_lines(findings: Findings, layout: Typesetter, verbose: bool, listed: bool) -> list[str]:
@@ -114,7 +113,7 @@ def _summary_lines(report: Report, layout: Typesetter) -> list[str]:
         layout.paint(f"{count:,} {verdict}", verdict if count else "dim")
         for verdict, count in report.counts.items()
     ]
-    outcome = summary.outcome(report)
+    outcome = report.outcome
     start = layout.paint(f"{summary.OUTCOME_SIGNS[outcome]} {outcome}:", outcome) + " "
     words = [*words_of(summary.headline(report) + ";"), summary.coverage(report)]
     return layout.wrap("", counts, 0, " · ") + layout.wrap(start, words, 2)

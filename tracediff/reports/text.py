@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tracediff.core.graph import named_type
+
 # Controls, which start escape codes; marks that reorder or break a line, or hide in it; lone
 # surrogates, which cannot be encoded; and the two characters that XML also forbids.
 _UNPRINTABLE = re.compile(
@@ -62,7 +64,10 @@ def ratio(value: float | None) -> str:
 
 def attribute_words(attributes: Mapping[str, Any]) -> list[str]:
     """Such as `strides=[2,2]`, one for each attribute."""
-    return [printable(f"{name}={_attribute(value)}") for name, value in attributes.items()]
+    return [
+        printable(f"{name}={_attribute(named_type(name, value))}")
+        for name, value in attributes.items()
+    ]
 
 
 def some_of(words: Sequence[str], most: int | None) -> list[str]:

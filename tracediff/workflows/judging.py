@@ -31,4 +31,9 @@ def compare_tensors(
         return Explainer()
 
     explain = (lambda case: explainer().explain(case)) if options.explain else None
-    return walk_trace(trace, source, options, model=model, explain=explain)
+    report = walk_trace(trace, source, options, model=model, explain=explain)
+    if report.causes and not report.is_golden:
+        from tracediff.models.provenance import add_provenance
+
+        add_provenance(report.causes, trace.model)
+    return report

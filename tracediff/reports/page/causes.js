@@ -9,31 +9,43 @@ function worstElements(rows) {
     html("tbody", {}, rows.map((cells) => row("td", cells))))));
 }
 
-function causeDetails(finding, { tensor: place, place: where, wrong, pictures }) {
+function causeDetails(finding, { tensor: place, place: where, wrong, written, worst, pictures }) {
   const tensor = tensors[place];
   return [
     tensor.why && html("p", { class: "why" }, tensor.why),
     factList([
       ["tensor", finding.title && [html("code", {}, tensor.name), ` ${tensor.type}, ${where}`]],
+      ...written,
       ["wrong", wrong],
       ["fused", tensor.region && `with nodes whose outputs are missing, so any may be at fault: ${tensor.region}`],
       ["spread", finding.inherited && `inherited by ${counted(finding.inherited, "tensor")}${finding.title ? " in all" : ""}`],
     ]),
     !report.isGolden && html("div", { class: "part" }, neighbourhood(tensor)),
-    pictures ? [
-      heatmaps(pictures.maps),
-      html("div", { class: "part pair" }, histogram(pictures.histogram), worstElements(pictures.worst)),
-    ] : html("p", { class: "part soft" }, "This report holds no values to draw for this cause."),
+    pictures && heatmapViews(pictures.views),
+    worst.length > 0 && html("div", { class: "part pair" }, pictures && histogram(pictures.histogram), worstElements(worst)),
+    !pictures && html("p", { class: "part soft" }, "This report has no heatmap for this cause."),
   ];
 }
 
 function findingCard(finding) {
   const first = tensors[finding.causes[0].tensor];
   const details = html("div");
-  const select = html("select", { "aria-label": "Cause", onchange: () => show(select.selectedIndex) },
-    finding.causes.map((cause) => html("option", {}, tensors[cause.tensor].name)));
+  const chosen = () => tensors[finding.causes[select.selectedIndex].tensor];
+  const select = html("select", { "aria-label": "Cause", onchange: () => {
+    show(select.selectedIndex);
+    // The address follows, with no step for Back and no jump.
+    if (location.protocol !== "about:") history.replaceState(null, "", openedAddress = addressOf(chosen()));
+  } }, finding.causes.map((cause) => html("option", {}, tensors[cause.tensor].name)));
+  // In a notebook's frame, following the link itself would load the notebook's address.
+  const link = html("a", { onclick: (event) => {
+    event.preventDefault();
+    goTo(chosen());
+  } }, "Link to this cause");
+  let shown;
   function show(index) {
-    select.selectedIndex = index;
+    if (index === shown) return;
+    shown = select.selectedIndex = index;
+    link.href = addressOf(chosen());
     details.replaceChildren();
     fill(details, {}, causeDetails(finding, finding.causes[index]));
   }
@@ -42,7 +54,8 @@ function findingCard(finding) {
     html("span", { class: "soft" }, [!report.isGolden && first.op, first.type, finding.causes[0].place].filter(Boolean).join(" · ")),
   ];
   const element = html("section", { class: "card finding", tabindex: -1 },
-    html("div", { class: "bar" }, html("h2", {}, verdictLabel("cause"), title), finding.title && select), details);
+    html("div", { class: "bar" }, html("h2", {}, verdictLabel("cause"), title),
+      html("div", { class: "controls" }, finding.title && select, link)), details);
   show(0);
   return { element, show };
 }
@@ -59,10 +72,10 @@ function showCards(indices) {
   byId("causes").replaceChildren(...cards.flatMap((card) => card.element), ...(hidden.length ? [more] : []));
 }
 
-function goToCause(tensor) {
+function showCause(tensor) {
   const isWanted = (cause) => cause.tensor === tensor.place;
   const index = report.findings.findIndex((finding) => finding.causes.some(isWanted));
-  showCards([index]);
+  if (!cards[index]) showCards([index]);
   cards[index].show(report.findings[index].causes.findIndex(isWanted));
   cards[index].element.focus({ preventScroll: true });
   cards[index].element.scrollIntoView();
@@ -70,13 +83,14 @@ function goToCause(tensor) {
 
 function indexEntry(finding) {
   const first = tensors[finding.causes[0].tensor];
-  const link = html("button", { type: "button", class: finding.title ? "name prose" : "name", onclick: () => goToCause(first) }, finding.title ?? first.name);
+  const link = html("button", { type: "button", class: finding.title ? "name prose" : "name", onclick: () => goTo(first) }, finding.title ?? first.name);
   return html("li", {}, html("b", { class: "cause" }, report.signs.cause), link,
     !finding.title && html("span", {}, first.op), html("span", { class: "soft" }, first.why ?? finding.causes[0].wrong));
 }
 
 function setUpCauses() {
   byId("index").hidden = report.findings.length < 2;
-  byId("index").append(...report.findings.slice(0, CARDS_AT_ONCE).map(indexEntry));
+  const list = html("ul", { "aria-label": "Findings" });
+  byId("index").append(list, withRest(list, report.findings, indexEntry, CARDS_AT_ONCE, "finding"));
   showCards([...report.findings.keys()].slice(0, CARDS_AT_ONCE));
 }

@@ -8,6 +8,9 @@ const [LOWEST, HIGHEST] = [-12, 6];
 // A matching constant is left out: an epsilon that fp16 cannot hold would be the tallest peak.
 const plotted = tensors.filter((tensor) => tensor.inputs.length || tensor.verdict !== "match" || !tensor.error);
 
+// As the report writes a relative error: a percentage where that reads well.
+const powerLabel = (power) => power >= -3 && power <= 0 ? `${figure(10 ** (power + 2))}%` : figure(10 ** power, 1).replace("0.0001", "1e-04");
+
 function errorScale(top, bottom) {
   let least = Infinity, most = 0, infinite = false;
   for (const tensor of plotted) {
@@ -26,7 +29,7 @@ function errorScale(top, bottom) {
   };
   const ticks = [[0, "exact"]];
   const step = Math.ceil((high - low) / 8);
-  for (let power = high - high % step; power >= low; power -= step) ticks.push([10 ** power, power ? `1e${power}` : "1"]);
+  for (let power = high - high % step; power >= low; power -= step) ticks.push([10 ** power, powerLabel(power)]);
   if (infinite) ticks.push([Infinity, "NaN/Inf"]);
   return { y, ticks };
 }
@@ -82,8 +85,9 @@ function setUpChart() {
         svg("line", { class: "grid", x1: MARGIN.left, x2: right, y1: y(error), y2: y(error) }),
         svg("text", { x: MARGIN.left - 4, y: y(error) + 4, "text-anchor": "end" }, label),
       ]),
+      svg("text", { x: MARGIN.left - 4, y: height - 6, "text-anchor": "end" }, "node"),
       orderTicks(width / 90).map((count) =>
-        svg("text", { x: x(tensors[count - 1]), y: height - 6, "text-anchor": "middle" }, grouped(count))),
+        svg("text", { x: x(tensors[count - 1]), y: height - 6, "text-anchor": "middle" }, grouped(tensors[count - 1].number))),
       line && svg("path", { class: "piled-area", d: `${line}V${bottom}H${x(inexact[0])}z` }),
       line && svg("path", { class: "piled-line", d: line }),
       dots("local", plotted.filter((tensor) => tensor.local), "local-dots", size),
@@ -105,7 +109,7 @@ function setUpChart() {
     fill(cursor, tensor ? { visibility: "visible", x1: x(tensor), x2: x(tensor) } : { visibility: "hidden" }, []);
     byId("readout").replaceChildren(...(tensor ? [
       verdictLabel(tensor.verdict), " ", html("b", {}, tensor.name),
-      ` · ${tensor.op} · piled up ${errorText(tensor.error)} · local ${errorText(tensor.local)}`,
+      ` · ${tensor.op} · piled up ${errorText(tensor, "error")} · local ${errorText(tensor, "local")}`,
     ] : [hint]));
   }
 

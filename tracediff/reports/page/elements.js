@@ -12,6 +12,7 @@ for (const tensor of tensors) {
 }
 
 const MOST_NEIGHBOURS = 6;
+const MOST_ADDED = 200;
 const byId = (id) => document.getElementById(id);
 const grouped = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
@@ -30,16 +31,38 @@ const html = (tag, attributes = {}, ...children) => fill(document.createElement(
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+// As Python's "g" format, in which the rest of the report is written.
 function figure(value, digits = 5) {
+  if (typeof value === "bigint") return String(value);
   if (!Number.isFinite(value)) return String(value).replace("Infinity", "Inf");
-  const size = Math.abs(value);
-  const plain = !size || (size >= 1e-3 && size < 1e6);
-  return plain ? String(Number(value.toPrecision(digits))) : value.toExponential(digits - 1);
+  const [mantissa, power] = value.toExponential(digits - 1).split("e");
+  if (power >= -4 && power < digits) return String(Number(value.toPrecision(digits)));
+  return `${mantissa.replace(/\.0*$|(\.\d*[1-9])0*$/, "$1")}e${power[0]}${power.slice(1).padStart(2, "0")}`;
 }
 
-function errorText(error) {
-  if (error === undefined) return "–";
-  return error && Number.isFinite(error) ? error.toExponential(1) : figure(error);
+// Two values, with as many digits as it takes to see how they differ.
+function toldApart(expected, actual) {
+  let digits = 5;
+  while (digits < 17 && expected !== actual && figure(expected, digits - 1) === figure(actual, digits - 1)) digits++;
+  return [figure(expected, digits), figure(actual, digits)];
+}
+
+const errorText = (tensor, key) => tensor[`${key}Text`] ?? "–";
+
+// Draws the first items into `list`, and returns a button that says how many are left and adds them.
+function withRest(list, items, draw, first, noun) {
+  let count = 0;
+  const button = html("button", { type: "button", class: "rest", onclick: () => add(MOST_ADDED).querySelector("button")?.focus() });
+  function add(most) {
+    const added = items.slice(count, count + most).map((item, index) => draw(item, count + index));
+    list.append(...added);
+    count += added.length;
+    button.hidden = count === items.length;
+    button.textContent = `Show more: ${counted(items.length - count, noun)} left`;
+    return added[0];
+  }
+  add(first);
+  return button;
 }
 
 function verdictLabel(verdict) {
@@ -49,8 +72,8 @@ function verdictLabel(verdict) {
 // A long name wraps after its separators.
 const wrappable = (name) => name.split(/(?<=[/._])/).flatMap((part) => [part, html("wbr")]);
 
-function tensorLink(tensor) {
-  return html("button", { type: "button", class: "name", onclick: () => goTo(tensor) }, wrappable(tensor.name));
+function tensorLink(tensor, text = tensor.name) {
+  return html("button", { type: "button", class: "name", onclick: () => goTo(tensor) }, wrappable(text));
 }
 
 // Pairs of a label and its content; those with no content are left out.
@@ -66,15 +89,16 @@ function neighbourhood(tensor) {
   const inputBox = (input) => typeof input === "number"
     ? tensorBox(tensors[input])
     : box(html("code", {}, wrappable(input.name)), `${input.state || "not compared"} ${input.shape}`);
-  const column = (items, draw, otherwise) => html("div", {},
-    items.slice(0, MOST_NEIGHBOURS).map(draw),
-    items.length > MOST_NEIGHBOURS && html("span", { class: "soft" }, `and ${grouped(items.length - MOST_NEIGHBOURS)} more`),
-    !items.length && html("span", { class: "soft" }, otherwise));
+  const column = (items, draw, noun, otherwise) => {
+    const list = html("div");
+    const rest = withRest(list, items, draw, MOST_NEIGHBOURS, noun);
+    return fill(list, {}, [items.length ? rest : html("span", { class: "soft" }, otherwise)]);
+  };
   const arrow = () => html("span", { class: "soft", "aria-hidden": true }, "→");
   const own = box([html("b", {}, tensor.op, " "), html("code", {}, wrappable(tensor.node))],
     ...tensor.attributes.map((attribute) => [html("span", {}, attribute), " "]));
   own.classList.toggle("own", tensor.verdict === "cause");
   return html("div", { class: "around" },
-    column(tensor.inputs, inputBox, "no inputs"), arrow(), html("div", {}, own), arrow(),
-    column(tensor.readers, tensorBox, report.notReached ? "no reader was reached" : "no reader in this report"));
+    column(tensor.inputs, inputBox, "input", "no inputs"), arrow(), html("div", {}, own), arrow(),
+    column(tensor.readers, tensorBox, "reader", report.notReached ? "no reader was reached" : "no reader in this report"));
 }

@@ -15,7 +15,7 @@ function histogram({ low, high, right, wrong }) {
     parts.push(svg("line", { class: "grid", x1: left, x2: width, y1: at, y2: at }), svg("text", { x: left - 5, y: at + 4, "text-anchor": "end" }, text));
   }
   for (let power = low; power <= high; power += Math.ceil((high - low) / 7)) {
-    parts.push(label(x(1) + (power - low) / (high - low) * (last - 1) * slot, power ? `1e${power}` : "1"));
+    parts.push(label(x(1) + (power - low) / (high - low) * (last - 1) * slot, figure(10 ** power, 3)));
   }
   parts.push(label(x(0) + slot / 2, "0"), wrong[last] > 0 && label(x(last) + slot / 2, "Inf"));
   right.forEach((_, bar) => {

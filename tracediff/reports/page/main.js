@@ -1,6 +1,18 @@
+// The address says which tensor is open, so that it can be sent to someone, and Back works.
+const addressOf = (tensor) => `#tensor=${encodeURIComponent(tensor.name)}`;
+
+let openedAddress;
+
+function openAddress() {
+  openedAddress = location.hash;
+  const name = new URLSearchParams(location.hash.slice(1)).get("tensor");
+  const tensor = tensors.find((other) => other.name === name);
+  if (tensor) (tensor.verdict === "cause" ? showCause : showRow)(tensor);
+}
+
 function goTo(tensor) {
-  if (tensor.verdict === "cause") goToCause(tensor);
-  else goToRow(tensor);
+  location.hash = addressOf(tensor);
+  openAddress();
 }
 
 function setUpTheme() {
@@ -22,6 +34,9 @@ if (tensors.length) {
   byId("overview").hidden = byId("tensors").hidden = false;
   setUpChart();
   setUpCauses();
+  setUpRanking();
   setUpTable();
 }
 byId("as-text").remove();
+addEventListener("hashchange", () => location.hash !== openedAddress && openAddress());
+openAddress();

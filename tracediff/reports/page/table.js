@@ -11,19 +11,25 @@ function compareBy(key) {
   return (a, b) => collator.compare(a[key], b[key]);
 }
 
+// Graph inputs and weights have no row, so their names find the nodes that read them.
+function searchedText(tensor) {
+  const given = tensor.inputs.filter((input) => typeof input !== "number").map((input) => input.name);
+  return [tensor.name, tensor.node, tensor.op, ...given].join(" ").toLowerCase();
+}
+
 function chooseRows() {
   const [search, verdict, op] = FILTERS.map((id) => byId(id).value);
   const words = search.toLowerCase().split(" ").filter(Boolean);
   const compare = compareBy(view.sort);
   view.rows = tensors
     .filter((tensor) => (!verdict || tensor.verdict === verdict) && (!op || tensor.op === op))
-    .filter((tensor) => words.every((word) => `${tensor.name} ${tensor.node} ${tensor.op}`.toLowerCase().includes(word)))
+    .filter((tensor) => words.every((word) => searchedText(tensor).includes(word)))
     .sort(view.descending ? (a, b) => compare(b, a) : compare);
   showPage(0);
 }
 
 function detailsRow(tensor) {
-  const finding = html("button", { type: "button", onclick: () => goToCause(tensor) }, "Open the finding");
+  const finding = html("button", { type: "button", onclick: () => goTo(tensor) }, "Open the finding");
   return html("tr", { class: "details" }, html("td", { colspan: 7 }, neighbourhood(tensor), factList([
     ["began at", tensor.origin !== undefined && tensorLink(tensors[tensor.origin])],
     ["fused with", tensor.region],
@@ -42,13 +48,13 @@ function tensorRows(tensor) {
   const name = html("button", { type: "button", class: "name", id: `tensor-${tensor.place}`, "aria-expanded": open, onclick: toggle }, tensor.name);
   return [
     html("tr", { class: open ? "selected" : "" },
-      html("td", { class: "number soft" }, grouped(tensor.place + 1)),
+      html("td", { class: "number soft" }, grouped(tensor.number)),
       html("td", {}, verdictLabel(tensor.verdict)),
       html("td", { class: "wide" }, name),
       html("td", {}, tensor.op),
       html("td", { class: "soft" }, tensor.type),
-      html("td", { class: "number" }, errorText(tensor.error)),
-      html("td", { class: "number" }, errorText(tensor.local))),
+      html("td", { class: "number" }, errorText(tensor, "error")),
+      html("td", { class: "number" }, errorText(tensor, "local"))),
     ...(open ? [detailsRow(tensor)] : []),
   ];
 }
@@ -70,7 +76,7 @@ function filterByVerdict(verdict) {
   chooseRows();
 }
 
-function goToRow(tensor) {
+function showRow(tensor) {
   if (!view.rows.includes(tensor)) filterByVerdict("");
   view.selected = tensor;
   showPage(Math.floor(view.rows.indexOf(tensor) / ROWS_IN_PAGE));
@@ -100,7 +106,12 @@ function setUpTable() {
       byId("tensors").scrollIntoView();
     });
   }
-  byId("previous").addEventListener("click", () => showPage(view.page - 1));
-  byId("next").addEventListener("click", () => showPage(view.page + 1));
+  for (const [id, step] of [["previous", -1], ["next", 1]]) {
+    byId(id).addEventListener("click", () => {
+      showPage(view.page + step);
+      byId("rows").querySelector("button").focus({ preventScroll: true });
+      byId("tensors").scrollIntoView();
+    });
+  }
   chooseRows();
 }
