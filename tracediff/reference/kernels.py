@@ -1,4 +1,4 @@
-"""The numpy code of a single operator: the user's or ours."""
+"""The numpy code of a single operator: the user's, ours or onnx's."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from onnx import NodeProto
 
 from tracediff.core.dtypes import Value
 from tracediff.reference.custom import CustomOperator, describe_failure
+from tracediff.reference.onnx_internals import stock_operator
 from tracediff.reference.program import Computation, Site
 from tracediff.reference.registry import Call, Kernel
-from tracediff.reference.schemas import attributes_of
+from tracediff.reference.schemas import attribute_values, attributes_of, default_attributes
 
 
 def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation:
@@ -28,6 +29,16 @@ def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation
         return result if isinstance(result, tuple) else (result,)
 
     return compute
+
+
+def stock_computation(stock: type, proto: NodeProto, opsets: dict[str, int]) -> Computation:
+    # It takes the defaults of the latest schema, which suit only attributes added since.
+    given = {attribute.name for attribute in proto.attribute}
+    defaults = default_attributes(proto.domain, proto.op_type, opsets[proto.domain])
+    run = stock_operator(
+        stock, proto, opsets, attribute_values(d for d in defaults if d.name not in given)
+    )
+    return lambda inputs, site: run(inputs)
 
 
 def custom_computation(custom: CustomOperator, proto: NodeProto, opset: int) -> Computation:

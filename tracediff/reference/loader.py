@@ -15,12 +15,12 @@ from tracediff.reference.control import control_computation
 from tracediff.reference.custom import find_custom
 from tracediff.reference.functions import Functions, bound_nodes, imported_opsets
 from tracediff.reference.limits import DEEPEST_NESTING, too_deep
+from tracediff.reference.onnx_internals import stock_class
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.program import Computation, Execution, Program, Runner, Site, Tensor
 from tracediff.reference.registry import find_kernel
 from tracediff.reference.schemas import default_attributes, has_function, schema_function
 from tracediff.reference.scopes import has_bodies, scope_names
-from tracediff.reference.stock import stock_class, stock_computation
 
 # An inner node's definition notes under this key each opset that is not the model's.
 _OPSET_KEY = "tracediff.opset:"
@@ -103,12 +103,10 @@ class Loader:
             raise ValueError("it has no such operator; supply one with --ops FILE.py")
         compute, custom = load(), find_custom(proto.domain, proto.op_type)
         exact_types = custom is not None and custom.exact_types
-        precision = operand_types(
-            proto.domain, proto.op_type, self.opset(proto.domain), exact_types
-        )
+        types = operand_types(proto.domain, proto.op_type, self.opset(proto.domain), exact_types)
 
         def typed(inputs: Sequence[Value], site: Site) -> list[Value]:
-            return precision.finished(compute(precision.prepared(inputs), site), inputs)
+            return types.finished(compute(types.prepared(inputs), site), inputs)
 
         return typed
 
@@ -120,7 +118,7 @@ class Loader:
         if kernel := find_kernel(*key):
             return partial(kernels.our_computation, kernel, proto, opset)
         if stock := stock_class(*key):
-            return partial(stock_computation, stock, proto, {domain: opset} | self._opsets)
+            return partial(kernels.stock_computation, stock, proto, {domain: opset} | self._opsets)
         if has_function(*key):
             return lambda: partial(self._expand, proto, opset)
         return None

@@ -1,17 +1,15 @@
-"""onnx's ReferenceEvaluator with every node's runner patched: a graph, a body or a function."""
+"""A graph, a body or a function, ready to run on the patched ReferenceEvaluator."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
-
-from onnx import GraphProto
-from onnx.reference import ReferenceEvaluator
+from typing import NamedTuple
 
 from tracediff.core.dtypes import Value, describe
 from tracediff.core.errors import OperatorError, TracediffError, first_line
 from tracediff.core.graph import Node
 from tracediff.reference.limits import MOST_INNER_NODES, too_many_inner_nodes
+from tracediff.reference.onnx_internals import PatchedEvaluator
 
 # Sees each node that ran, with the values of `node.inputs` and of `node.outputs`, and returns
 # the outputs to carry on with.
@@ -87,29 +85,25 @@ class Runner:
         self._compute = None
 
 
-class Program(ReferenceEvaluator):
+class Program:
     """Nodes in execution order, with the names that their graph gives to tensors."""
 
     def __init__(self, nodes: Iterable[tuple[Node, Runner]], outputs: Iterable[str]) -> None:
-        super().__init__(GraphProto(), opsets={})
-        self.output_names_ = list(outputs)
+        self._outputs = list(outputs)
         steps = [_Step(node, runner) for node, runner in nodes]
-        last_user = {name: step for step in steps for name in (*step.node.reads, *step.output)}
-        for name in last_user.keys() - {"", *self.output_names_}:
+        last_user = {name: s for s in steps for name in (*s.node.reads, *s.node.outputs)}
+        for name in last_user.keys() - {"", *self._outputs}:
             last_user[name].frees.add(name)
-        self.rt_nodes_ = steps
+        self._evaluator = PatchedEvaluator([(s.node, s.run) for s in steps], self._outputs)
 
     def run_main(self, feeds: Mapping[str, Value], run: Execution) -> list[Value]:
-        return self._run_in(_Frame(run, "", 0, {}), dict(feeds))
+        return self._evaluator.evaluate(dict(feeds), _Frame(run, "", 0, {}))
 
     def run_inside(self, owner: Site, scope: str, feeds: Mapping[str, Tensor]) -> list[Tensor]:
         names = {"": ""} | {name: tensor.name for name, tensor in feeds.items()}
         frame = _Frame(owner.run, scope, owner.node.position, names)
-        values = self._run_in(frame, {name: tensor.value for name, tensor in feeds.items()})
-        return list(map(Tensor, frame.recorded(self.output_names_), values))
-
-    def _run_in(self, frame: _Frame, feeds: dict[str, Value]) -> list[Value]:
-        return list(self.run(None, feeds, attributes={"frame": frame}))
+        values = self._evaluator.evaluate({name: fed.value for name, fed in feeds.items()}, frame)
+        return list(map(Tensor, frame.recorded(self._outputs), values))
 
 
 class _Frame(NamedTuple):
@@ -137,34 +131,20 @@ class _Frame(NamedTuple):
 
 
 class _Step:
-    """A node's runner, as the stock loop calls it."""
-
-    # These two make the loop hand over the frame, and its table of tensors.
-    has_linked_attribute = True
-
-    def need_context(self) -> bool:
-        return True
+    """A node's turn in a program: it runs, is shown to the visitor, and frees what is spent."""
 
     def __init__(self, node: Node, runner: Runner) -> None:
         self.node, self._runner = node, runner
-        self.op_type, self.input, self.output = node.op, node.inputs, node.outputs
         # The tensors that nothing needs after this step.
         self.frees: set[str] = set()
 
-    def run(
-        self,
-        *inputs: Value,
-        context: dict[str, Value],
-        bindings: Any,
-        linked_attributes: Mapping[str, _Frame],
-    ) -> list[Value]:
-        frame = linked_attributes["frame"]
+    def run(self, inputs: Sequence[Value], tensors: dict[str, Value], frame: _Frame) -> list[Value]:
         node = frame.placed(self.node)
-        captured = [context[name] for name in self.node.captures]
+        captured = [tensors[name] for name in self.node.captures]
         outputs = self._runner(inputs, Site(node, captured, frame.run))
         if not frame.scope:  # It runs once, and may hold large attributes.
             self._runner.unload()
         for name in self.frees:
-            context.pop(name, None)
-        carried = zip(self.output, frame.run.show(node, inputs, outputs), strict=True)
+            tensors.pop(name, None)
+        carried = zip(self.node.outputs, frame.run.show(node, inputs, outputs), strict=True)
         return [None if name in self.frees else value for name, value in carried]

@@ -32,7 +32,7 @@ def operator(*ops: str, domain: str = "", since: int = 1, until: int = 999) -> C
 
     Inputs come by position (None if omitted) and must not be changed. Attributes come by
     keyword, with the defaults of the schema at the model's opset; one with no default is left
-    out. The function returns one value or a tuple. `precision.py` widens narrow floats before
+    out. The function returns one value or a tuple. `operand_types.py` widens narrow floats before
     the call, and gives the outputs their types after it.
     """
 
