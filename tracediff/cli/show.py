@@ -86,7 +86,7 @@ def show(
 def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     """A single argument that is no trace names a tensor of the newest one."""
     from tracediff.trace.find import default_path
-    from tracediff.trace.reader import is_trace
+    from tracediff.trace.storage import is_trace
     from tracediff.workflows.expected import open_named_trace
 
     if first is None or second is not None or first.endswith((".h5", ".onnx")):

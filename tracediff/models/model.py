@@ -13,7 +13,7 @@ from onnx import AttributeProto, ModelProto, TensorProto
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import map_file
 from tracediff.models.nodes import all_nodes, execution_order, given_names, node_record, subgraphs
-from tracediff.models.storage.external import find_weight_file
+from tracediff.models.storage.external import file_stamp, find_weight_file
 from tracediff.models.storage.weights import Weights
 from tracediff.models.storage.wire import split_weights
 
@@ -31,6 +31,7 @@ class Model:
         self.data = data
         self.name = name
         self.path = path
+        self.stamp = file_stamp(path) if path else None
         try:
             skeleton, embedded = split_weights(data)
             self.proto = ModelProto.FromString(skeleton)

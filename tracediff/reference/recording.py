@@ -18,6 +18,8 @@ from tracediff.trace.writer import write_trace
 
 # Runs a model on feeds, and shows every node's outputs to the visitor in execution order.
 Producer = Callable[[Mapping[str, Value], Visit], object]
+# Given a run's graph outputs, the feeds of the next run, or None after the last.
+NextFeeds = Callable[[Mapping[str, Value]], Mapping[str, Value] | None]
 # Told how many nodes of the main graph are done, and how many there are.
 Progress = Callable[[int, int], None]
 
@@ -31,21 +33,26 @@ def record_trace(
     outputs_only: bool = False,
     producer: tuple[str, Producer] | None = None,
     progress: Progress | None = None,
+    next_feeds: NextFeeds | None = None,
 ) -> Trace:
     """Write the trace of `model` on `feeds`. `producer` names a runtime to use instead."""
     producer_name, produce = producer or ("reference", Reference(model).run)
+    # A golden trace has no model, so it holds the outputs that are weights.
+    weights = [name for name in model.weights if not outputs_only or name in model.outputs]
     header = Header(
         name=model.name,
         inputs=list(feeds),
         outputs=model.outputs,
-        weights={} if outputs_only else {name: model.weights.info(name) for name in model.weights},
+        weights={name: model.weights.info(name) for name in weights},
         producer=producer_name,
         outputs_only=outputs_only,
         model_path=_relative(model.path, path.parent) if model.path else None,
         model_digest=model.digest if outputs_only else None,
+        model_stamp=None if outputs_only else model.stamp,
         notes=list(notes),
     )
     wanted = set(model.outputs) if outputs_only else None
+    results: dict[str, Value] = {}
     with write_trace(path, header) as writer, ThreadPoolExecutor(1) as hasher:
 
         def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
@@ -54,6 +61,8 @@ def record_trace(
             for name, value in zip(node.outputs, outputs, strict=False):
                 if name and (wanted is None or name in wanted):
                     writer.add(name, value)
+                if next_feeds and name in model.outputs:
+                    results[name] = value
             if progress and not node.scope:
                 progress(node.position + 1, len(model.nodes))
             return outputs
@@ -62,9 +71,16 @@ def record_trace(
         hashed = hasher.map(WeightFile.of, files.values())
         if not outputs_only:
             writer.add_model(model.data)
-        for name, value in feeds.items():
-            writer.add(name, value)
-        produce(feeds, visit)
+        while True:
+            held = {name: model.weights[name] for name in weights if outputs_only}
+            for name, value in {**held, **feeds}.items():
+                writer.add(name, value)
+            produce(feeds, visit)
+            following = next_feeds(dict(results)) if next_feeds else None
+            if following is None:
+                break
+            feeds = following
+            writer.begin_run(list(feeds))
         header.weight_files = dict(zip(files, hashed, strict=True))
     return Trace(path)
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
-
-import numpy as np
 
 from tracediff.core.dtypes import Array
 
@@ -29,7 +28,7 @@ class BackgroundWriter:
         self._spare_work: deque[tuple[int, Array]] = deque()
 
     def put(self, offset: int, array: Array) -> None:
-        """The array must not change afterwards. Waits if too much memory is held for writing."""
+        """The bytes must not change afterwards. Waits if too much memory is held for writing."""
         self._batch.append((offset, array))
         self._batch_bytes += array.nbytes
         if self._batch_bytes >= _BATCH_BYTES:
@@ -42,6 +41,10 @@ class BackgroundWriter:
             (offset + at, data[at : at + step]) for at in range(0, len(data), step)
         )
         self._submit()
+
+    def compute(self, function: Callable[[memoryview], str], data: memoryview) -> Future[str]:
+        """Other work for the writing thread."""
+        return self._thread.submit(function, data)
 
     def finish(self) -> None:
         """Wait for every write, and raise the error of any."""
@@ -73,5 +76,5 @@ class BackgroundWriter:
     def _write(self, batch: list[tuple[int, Array]]) -> None:
         for offset, array in batch:
             self._file.seek(offset)
-            self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._file.write(array.data)
         batch.clear()

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import base64
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from tracediff.core.graph import Node, TensorInfo
 from tracediff.models.storage.external import WeightFile
 
-TRACE_FORMAT = 1
+TRACE_FORMAT = 2
 FORMAT_ATTRIBUTE = "tracediff_format"
 
 
 @dataclass
 class Header:
-    """The index table of a trace."""
+    """The index of one run of a trace. Runs differ in `inputs` and from `notes` on."""
 
     name: str
     inputs: list[str]
@@ -29,31 +28,34 @@ class Header:
     # Where the model was, relative to the trace, and its digest if the trace does not hold it.
     model_path: str | None = None
     model_digest: str | None = None
+    # The model file's stamp: while it is the same, the file need not be read to compare it.
+    model_stamp: str | None = None
     weight_files: dict[str, WeightFile] = field(default_factory=dict)
     # What was chosen or guessed while recording, as sentences.
     notes: list[str] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     # In execution order, inputs first. Entry N describes /tensors/N.
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    # What the recording found out about a tensor, as JSON values, to spare each reader the work.
+    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def to_json(self) -> bytes:
+    def to_fields(self) -> dict[str, Any]:
         # Iterations of a loop share their definitions.
         definitions: dict[bytes, int] = {}
         nodes = [
             (*node[:-1], definitions.setdefault(node.definition, len(definitions)))
             for node in self.nodes
         ]
-        fields = vars(self) | {
+        return vars(self) | {
             "nodes": nodes,
             "definitions": [base64.b64encode(definition).decode() for definition in definitions],
             "tensors": [(name, *info) for name, info in self.tensors.items()],
         }
-        return json.dumps(fields, separators=(",", ":")).encode()
 
     @classmethod
-    def from_json(cls, text: bytes) -> Header:
-        fields: dict[str, Any] = json.loads(text)
-        definitions = [base64.b64decode(definition) for definition in fields.pop("definitions")]
+    def from_fields(cls, index: dict[str, Any]) -> Header:
+        fields = {key: value for key, value in index.items() if key in cls.__dataclass_fields__}
+        definitions = [base64.b64decode(definition) for definition in index["definitions"]]
         fields["nodes"] = [
             Node(
                 name, op, domain, tuple(inputs), tuple(outputs), attributes,

@@ -2,58 +2,84 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import h5py
 import numpy as np
 
 from tracediff.core.dtypes import Value, dtype_named
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import Node, TensorInfo
-from tracediff.models.storage.external import relative_location
-from tracediff.trace.header import FORMAT_ATTRIBUTE, TRACE_FORMAT, Header
+from tracediff.models.storage.external import file_stamp, relative_location
+from tracediff.trace.checksums import checksum
+from tracediff.trace.storage import TraceFile, open_trace_file
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
 
-_LOCATED_AT_ONCE = 64
 _DAMAGE = (OSError, KeyError, ValueError, TypeError, IndexError, AttributeError, RuntimeError)
 
 
 class Trace(Mapping[str, Value]):
-    """Every tensor that a model's nodes made, by name, in execution order.
+    """Every tensor that a model's nodes made in one run, by name, in execution order.
 
     Arrays are read-only views of the file. The model's inputs are in `inputs`; indexing
     finds them too, and a graph output that is a weight, but iteration gives the nodes'
-    outputs alone.
+    outputs alone. A file opens as its first run, and `run` gives the others.
+    Reading a damaged part raises TracediffError.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         # What reports call it.
         self.label = str(path)
-        if not self.path.is_file():
+        if not os.path.isfile(path):
             raise TracediffError(f"there is no trace at {path}. Make one with `tracediff record`.")
-        try:
-            self._file = h5py.File(self.path, "r")
-            self._bytes = map_file(self.path)
-            self._check_format(self._file.attrs.get(FORMAT_ATTRIBUTE))
-            self.header = Header.from_json(bytes(self._stored(self._file.id, "index")))
-            self._tensors = h5py.h5g.open(self._file.id, _own(self._file.id, "tensors"))
-        except _DAMAGE as error:
-            raise self._damaged(error) from error
-        self._numbers = {name: number for number, name in enumerate(self.header.tensors)}
-        self._located: dict[int, memoryview] = {}
-        inputs = set(self.header.inputs)
-        self._names = [name for name in self._numbers if name not in inputs]
-        self._weight_outputs = (self.header.weights.keys() & self.outputs) - self._numbers.keys()
+        # The first run holds what all runs share. It is None there, to make no cycle.
+        self._first_run: Trace | None = None
+        self._is_closed = False
+        with self._reading():
+            self.file: TraceFile = open_trace_file(self.path)
+        self._turn_to(0)
+
+    def _turn_to(self, run: int) -> None:
+        self.run_number = run
+        with self._reading():
+            self.header = header = self.file.header(run)
+        self._numbers = {name: number for number, name in enumerate(header.tensors)}
+        given = {*header.inputs, *header.weights}
+        self._names = [name for name in self._numbers if name not in given]
+        self._weight_outputs = (header.weights.keys() & header.outputs) - self._numbers.keys()
+
+    @property
+    def run_count(self) -> int:
+        return self.file.run_count
+
+    def run(self, number: int) -> Trace:
+        """One of the file's runs, counted from 0. All share the model, and close together."""
+        if not 0 <= number < self.run_count:
+            raise TracediffError(
+                f"{self.path} has no run {number}. Its last is run {self.run_count - 1}."
+            )
+        if number == 0:
+            return self._owner
+        view = copy.copy(self._owner)
+        for cached in ("producers", "model"):
+            vars(view).pop(cached, None)
+        view._first_run = self._owner
+        view._turn_to(number)
+        return view
+
+    @property
+    def _owner(self) -> Trace:
+        return self if self._first_run is None else self._first_run
 
     @property
     def name(self) -> str:
@@ -82,11 +108,17 @@ class Trace(Mapping[str, Value]):
     def info(self, name: str) -> TensorInfo:
         return (self.header.weights if name in self._weight_outputs else self.header.tensors)[name]
 
+    def facts(self, name: str) -> Mapping[str, Any]:
+        """What the recording noted of a tensor. Any fact may be absent."""
+        return self.header.facts.get(name, {})
+
     @cached_property
     def model(self) -> Model:
         """The recorded model. A golden trace has only the digest of one."""
         from tracediff.models.model import Model
 
+        if self._first_run is not None:
+            return self._first_run.model
         if self.header.outputs_only:
             raise TracediffError(
                 f"{self.path} holds outputs only, and no model. Name the model with -m."
@@ -96,10 +128,19 @@ class Trace(Mapping[str, Value]):
     @property
     def model_bytes(self) -> memoryview:
         """The recorded .onnx file."""
-        try:
-            return self._stored(self._file.id, "model")
-        except _DAMAGE as error:
-            raise self._damaged(error) from error
+        with self._reading():
+            return self.file.model()
+
+    def holds_model(self, path: Path) -> bool:
+        """Whether an .onnx file is the recorded one, byte for byte."""
+        if file_stamp(path) == self.header.model_stamp:
+            return True
+        return checksum(map_file(path)) == (self.file.model_checksum or checksum(self.model_bytes))
+
+    def check_if_touched(self) -> None:
+        """Refuse damage even in parts that go unread, if the file was copied or written to."""
+        with self._reading():
+            self.file.check_if_touched()
 
     @cached_property
     def weight_files(self) -> dict[str, Path]:
@@ -120,8 +161,11 @@ class Trace(Mapping[str, Value]):
         return found
 
     def close(self) -> None:
-        """Release the file. Arrays that were read stay valid."""
-        self._file.close()
+        """Release the file. Arrays that were read stay valid, and keep it mapped."""
+        self._owner._is_closed = True
+        for run in (self, self._owner):
+            vars(run).pop("model", None)
+        self.file.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,10 +177,8 @@ class Trace(Mapping[str, Value]):
         if name in self._weight_outputs:
             return self.model.weights[name]
         number = self._numbers[name]
-        try:
-            return self._value(self._tensor_bytes(number), self.info(name))
-        except _DAMAGE as error:
-            raise self._damaged(error) from error
+        with self._reading():
+            return self._value(self.file.tensor(self.run_number, number), self.info(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self._numbers or name in self._weight_outputs
@@ -150,17 +192,6 @@ class Trace(Mapping[str, Value]):
     def __repr__(self) -> str:
         return f"<Trace of {self.name}: {len(self)} tensors in {self.path}>"
 
-    def _tensor_bytes(self, number: int) -> memoryview:
-        """Asks for a batch at once: between two large tensors, HDF5 drops out of the cache."""
-        if number not in self._located:
-            self._located[number] = self._stored(self._tensors, str(number))
-            with suppress(*_DAMAGE):
-                for later in range(number + 1, min(number + _LOCATED_AT_ONCE, len(self._numbers))):
-                    if later in self._located:
-                        break
-                    self._located[later] = self._stored(self._tensors, str(later))
-        return self._located[number]
-
     def _value(self, data: memoryview, info: TensorInfo) -> Value:
         if info.dtype == "none":
             return None
@@ -168,52 +199,22 @@ class Trace(Mapping[str, Value]):
             return np.array(json.loads(bytes(data)), object).reshape(info.shape)
         if info.is_tensor:
             return np.frombuffer(data, dtype_named(info.dtype)).reshape(info.shape)
-        pool = h5py.h5g.open(self._file.id, _own(self._file.id, "items"))
         items = [
-            self._value(self._stored(pool, str(number)), TensorInfo(dtype, shape))
+            self._value(self.file.item(number), TensorInfo(dtype, shape))
             for dtype, shape, number in json.loads(bytes(data))
         ]
         if info.dtype == "sequence":
             return items
         return dict(zip(items[0].tolist(), items[1].tolist(), strict=True))
 
-    def _stored(self, group: Any, key: str) -> memoryview:
-        """A dataset's bytes. Mapping them also rules out datasets that point to other files."""
-        dataset = h5py.h5d.open(group, _own(group, key))
-        offset = dataset.get_offset()
-        if offset is None:
-            if 0 in dataset.shape:
-                return memoryview(b"")
-            raise ValueError(f"dataset {key} is not contiguous")
-        return self._bytes[offset : offset + dataset.get_storage_size()]
-
-    def _check_format(self, version: Any) -> None:
-        if version is None:
-            raise ValueError("it is an HDF5 file of another kind")
-        if version != TRACE_FORMAT:
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        if self._owner._is_closed:
+            raise TracediffError(f"{self.path} has been closed. Open it again.")
+        try:
+            yield
+        except _DAMAGE as error:
             raise TracediffError(
-                f"{self.path} has trace format {version}, and this tracediff reads format "
-                f"{TRACE_FORMAT}. Upgrade tracediff, or record again."
-            )
-
-    def _damaged(self, error: Exception) -> TracediffError:
-        return TracediffError(
-            f"{self.path} is damaged or is no trace ({first_line(error)}). "
-            "Make it again with `tracediff record`."
-        )
-
-
-def is_trace(path: Path) -> bool:
-    """Whether a file is a trace, as opposed to any other HDF5 file."""
-    try:
-        with h5py.File(path, "r") as file:
-            return FORMAT_ATTRIBUTE in file.attrs
-    except OSError:
-        return False
-
-
-def _own(group: Any, key: str) -> bytes:
-    """The key, unless it is a link, which could lead to another file."""
-    if group.links.get_info(key.encode()).type != h5py.h5l.TYPE_HARD:
-        raise ValueError(f"{key} is a link")
-    return key.encode()
+                f"{self.path} is damaged or is no trace ({first_line(error)}). "
+                "Make it again with `tracediff record`."
+            ) from error

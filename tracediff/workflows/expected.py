@@ -7,14 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tracediff.core.errors import TracediffError
-from tracediff.core.files import map_file
 from tracediff.models.places.folder import read_model_folder
 from tracediff.models.places.names import find_place, is_model, model_name
 from tracediff.trace.find import default_path, find_trace
-from tracediff.trace.reader import Trace, is_trace
+from tracediff.trace.reader import Trace
+from tracediff.trace.storage import is_trace
 from tracediff.workflows.record import Inputs, record_model
 
 if TYPE_CHECKING:
@@ -71,6 +69,7 @@ def open_expected(
         trace = _trace_of(name, variant)
     else:
         trace = find_trace(expected)
+    trace.check_if_touched()
     if trace.header.outputs_only:
         return _golden(trace, model)
     if model and _is_other_file(model, trace):
@@ -88,9 +87,11 @@ def open_named_trace(spec: str | None) -> Trace:
 
 def _is_dump_file(path: Path) -> bool:
     """A damaged .h5 file is more likely a trace, and is reported as one."""
+    if is_trace(path):
+        return False
     import h5py
 
-    return not is_trace(path) and (path.suffix != ".h5" or h5py.is_hdf5(path))
+    return path.suffix != ".h5" or (os.access(path, os.R_OK) and h5py.is_hdf5(path))
 
 
 def _trace_of(model: str, variant: str | None) -> Trace:
@@ -146,9 +147,4 @@ def _is_other_file(spec: str, trace: Trace) -> bool:
     if place is None or place.form not in ("file", "folder"):
         return False
     path = place.path if place.form == "file" else read_model_folder(place.path, None).model
-    now, then = (np.frombuffer(data, np.uint8) for data in (map_file(path), trace.model_bytes))
-    step = 1 << 20
-    return len(now) != len(then) or any(
-        not np.array_equal(now[start : start + step], then[start : start + step])
-        for start in range(0, len(now), step)
-    )
+    return not trace.holds_model(path)

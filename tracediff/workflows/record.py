@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.models.feeds.request import InputRequest
-from tracediff.trace.reader import Trace, is_trace
+from tracediff.trace.reader import Trace
+from tracediff.trace.storage import is_trace
 
 if TYPE_CHECKING:
     from tracediff.backends.runtime import LoadFunction
@@ -99,6 +100,8 @@ def record_model(
             from tracediff.trace.npy_folder import write_npy_folder
 
             trace.header.notes += write_npy_folder(path, trace, force)
+        # Windows deletes no file that is still mapped.
+        cleanup.callback(trace.file.close)
         weakref.finalize(trace, cleanup.pop_all().close)
     outputs = expected_outputs(located, feeds)
     return _checked(trace, located, outputs) if outputs else Recorded(trace)

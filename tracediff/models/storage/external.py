@@ -13,19 +13,18 @@ class WeightFile(NamedTuple):
 
     path: str
     size: int
-    # Changes with any write, so an equal stamp spares hashing gigabytes.
     stamp: str
     sha256: str
 
     @classmethod
     def of(cls, path: Path) -> WeightFile:
-        return cls(str(path), path.stat().st_size, _stamp(path), _sha256(path))
+        return cls(str(path), path.stat().st_size, file_stamp(path), _sha256(path))
 
     def is_at(self, path: Path) -> bool:
         """Whether `path` holds these very weights."""
         if not path.is_file() or path.stat().st_size != self.size:
             return False
-        return _stamp(path) == self.stamp or _sha256(path) == self.sha256
+        return file_stamp(path) == self.stamp or _sha256(path) == self.sha256
 
 
 def relative_location(location: str) -> Path:
@@ -56,7 +55,8 @@ def find_weight_file(model_path: Path, location: str) -> Path:
     return real
 
 
-def _stamp(path: Path) -> str:
+def file_stamp(path: Path) -> str:
+    """Changes with any write, so an equal stamp spares hashing gigabytes."""
     status = path.stat()
     return f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 

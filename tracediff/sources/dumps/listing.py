@@ -11,7 +11,7 @@ from typing import Any
 
 from tracediff.core.errors import TracediffError
 from tracediff.sources.dumps.entry import Entry, Refused, reason_of
-from tracediff.sources.dumps.formats.hdf5 import hdf5_entries, open_hdf5
+from tracediff.sources.dumps.formats.hdf5 import hdf5_entries
 from tracediff.sources.dumps.formats.memory import mapping_entries
 from tracediff.sources.dumps.formats.npy import NpyFile, npz_entries, open_npz
 from tracediff.sources.dumps.formats.polygraphy import polygraphy_runners
@@ -19,7 +19,9 @@ from tracediff.sources.dumps.formats.proto import ProtoFile
 from tracediff.sources.dumps.formats.raw import RawFile
 from tracediff.sources.dumps.formats.safetensors import open_safetensors, safetensors_entries
 from tracediff.sources.dumps.formats.text import TextFile
-from tracediff.trace.reader import Trace, is_trace
+from tracediff.trace.hdf5 import open_hdf5
+from tracediff.trace.reader import Trace
+from tracediff.trace.storage import is_trace
 
 FILE_FORMATS: dict[str, Callable[[str, str, str], Entry]] = {
     "npy": NpyFile,

@@ -49,7 +49,7 @@ def open_dump(
     targets = Targets(
         header.inputs,
         header.outputs,
-        [name for name in header.weights if name not in header.tensors],
+        [name for name in header.weights if name not in header.inputs],
         trace.nodes,
         frozenset(name for name, info in header.tensors.items() if info.dtype == "sequence"),
     )

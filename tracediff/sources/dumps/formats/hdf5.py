@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import h5py
 import numpy as np
 
 from tracediff.core.dtypes import Array
 from tracediff.core.graph import TensorInfo
 from tracediff.sources.dumps.entry import Entry, Form, Refused, check_expansion
+
+if TYPE_CHECKING:
+    import h5py
 
 
 class Dataset(Entry):
@@ -19,6 +22,8 @@ class Dataset(Entry):
         self._key = key
 
     def _read(self, expected: TensorInfo) -> Array:
+        import h5py
+
         dataset = self._file()[self._key]
         if dataset.external or dataset.is_virtual:
             raise ValueError("its data lies in other files, which are never read")
@@ -37,11 +42,9 @@ class Dataset(Entry):
         return Form(dataset.dtype, tuple(dataset.shape))
 
 
-def open_hdf5(path: str) -> h5py.File:
-    return h5py.File(path, "r")
-
-
 def hdf5_entries(label: str, file: Callable[[], h5py.File]) -> list[Entry]:
+    import h5py
+
     root = file()
     links: list[tuple[bytes, int]] = []
     root.id.links.visit(lambda key, link: links.append((key, link.type)), info=True)
