@@ -22,7 +22,7 @@ from tracediff.workflows.record import Inputs, record_model
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from tracediff.backends.runtime import LoadFunction
+    from tracediff.backends.plug_in import LoadFunction
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

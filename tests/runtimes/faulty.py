@@ -8,14 +8,14 @@ import numpy as np
 import onnx
 
 from tests.support.backend import run_onnxruntime
-from tracediff.backends.registry import find_runtime
+from tracediff.backends.plug_in import load_function
 
 # The models that `bad_fusion` has loaded, for counting runs.
 loaded = []
 
 
 def correct(path):
-    return find_runtime("onnxruntime,optimize=none").load(path)
+    return load_function("onnxruntime,optimize=none")(path)
 
 
 def bad_fusion(path, pattern="Conv+Add"):

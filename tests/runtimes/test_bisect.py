@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,9 @@ def bisect(nodes, pattern, outputs=None):
     feeds = {"x": normal(4, 8)}
     trace = tracediff.record(make_model(nodes, feeds, outputs), inputs=feeds, path="t.h5")
     faulty.loaded.clear()
-    return bisect_runtime(trace, find_runtime(f"{BAD_FUSION},pattern={pattern}"), Options())
+    return bisect_runtime(
+        trace, find_runtime(partial(faulty.bad_fusion, pattern=pattern)), Options()
+    )
 
 
 def chain(ops, start="x", prefix="t"):

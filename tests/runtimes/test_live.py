@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import shutil
 import sys
@@ -14,13 +15,15 @@ from tests.runtimes import faulty
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
 from tracediff import TracediffError
+from tracediff.backends.plug_in import BUILT_INS
 
 FAULTY = "tests.runtimes.faulty:"
-RUNTIMES = ["onnxruntime", "tract", "openvino", "tinygrad", "tinygrad-jit"]
+RUNTIMES = ["onnxruntime", "tract", "openvino", "tinygrad", "tinygrad-jit", "mnn", "opencv"]
 
 
 def need(runtime):
-    pytest.importorskip(runtime.removesuffix("-jit"))
+    if not importlib.util.find_spec(BUILT_INS[runtime].package):
+        pytest.skip(f"{runtime} is not installed")
     if runtime.startswith("tinygrad") and not shutil.which("clang"):
         pytest.skip("tinygrad's CPU device needs clang")
 
@@ -71,7 +74,7 @@ def test_a_selection_exposes_only_its_nodes(cnn):
     from tests.runtimes import faulty
 
     faulty.loaded.clear()
-    result = tracediff.compare(cnn, runtime=FAULTY + "bad_tanh", op_types=["Tanh"])
+    result = tracediff.compare(cnn, runtime=faulty.bad_tanh, op_types=["Tanh"])
     assert [cause.node.name for cause in result.causes] == ["tanh"]
     exposed = {value.name for value in faulty.loaded[0].graph.output}
     assert exposed == {"add_out", "tanh_out", "dense_out", "softmax_out"}

@@ -1,70 +1,141 @@
-"""Running a backend's own command on a trace's model and inputs."""
+"""An --exec command, as a Backend: each run is a process, with files for its inputs and outputs."""
 
 from __future__ import annotations
 
 import os
-import signal
+import shutil
 import subprocess
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
+from onnx import GraphProto, ValueInfoProto
+
+from tracediff.backends.backend import Backend, Session
+from tracediff.backends.child import LOOK_EVERY, Child
+from tracediff.backends.failure import (
+    BackendFailure,
+    FailureKind,
+    has_panicked,
+    last_words,
+    without_backtraces,
+)
+from tracediff.backends.hangs import Patience, size_of
+from tracediff.backends.outputs import Outputs
+from tracediff.backends.written import files_at, watching
+from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import write_error, write_files
 from tracediff.models.model import Model
 from tracediff.models.places.export import DATA_SET, write_model_folder
 from tracediff.models.places.folder import MODEL_FILE
+from tracediff.models.plain_names import plain_names, renamed
+from tracediff.models.splice import spliced_model
+from tracediff.sources.dumps.entry import Entry
+from tracediff.sources.dumps.naming.pairing import Group
+from tracediff.sources.dumps.naming.targets import Targets
+from tracediff.sources.dumps.open import pair_command_dump
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.npy_folder import npy_files
-from tracediff.trace.reader import Trace
 
-_TAIL_BYTES = 8192
-_TAIL_LINES = 40
-_SECOND = 10**9
-# How long a file system may give the same time to all writes: FAT's step, and a kernel's tick.
-_COARSE_STEP = 2 * _SECOND
-_FINE_STEP = _SECOND // 40
-# What a shell's exit statuses mean.
-_SHELL_ERRORS = {126: "a program in it cannot be run", 127: "a program in it was not found"}
-_SHELL_SIGNALS = 128
+_LOG_LINES = 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class CommandRun:
+    """One process of a command. Its temporary files last as long as this object."""
+
+    model: Model
+    scratch: tempfile.TemporaryDirectory[str]
     dump: Path
-    # For a dump at a fixed path: whether this run wrote the given file.
-    fresh: Callable[[Path], bool] | None
-    # If the command did not end well: a sentence, then the end of its standard error.
-    failure: str | None
+    # For a dump at a fixed path: the files that this run wrote.
+    written: set[Path] | None
+    failure: BackendFailure | None
+
+    def is_fresh(self, path: Path) -> bool:
+        return self.written is None or path in self.written
 
 
-@contextmanager
-def run_command(
-    command: str,
-    trace: Trace,
-    dump: Path | None,
-    timeout: float | None,
-    model: Model | None = None,
-) -> Iterator[CommandRun]:
-    """Run a shell command to its end. Without `dump`, it gets a folder that lasts for the block.
+class Command(Backend):
+    """`place` is where the command dumps, if the user has fixed that."""
 
-    `model` stands in for the trace's own, which a golden trace lacks.
-    """
-    if not command.strip():
-        raise TracediffError('--exec has no command. Write it in quotes: --exec "cargo run".')
-    with tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as temporary:
-        scratch = Path(temporary).absolute()
-        folder = scratch / "model"
-        write_model_folder(folder, model or trace.model, trace.inputs, {})
-        write_files(folder / DATA_SET, npy_files(trace.inputs)[0], force=False)
-        fresh = _watch(dump) if dump else None
-        dump = dump or scratch / "dump"
+    provenance = Provenance.COMMAND
+
+    def __init__(
+        self,
+        command: str,
+        *,
+        place: Path | None = None,
+        timeout: float | None = None,
+        names: Path | None = None,
+        layout: str | None = None,
+    ) -> None:
+        if not command.strip():
+            raise TracediffError('--exec has no command. Write it in quotes: --exec "cargo run".')
+        self.name, self.flags, self.layout = command, ("--exec", command), layout
+        self._place, self._names = place, names
+        self._patience = Patience(timeout)
+        # Set for good once its file names have collided.
+        self.needs_plain_names = False
+        # Whether it takes input_K.npy beside the named files. None until a run has ended well.
+        self._takes_numbered: bool | None = None
+
+    @contextmanager
+    def load(self, model: Model, exposed: Sequence[ValueInfoProto] = ()) -> Iterator[Session]:
+        yield _CommandSession(self, spliced_model(model, GraphProto(output=exposed)))
+
+    def close(self) -> None:
+        """No process is kept."""
+
+    def execute(self, model: Model, feeds: Mapping[str, Value], keep: bool = False) -> CommandRun:
+        """Run it on the model as it is. With `keep`, it is told to dump at the fixed place."""
+        run = self._execute(model, feeds, keep, self._takes_numbered is not False)
+        if self._takes_numbered is not None:
+            return run
+        if not run.failure:
+            self._takes_numbered = True
+        elif run.failure.kind != "hung" and _numbered(model, feeds):
+            # It may feed every .npy file that it finds, under that file's name.
+            again = self._execute(model, feeds, keep, numbered=False)
+            if not again.failure:
+                self._takes_numbered = False
+                return again
+        return run
+
+    def pair(self, run: CommandRun) -> dict[str, Group]:
+        """The files of each tensor, by name or else by position."""
+        model = run.model
+        inputs = [value.name for value in model.inputs]
+        sequences = (v.name for v in model.proto.graph.output if v.type.HasField("sequence_type"))
+        targets = Targets(inputs, model.outputs, (), model.nodes, frozenset(sequences))
+        return pair_command_dump(run.dump, targets, self._names, run.is_fresh)
+
+    def outputs_of(self, run: CommandRun) -> tuple[dict[str, Entry], bool]:
+        """The files of the graph's outputs, and whether the names of any collide."""
+        _set_aside(run)
+        groups = self.pair(run)
+        wanted = {name: groups[name] for name in run.model.outputs if name in groups}
+        entries = {name: group.entries[0] for name, group in wanted.items() if is_alone(group)}
+        return entries, len(entries) < len(wanted)
+
+    def _execute(
+        self, model: Model, feeds: Mapping[str, Value], keep: bool, numbered: bool
+    ) -> CommandRun:
+        scratch = tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True)
+        folder, own_dump = Path(scratch.name, "model").absolute(), Path(scratch.name, "dump")
+        write_model_folder(folder, model, feeds, {})
+        arrays = {**(_numbered(model, feeds) if numbered else {}), **feeds}
+        write_files(folder / DATA_SET, npy_files(arrays)[0], force=False)
+        given = set(files_at(folder))
+        own_dump.mkdir()
+        dump = self._place if keep and self._place else own_dump
         # A path with a suffix may be a file that the backend has yet to write.
-        if not dump.suffix and not dump.exists():
+        if self._place and self._place.suffix and not self._place.is_dir():
+            dump = dump if keep else own_dump / self._place.name
+        elif not dump.exists():
             try:
                 dump.mkdir(parents=True)
             except OSError as error:
@@ -74,87 +145,98 @@ def run_command(
             "TRACEDIFF_INPUTS": str(folder / DATA_SET),
             "TRACEDIFF_DUMP": str(dump.absolute()),
         }
-        status, stderr = _run(command, variables, timeout)
-        failure = _failure(status, timeout)
-        yield CommandRun(dump, fresh, failure and f"{failure}\n{stderr}".rstrip())
+        with watching(self._place) if self._place else nullcontext() as written:
+            failure = self._run_to_its_end(variables, size_of(model, feeds))
+        for path in set(files_at(folder)) - given:
+            if not (target := own_dump / path.relative_to(folder)).exists():
+                os.renames(path, target)
+        shutil.rmtree(folder, ignore_errors=True)
+        if self._place and (written or not files_at(own_dump)):
+            return CommandRun(model, scratch, self._place, written, failure)
+        return CommandRun(model, scratch, own_dump, None, failure)
 
-
-def _watch(dump: Path) -> Callable[[Path], bool]:
-    """Tells the files written from now on by their times, touching none of them."""
-    paths = [Path(root, name) for root, _, names in os.walk(dump) for name in names]
-    before = set(filter(None, map(_stamp, [dump, *paths])))
-    if before:
-        # Wait until a write, even of the same bytes, must get a later time than any there now.
-        whole_seconds = any(changed % _SECOND == 0 for changed, *_ in before)
-        step = _FINE_STEP + (_COARSE_STEP if whole_seconds else 0)
-        age = max(time.time_ns() - max(before)[0], 0)
-        time.sleep(max(step - age, 0) / _SECOND)
-    return lambda path: _stamp(path) not in before
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    # Copying can keep the time of modification, but not the time of the last change.
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def _run(command: str, variables: dict[str, str], timeout: float | None) -> tuple[int | None, str]:
-    """The status, negative for a signal and None after a timeout, and the end of stderr."""
-    try:
-        process = subprocess.Popen(
-            command,
+    def _run_to_its_end(self, variables: dict[str, str], size: int) -> BackendFailure | None:
+        start = time.monotonic()
+        child = Child(
+            self.name,
             shell=True,
-            bufsize=0,
             env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
         )
-    except (OSError, ValueError) as error:
-        raise TracediffError(f"cannot start {command!r}: {error}.") from error
-    tail = bytearray()
-    reader = threading.Thread(target=_keep_tail, args=(process.stderr, tail), daemon=True)
-    status = None
+        hang = None
+        try:
+            watch = self._patience.watch(child.process.pid, size)
+            while not hang and not child.has_ended(LOOK_EVERY):
+                hang = watch.verdict()
+        finally:
+            if child.process.returncode is None:
+                child.kill()
+        if child.process.returncode == 0:
+            self._patience.learn(time.monotonic() - start, size)
+            return None
+        log = child.log()
+        has_crashed = child.died_of_a_signal or has_panicked(log)
+        kind: FailureKind = "hung" if hang else "crashed" if has_crashed else "refused"
+        ending = hang or child.ending
+        said = last_words(log)
+        is_telling = said and not hang and not child.died_of_a_signal
+        words = said if is_telling else f"it {ending}" + (f": {said}" if said else "")
+        lines = without_backtraces(log).splitlines()[-_LOG_LINES:]
+        sentence = f"The command {ending}{' and was killed' if hang else ''}."
+        return BackendFailure(kind, words, "\n".join([sentence, *lines]))
+
+
+class _CommandSession(Session):
+    def __init__(self, command: Command, model: Model) -> None:
+        self._command, self._model = command, model
+
+    def run(self, feeds: Mapping[str, Value]) -> Outputs:
+        command, model = self._command, self._model
+        names = misleading_names(model) | (plain_names(model) if command.needs_plain_names else {})
+        run = command.execute(
+            renamed(model, names), {names.get(name, name): value for name, value in feeds.items()}
+        )
+        if run.failure:
+            raise run.failure
+        entries, collide = command.outputs_of(run)
+        if collide and not command.needs_plain_names:
+            command.needs_plain_names = True
+            return self.run(feeds)
+        if not entries:
+            raise BackendFailure("refused", "it wrote none of the graph's outputs")
+        own = {new: old for old, new in names.items()}
+        return Outputs({own.get(name, name): one for name, one in entries.items()}, [run])
+
+
+def is_alone(group: Group) -> bool:
+    return len(group.tensors) == len(group.entries) == 1
+
+
+def misleading_names(model: Model) -> dict[str, str]:
+    """New names for tensors that are called `input_K` or `output_K` after another's position."""
+    places = {f"input_{index}": value.name for index, value in enumerate(model.inputs)}
+    places |= {f"output_{index}": name for index, name in enumerate(model.outputs)}
+    names = [*places.values(), *(name for node in model.nodes for name in node.outputs)]
+    return {name: name.replace("_", "_named_") for name in names if places.get(name, name) != name}
+
+
+def _numbered(model: Model, feeds: Mapping[str, Value]) -> dict[str, Value]:
+    values = {f"input_{index}": feeds[value.name] for index, value in enumerate(model.inputs)}
+    return {name: value for name, value in values.items() if name not in feeds}
+
+
+def _set_aside(run: CommandRun) -> None:
+    """Copy what a run wrote at the fixed place, where the next run will overwrite it."""
+    if run.written is None:
+        return
+    folder = run.dump.parent if run.dump.is_file() else run.dump
+    aside = Path(run.scratch.name, "kept")
     try:
-        reader.start()
-        with suppress(subprocess.TimeoutExpired):
-            status = process.wait(timeout)
-    finally:
-        if status is None:
-            _kill_group(process)
-    # A server that the command started, such as a compiler cache, may hold the pipe for good.
-    reader.join(1)
-    lines = bytes(tail).decode(errors="replace").rstrip().splitlines()
-    return status, "\n".join(lines[-_TAIL_LINES:])
-
-
-def _keep_tail(pipe: IO[bytes], tail: bytearray) -> None:
-    with pipe:
-        while data := pipe.read(1 << 16):
-            tail += data
-            del tail[:-_TAIL_BYTES]
-
-
-def _kill_group(process: subprocess.Popen[bytes]) -> None:
-    with suppress(OSError):
-        if os.name == "posix":
-            os.killpg(process.pid, signal.SIGKILL)
-        else:
-            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
-    process.wait()
-
-
-def _failure(status: int | None, timeout: float | None) -> str | None:
-    if status == 0:
-        return None
-    if status is None:
-        return f"The command timed out after {timeout:g} s and was killed."
-    names = {number.value: number.name for number in signal.Signals}
-    if status < 0:
-        return f"The command was killed by signal {names.get(-status, -status)}."
-    meaning = _SHELL_ERRORS.get(status) or names.get(status - _SHELL_SIGNALS)
-    return f"The command exited with status {status}{f' ({meaning})' if meaning else ''}."
+        for path in run.written:
+            target = aside / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target, follow_symlinks=False)
+    except OSError as error:
+        raise write_error(aside, error) from error
+    run.dump, run.written = aside, None

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-from tracediff.backends.runtime import Runtime
-from tracediff.backends.session import open_session
-from tracediff.core.dtypes import Value
+from onnx import ValueInfoProto, helper, shape_inference
+
+from tracediff.backends.backend import Backend
+from tracediff.core.dtypes import Value, dtype_named
 from tracediff.core.errors import TracediffError
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference, Visit
 from tracediff.reference.recording import Producer
+from tracediff.trace.reader import Trace
+
+# The sizes of their outputs depend on values, and so on a backend's rounding.
+_SIZED_BY_VALUES = frozenset(("Compress", "NonMaxSuppression", "NonZero", "Unique"))
 
 
 def tensor_names(model: Model) -> list[str]:
@@ -19,19 +25,47 @@ def tensor_names(model: Model) -> list[str]:
     return [name for node in model.nodes for name in node.outputs if name]
 
 
+def exposed_outputs(
+    model: Model, names: Sequence[str], trace: Trace | None = None
+) -> list[ValueInfoProto]:
+    """The graph outputs to add for `names`, with their types and shapes: many backends need them.
+
+    They come from the model's trace, or else from shape inference, as far as that goes.
+    """
+    present = set(model.outputs)
+    added = [name for name in dict.fromkeys(names) if name not in present]
+    known = {}
+    if trace is not None:
+        unsure: set[str] = set()
+        for node in model.nodes:
+            if node.op in _SIZED_BY_VALUES or not unsure.isdisjoint(node.reads):
+                unsure.update(node.outputs)
+        # An optional that has an element looks like that element.
+        optionals = {node.outputs[0] for node in model.nodes if node.op == "Optional"}
+        for name in added:
+            if name in trace and name not in optionals and (info := trace.info(name)).is_tensor:
+                element = helper.np_dtype_to_tensor_dtype(dtype_named(info.dtype))
+                shape = [None] * len(info.shape) if name in unsure else info.shape
+                known[name] = helper.make_tensor_value_info(name, element, shape)
+    if len(known) < len(added):
+        with suppress(shape_inference.InferenceError):
+            inferred = shape_inference.infer_shapes(model.proto).graph.value_info
+            known = {value.name: value for value in inferred} | known
+    return [known.get(name) or ValueInfoProto(name=name) for name in added]
+
+
 def run_exposed(
-    runtime: Runtime, model: Model, feeds: Mapping[str, Value], names: Sequence[str] | None = None
+    backend: Backend, model: Model, feeds: Mapping[str, Value], names: Sequence[str] | None = None
 ) -> dict[str, Value]:
-    """The graph's outputs and `names` (by default, every tensor), less what the runtime withholds.
+    """The graph's outputs and `names` (by default, every tensor), less what the backend withholds.
 
     With no names, the model runs untouched.
     """
-    with open_session(runtime, model, tensor_names(model) if names is None else names) as session:
-        session.warm_up(feeds)
-        return session.run(feeds)
+    exposed = exposed_outputs(model, tensor_names(model) if names is None else names)
+    return dict(backend.run(model, feeds, exposed))
 
 
-def runtime_producer(runtime: Runtime, model: Model, *, outputs_only: bool = False) -> Producer:
+def runtime_producer(runtime: Backend, model: Model, *, outputs_only: bool = False) -> Producer:
     """Records a runtime's tensors. With `outputs_only` it runs the model untouched.
 
     A trace has no gaps, so the reference computes an inner tensor that the runtime withholds,

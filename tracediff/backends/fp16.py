@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx
 
-from tracediff.backends.registry import require_extra, turn_off_telemetry
+from tracediff.backends.plug_in import BUILT_INS, require_installed, turn_off_telemetry
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.models.model import Model
 from tracediff.models.nodes import execution_order, given_names, node_record
@@ -13,7 +13,7 @@ from tracediff.models.nodes import execution_order, given_names, node_record
 def convert_to_fp16(model: Model) -> Model:
     """Inputs and outputs keep their types."""
     turn_off_telemetry()
-    require_extra("onnxruntime")
+    require_installed(BUILT_INS["onnxruntime"])
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     try:

@@ -35,7 +35,9 @@ def _backend(name: str, metavar: str, help: str) -> Any:
 
 
 _MODEL_FORMS = "An .onnx file, a model folder, a name in models/, resnet, or hf:OWNER/REPO/FILE."
-_RUNTIMES = "onnxruntime, tract, openvino, tinygrad, tinygrad-jit, or package.module:function."
+_RUNTIMES = (
+    "onnxruntime, tract, openvino, mnn, opencv, tinygrad, tinygrad-jit, or package.module:function."
+)
 
 ExpectedArgument = Annotated[
     str | None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,6 +64,12 @@ class Provenance:
     file: str | None
     line: int | None
     code: str | None
+
+
+def plain_tensor_names(nodes: Iterable[Node]) -> dict[str, str]:
+    """What the main graph's tensors are called in a model with plain names: their numbers."""
+    made = (name for node in nodes if not node.scope for name in node.outputs if name)
+    return {name: f"tracediff{number}" for number, name in enumerate(made)}
 
 
 class TensorInfo(NamedTuple):

@@ -50,6 +50,8 @@ class Source(Mapping[str, Value]):
 
     # Whether tracediff itself computed the tensors, from the trace's inputs.
     ran_on_given_inputs = False
+    # Whether `was_fed` holds for any operand.
+    is_cut = False
     # Whether each tensor's own float type is its precision, as a converted model declares it.
     types_are_declared = False
 
@@ -70,6 +72,10 @@ class Source(Mapping[str, Value]):
     def read_resolution(self, name: str) -> Resolution:
         """How far what the backend's nodes read may lie from a tensor or weight as known here."""
         return self.resolution(name)
+
+    def was_fed(self, node: Node, name: str) -> bool:
+        """Whether the model was cut here, so that `node` read the trace's own value of `name`."""
+        return False
 
     def as_read(self, node: Node, name: str, known: Value) -> Value:
         """What `node` really read for an operand that is `known` here: perhaps a rounded copy."""

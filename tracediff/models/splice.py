@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto
 from tracediff.core.files import write_error
 from tracediff.models.model import Model
 from tracediff.models.storage.external import relative_location
-from tracediff.models.storage.wire import encode_field, fields_of
+from tracediff.models.storage.wire import field_header, fields_of
 
 
 def spliced(
@@ -25,10 +25,18 @@ def spliced(
         if number == ModelProto.GRAPH_FIELD_NUMBER:
             # A second graph field would do for protobuf, but tinygrad's parser keeps only the last.
             kept = [part for inner, part, _ in fields_of(graph) if inner not in dropped]
-            yield encode_field(number, b"".join([*kept, extra]))
+            yield field_header(number, sum(map(len, kept)) + len(extra))
+            yield from (*kept, extra)
             extra = b""
         else:
             yield field
+
+
+def spliced_model(model: Model, added: GraphProto, dropped: Container[int] = ()) -> Model:
+    if not dropped and not added.ByteSize():
+        return model
+    data = memoryview(b"".join(spliced(model.data, added, dropped)))
+    return Model(data, model.name, model.weight_files.__getitem__)
 
 
 @contextmanager

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
+from tracediff.backends.decoys import decoy_feeds
+from tracediff.backends.failure import BackendFailure
 from tracediff.backends.fp16 import convert_to_fp16
-from tracediff.backends.runtime import Runtime
-from tracediff.backends.session import Session, open_session
+from tracediff.backends.outputs import Outputs
+from tracediff.backends.runtime import Runtime, RuntimeSession
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report
@@ -96,37 +96,43 @@ def bench_runtime(
         with (
             tempfile.TemporaryDirectory(prefix="tracediff-") as folder,
             record_trace(model, feeds, Path(folder, "expected.h5"), outputs_only=True) as trace,
-            open_session(runtime, timed) as session,
+            runtime.load(timed) as session,
         ):
             runs = Runs(judge_with(trace, runtime, options, model))
             size = sum(getattr(trace[name], "nbytes", 0) for name in trace)
-            yield _measure(session, batch, feeds, plan, runs, size)
+            warmup = max(plan.warmup, runtime.warm_runs)
+            yield _measure(session, batch, feeds, replace(plan, warmup=warmup), runs, size)
 
 
 def _measure(
-    session: Session, batch: int, feeds: Mapping[str, Value], plan: Plan, runs: Runs, size: int
+    session: RuntimeSession,
+    batch: int,
+    feeds: Mapping[str, Value],
+    plan: Plan,
+    runs: Runs,
+    size: int,
 ) -> Row:
-    warm_up = session.warm_up(feeds, plan.warmup)
-    total = max(plan.runs, 2 * plan.concurrency if plan.concurrency > 1 else 1)
-    wave = max(_MOST_HELD_BYTES // max(size, 1), plan.concurrency)
-    latencies: list[float] = []
-    wall = 0.0
-    with ThreadPoolExecutor(plan.concurrency) as pool:
-        # A lone caller stays on the thread that loaded the model, as some runtimes demand.
-        each = pool.map if plan.concurrency > 1 else map
-        while count := min(wave, total - len(latencies)):
-            start = time.perf_counter()
-            results = list(each(session.timed_run, [feeds] * count))
-            wall += time.perf_counter() - start
-            for outputs, seconds in results:
-                latencies.append(seconds)
-                runs.add(outputs)
     notes = []
-    if warm_up.outputs is None:
+    try:
+        warm_up = session.timed(decoy_feeds(feeds), plan.warmup)
+    except BackendFailure as failure:  # Shapes and lengths cannot be changed at will.
+        if failure.kind != "refused":
+            raise
+        warm_up = session.timed(feeds, plan.warmup)
         notes.append(
             "The runtime failed on other values, so it warmed up on the checked inputs. "
             "Stale inputs would not show."
         )
-    stale = bool(runs.wrong) and warm_up.outputs is not None and runs.repeats(warm_up.outputs)
+    total = max(plan.runs, 2 * plan.concurrency if plan.concurrency > 1 else 1)
+    wave = max(_MOST_HELD_BYTES // max(size, 1), plan.concurrency)
+    latencies: list[float] = []
+    wall = 0.0
+    while count := min(wave, total - len(latencies)):
+        timed = session.timed(feeds, count, plan.concurrency)
+        latencies += timed.seconds
+        wall += timed.wall
+        for outputs in timed.outputs:
+            runs.add(Outputs(outputs))
+    stale = bool(runs.wrong) and not notes and runs.repeats(Outputs(warm_up.outputs[-1]))
     times = session.load_seconds, warm_up.seconds, latencies, wall
     return Row(batch, *times, runs.wrong, stale, runs.report, notes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tracediff.backends.command import run_command
+from tracediff.backends.command import Command
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report, Verdict
 from tracediff.core.source import Source
@@ -23,21 +23,23 @@ if TYPE_CHECKING:
 def compare_command(expected: Expected, actual: Actual, command: str, options: Options) -> Report:
     trace = expected.trace
     dump = None if actual.place is None else Path(actual.place)
-    with run_command(command, trace, dump, actual.timeout, model=expected.model) as run:
-        try:
-            source = actual.open_dump(run.dump, trace, run.fresh)
-        except NoTensors as error:
-            place = dump or "$TRACEDIFF_DUMP"
-            advice = "Have it dump there, or give the folder that it writes to as ACTUAL."
-            raise TracediffError(
-                f"the backend wrote nothing to {place}. {run.failure or advice}"
-            ) from error
-        except TracediffError as error:
-            raise TracediffError("\n".join(filter(None, (str(error), run.failure)))) from error
-        report = compare_tensors(trace, source, options, model=expected.model)
-        report.actual = command
-        if run.failure:
-            report.problems.insert(0, f"{_where_it_stopped(trace, source, report)} {run.failure}")
+    backend = Command(command, place=dump, timeout=actual.timeout)
+    run = backend.execute(expected.model or trace.model, trace.inputs, keep=True)
+    failure = str(run.failure or "")
+    try:
+        source = actual.open_dump(run.dump, trace, run.is_fresh)
+    except NoTensors as error:
+        place = dump or "$TRACEDIFF_DUMP"
+        advice = "Have it dump there, or give the folder that it writes to as ACTUAL."
+        raise TracediffError(
+            f"the backend wrote nothing to {place}. {failure or advice}"
+        ) from error
+    except TracediffError as error:
+        raise TracediffError("\n".join(filter(None, (str(error), failure)))) from error
+    report = compare_tensors(trace, source, options, model=expected.model)
+    report.actual = command
+    if failure:
+        report.problems.insert(0, f"{_where_it_stopped(trace, source, report)} {failure}")
     return report
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tracediff.backends.expose import tensor_names
+from tracediff.backends.expose import exposed_outputs, tensor_names
+from tracediff.backends.failure import BackendFailure
+from tracediff.backends.outputs import Outputs
 from tracediff.backends.runtime import Runtime
-from tracediff.backends.session import RuntimeFailure, open_session
+from tracediff.backends.source import LiveSource
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report, TensorResult
 from tracediff.models.model import Model
-from tracediff.sources.dumps.open import open_dump
-from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options, Selection
 from tracediff.workflows.judging import compare_tensors
@@ -37,8 +37,8 @@ def compare_runtime(
     def run(exposed: Sequence[str], options: Options) -> Runs:
         runs = Runs(judge_with(trace, runtime, options, model))
         feeds = trace.inputs
-        with open_session(runtime, model, exposed) as session:
-            session.warm_up(feeds)
+        with runtime.load(model, exposed_outputs(model, exposed, trace)) as session:
+            runtime.warm_up(session, feeds)
             for _ in range(repeat):
                 runs.add(session.run(feeds))
         return runs
@@ -47,33 +47,21 @@ def compare_runtime(
         return _report_of(run((), options), trace)
     try:
         report = _report_of(run(wanted, options), trace, " with tensors exposed")
-    except RuntimeFailure as failure:
+    except BackendFailure as failure:
         report = _report_of(run((), options), trace)
         report.notes.append(f"Only the outputs were compared. With its tensors exposed, {failure}")
         return report
     if report.exit_status != 1:
         try:
             _add_untouched(report, run((), for_outputs(options)), runtime)
-        except RuntimeFailure as failure:
+        except BackendFailure as failure:
             report.failures.append(f"The model runs only with its tensors exposed: {failure}")
     return report
 
 
 def judge_with(trace: Trace, runtime: Runtime, options: Options, model: Model) -> RunJudge:
     def judge(tensors: Mapping[str, Value]) -> Report:
-        # None is an empty optional's value, but in a tensor's place it withholds the tensor.
-        tensors = {
-            name: value
-            for name, value in tensors.items()
-            if value is not None or (name in trace and not trace.info(name).is_tensor)
-        }
-        if not any(name in trace for name in tensors):
-            raise TracediffError(
-                f"{runtime.name} returned none of the graph's outputs, such as "
-                f"{trace.outputs[0]!r}. Its run function must return them by name."
-            )
-        source = open_dump(tensors, trace, provenance=Provenance.RUNTIME)
-        source.label = runtime.name
+        source = LiveSource(runtime, Outputs(tensors), trace)
         return compare_tensors(trace, source, options, model=model)
 
     return judge

@@ -18,7 +18,7 @@ from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
 
 if TYPE_CHECKING:
-    from tracediff.backends.runtime import LoadFunction
+    from tracediff.backends.plug_in import LoadFunction
     from tracediff.models.places.locate import Located
     from tracediff.reference.recording import Progress
 

@@ -5,19 +5,36 @@ from __future__ import annotations
 import threading
 from pathlib import Path
 
+import numpy as np
 import openvino
+from onnx import numpy_helper
 
-from tracediff.backends.runtime import RunFunction
-from tracediff.core.dtypes import BFLOAT16, Value
+from tracediff.backends.failure import last_words
+from tracediff.backends.plug_in import RunFunction
+from tracediff.core.dtypes import BFLOAT16, Value, is_extension
+from tracediff.core.errors import TracediffError
 from tracediff.models.model import Model
 
+# By default it quantises the activations of a product with quantised weights, and its cache.
+_FULL_PRECISION = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", "KV_CACHE_PRECISION": "f32"}
 
-def load(model_path: str, device: str = "CPU", precision: str = "f32") -> RunFunction:
+
+def load(
+    model_path: str, device: str = "CPU", precision: str = "f32", **properties: str
+) -> RunFunction:
+    core = openvino.Core()
+    try:
+        supported = core.get_property(device, "SUPPORTED_PROPERTIES")
+        defaults = {key: value for key, value in _FULL_PRECISION.items() if key in supported}
+        core.set_property(device, {"INFERENCE_PRECISION_HINT": precision} | defaults | properties)
+    except RuntimeError as error:
+        raise TracediffError(
+            f"openvino refuses its settings: {last_words(str(error))}. "
+            "They are device, precision, and the device's own properties."
+        ) from error
     # OpenVINO merges the names of tensors that it finds equal, but keeps their order.
     names = Model.load(Path(model_path)).outputs
-    compiled = openvino.Core().compile_model(
-        model_path, device, {"INFERENCE_PRECISION_HINT": precision}
-    )
+    compiled = core.compile_model(model_path, device)
     types = [output.get_element_type() for output in compiled.outputs]
     # A request serves one caller at a time.
     caller = threading.local()
@@ -26,7 +43,10 @@ def load(model_path: str, device: str = "CPU", precision: str = "f32") -> RunFun
         if not hasattr(caller, "request"):
             caller.request = compiled.create_infer_request()
         read = {
-            name: feeds[name] for port in compiled.inputs for name in port.names if name in feeds
+            name: _accepted(feeds[name], port.get_element_type())
+            for port in compiled.inputs
+            for name in port.names
+            if name in feeds
         }
         results = caller.request.infer(read)
         outputs = {}
@@ -38,3 +58,14 @@ def load(model_path: str, device: str = "CPU", precision: str = "f32") -> RunFun
         return outputs
 
     return run
+
+
+def _accepted(value: Value, element: openvino.Type) -> Value:
+    """The types that numpy lacks go in as bits. As arrays, their values would be converted."""
+    if not is_extension(value.dtype):
+        return value
+    tensor = openvino.Tensor(element, value.shape)
+    # ONNX and OpenVINO pack the types of under a byte alike.
+    packed = np.frombuffer(numpy_helper.from_array(value).raw_data, np.uint8)
+    tensor.data.reshape(-1).view(np.uint8)[:] = packed
+    return tensor

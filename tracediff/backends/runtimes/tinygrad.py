@@ -9,7 +9,7 @@ from typing import Any
 from tinygrad import Tensor, TinyJit
 from tinygrad.nn.onnx import OnnxRunner
 
-from tracediff.backends.runtime import RunFunction
+from tracediff.backends.plug_in import RunFunction
 from tracediff.core.dtypes import Value
 
 # tinygrad's state is global.

@@ -10,7 +10,7 @@ import numpy as np
 import tract
 from onnx import GraphProto
 
-from tracediff.backends.runtime import RunFunction
+from tracediff.backends.plug_in import RunFunction
 from tracediff.core.dtypes import Array, Value
 from tracediff.models.model import Model
 from tracediff.models.splice import model_file

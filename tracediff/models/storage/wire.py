@@ -78,10 +78,13 @@ def _varint(data: memoryview, offset: int) -> tuple[int, int]:
 
 
 def encode_field(number: int, payload: bytes) -> bytes:
+    return field_header(number, len(payload)) + payload
+
+
+def field_header(number: int, length: int) -> bytes:
     header = bytearray([number << 3 | _LENGTH_DELIMITED])
-    length = len(payload)
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
         length >>= 7
     header.append(length)
-    return bytes(header) + payload
+    return bytes(header)

@@ -76,6 +76,18 @@ def open_dump(
     return dumps[runner]
 
 
+def pair_command_dump(
+    dump: Path, targets: Targets, names: Path | None, fresh: Callable[[Path], bool]
+) -> dict[str, Group]:
+    """The entries of each tensor in what a command wrote. Empty if nothing pairs."""
+    pairer = Pairer(targets, NamesFile(names, targets) if names else None, by_position=True)
+    needed = targets.made | dict.fromkeys(targets.outputs)
+    try:
+        return _pair(list_dump(dump, fresh), pairer, needed, "")[0][1].groups
+    except TracediffError:
+        return {}
+
+
 def _suspicion(runner: str, dump: Dump) -> float:
     """Of several runners, the one most likely to be wrong is judged.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -36,7 +37,20 @@ class MappingItem(Entry):
         return Form(value.dtype, value.shape)
 
 
+class NamedEntries(dict[str, Any]):
+    """Values, or entries that have been paired already, under their tensors' names."""
+
+    def entry(self, name: str) -> Entry:
+        if not isinstance(self[name], Entry):
+            return MappingItem(self, name)
+        entry: Entry = copy.copy(self[name])
+        entry.name, entry.inner_name = name, ""
+        return entry
+
+
 def mapping_entries(tensors: Mapping[Any, Any]) -> list[Entry]:
+    if isinstance(tensors, NamedEntries):
+        return list(map(tensors.entry, tensors))
     keys = tensors.header.tensors if isinstance(tensors, Trace) else tensors
     return [MappingItem(tensors, key) for key in keys]
 

@@ -1,0 +1,76 @@
+"""The one kind of backend: give it a model and inputs, and get outputs or a `BackendFailure`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Self
+
+from tracediff.backends.decoys import decoy_feeds
+from tracediff.backends.failure import BackendFailure
+from tracediff.backends.outputs import Outputs
+from tracediff.core.dtypes import Value
+from tracediff.sources.dumps.provenance import Provenance
+
+if TYPE_CHECKING:
+    from onnx import ValueInfoProto
+
+    from tracediff.models.model import Model
+
+
+class Session(ABC):
+    """One loaded model. It is of no more use once it has crashed or hung."""
+
+    @abstractmethod
+    def run(self, feeds: Mapping[str, Value]) -> Outputs:
+        """The graph's outputs, less those that the backend withholds. Raises BackendFailure."""
+
+
+class Backend(ABC):
+    """A built-in runtime, a plug-in or a command. It outlives any failure of a model."""
+
+    name: str
+    # The flags that name it on the command line.
+    flags: tuple[str, ...]
+    provenance: Provenance
+    # The axis order of the files that do not show theirs, if the user gave it.
+    layout: str | None = None
+    # Runs to spend before it does what it is meant to: a JIT captures first.
+    warm_runs = 0
+
+    @abstractmethod
+    def load(
+        self, model: Model, exposed: Sequence[ValueInfoProto] = ()
+    ) -> AbstractContextManager[Session]:
+        """Load `model`, with `exposed` as further graph outputs. Raises BackendFailure."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End any process that is kept. The next load starts another."""
+
+    def run(
+        self, model: Model, feeds: Mapping[str, Value], exposed: Sequence[ValueInfoProto] = ()
+    ) -> Outputs:
+        """Load a model and run it once."""
+        with self.load(model, exposed) as session:
+            self.warm_up(session, feeds)
+            return session.run(feeds)
+
+    def warm_up(self, session: Session, feeds: Mapping[str, Value]) -> None:
+        """Spend the warm runs on other values, so that a JIT which keeps them goes wrong later."""
+        given: Mapping[str, Value] = decoy_feeds(feeds) if self.warm_runs else {}
+        for _ in range(self.warm_runs):
+            try:
+                session.run(given)
+            except BackendFailure as failure:  # Shapes and lengths cannot be changed at will.
+                if failure.kind != "refused":
+                    raise
+                given = feeds
+                session.run(given)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

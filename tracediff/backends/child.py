@@ -1,0 +1,93 @@
+"""A backend's process: the end of its log, how it ended, and ending all that it started."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+from tracediff.core.errors import TracediffError
+
+# How often a running job is looked at, in seconds.
+LOOK_EVERY = 0.5
+# Room for a panic's message and the backtrace after it.
+_LOG_BYTES = 2**16
+# What a shell's exit statuses mean.
+_SHELL_ERRORS = {126: "a program in it cannot be run", 127: "a program in it was not found"}
+_SHELL_SIGNALS = 128
+_SIGNALS = {number.value: number.name for number in signal.Signals}
+# Windows reports an access violation, and the like, as a status from here up.
+_WINDOWS_CRASHES = 0xC0000000
+
+
+class Child:
+    """A process in a group of its own. Its standard error is its log."""
+
+    def __init__(self, command: str | Sequence[str], **options: Any) -> None:
+        try:
+            self.process = subprocess.Popen(
+                command, stderr=subprocess.PIPE, start_new_session=True, **options
+            )
+        except (OSError, ValueError) as error:
+            raise TracediffError(f"cannot start {command!r}: {error}.") from error
+        try:
+            self._log = bytearray()
+            self._reader = _thread(_keep_tail, self.process.stderr, self._log)
+            # `wait` with a time limit polls, which can double the time of a short command.
+            self._waiter = _thread(self.process.wait)
+        except BaseException:  # Ctrl-C does not reach a group of its own.
+            self.kill()
+            raise
+
+    def has_ended(self, within: float) -> bool:
+        self._waiter.join(within)
+        return self.process.returncode is not None
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            if os.name == "posix":
+                os.killpg(self.process.pid, signal.SIGKILL)
+            else:
+                pid = str(self.process.pid)
+                subprocess.run(["taskkill", "/F", "/T", "/PID", pid], capture_output=True)
+        self.process.wait()
+
+    def forget_log(self) -> None:
+        self._log.clear()
+
+    def log(self) -> str:
+        """The end of the log, once the process has ended."""
+        # A server that it started, such as a compiler cache, may hold the pipe for good.
+        self._reader.join(1)
+        return bytes(self._log).decode(errors="replace")
+
+    @property
+    def died_of_a_signal(self) -> bool:
+        status = self.process.returncode
+        return status < 0 or status - _SHELL_SIGNALS in _SIGNALS or status >= _WINDOWS_CRASHES
+
+    @property
+    def ending(self) -> str:
+        """Such as "exited with status 3"."""
+        status = self.process.returncode
+        if status < 0:
+            return f"was killed by signal {_SIGNALS.get(-status, -status)}"
+        meaning = _SHELL_ERRORS.get(status) or _SIGNALS.get(status - _SHELL_SIGNALS)
+        return f"exited with status {status}{f' ({meaning})' if meaning else ''}"
+
+
+def _thread(target: Callable[..., object], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _keep_tail(pipe: IO[bytes], tail: bytearray) -> None:
+    with pipe:
+        while data := os.read(pipe.fileno(), _LOG_BYTES):
+            tail += data
+            del tail[:-_LOG_BYTES]

@@ -1,0 +1,60 @@
+"""How a backend fails to run a model, and its last words."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from tracediff.core.errors import TracediffError
+
+FailureKind = Literal["refused", "crashed", "hung"]
+
+_LONGEST_QUOTE = 600
+_LAST_LINES = 3
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+# The backtraces of Rust and of Python, each a heading and the indented lines under it.
+_BACKTRACE = re.compile(
+    r"^[^\S\n]*(stack backtrace:|Traceback \(most recent call last\):)\r?\n(?:[ \t].*\n?)*"
+    r"|^note: .*(RUST_BACKTRACE|verbose backtrace).*\n?",
+    re.IGNORECASE | re.MULTILINE,
+)
+# The thread's id differs from run to run.
+_PANIC = re.compile(r"^thread .*? (panicked at .*(?:\n.+){0,3})", re.MULTILINE)
+
+
+class BackendFailure(TracediffError):
+    """A backend refused a model with an error of its own, crashed on it, or hung.
+
+    `words` is one line: what became of it, and what it said last.
+    """
+
+    def __init__(self, kind: FailureKind, words: str, message: str | None = None) -> None:
+        super().__init__(message or words)
+        self.kind, self.words = kind, words
+
+    def __reduce__(self) -> tuple[type, tuple[str, ...]]:
+        return type(self), (self.kind, self.words, str(self))
+
+
+def without_backtraces(log: str) -> str:
+    return _BACKTRACE.sub("", _COLOURS.sub("", log)).rstrip()
+
+
+def has_panicked(log: str) -> bool:
+    return _PANIC.search(log) is not None
+
+
+def last_words(log: str) -> str:
+    """The first panic, since later ones follow from it, or else the last lines."""
+    log = without_backtraces(log)
+    if panic := _PANIC.search(log):
+        return one_line(panic[1].partition("\nthread ")[0])
+    return one_line("\n".join([line for line in log.splitlines() if line.strip()][-_LAST_LINES:]))
+
+
+def one_line(text: str) -> str:
+    """Both ends of a long text are kept: runtimes give the node first and the root cause last."""
+    words = " ".join(text.partition("Stack backtrace:")[0].split())
+    if len(words) > _LONGEST_QUOTE:
+        return f"{words[: _LONGEST_QUOTE // 2]} ... {words[-_LONGEST_QUOTE // 2 :]}"
+    return words

@@ -1,0 +1,143 @@
+"""Telling a backend that hangs from one that is slow.
+
+It hangs if all of its processes are idle for long, or if they compute for very long with no sign
+of progress: no input or output, no new process and no change in memory. A compiler shows such
+signs all the time, and a slow build is given time by the size of its model.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from tracediff.core.dtypes import Value
+    from tracediff.models.model import Model
+
+# The limits in seconds: once the backend has shown itself to be quick, and until then.
+_IDLE = 3.0, 30.0
+_BUSY = 10.0, 120.0
+# How many times its longest run so far a backend may be idle, and busy.
+_IDLE_FACTOR, _BUSY_FACTOR = 4, 50
+# An unoptimised convolution takes about ten seconds for each megabyte of its operands.
+_BUSY_PER_BYTE = 30 / 2**20
+# While it has a connection open or waits for a lock, the work may be going on elsewhere.
+_WAITING = 900.0
+# Below this size, the time of a run does not depend on the model.
+_SMALL = 2**16
+# Less processor time than this is the ticking of idle threads.
+_WORK = 0.05
+
+
+class Patience:
+    """How long to wait for one backend. A `timeout` in seconds replaces all other limits."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._longest: float | None = None
+        self._largest = _SMALL
+
+    def learn(self, seconds: float, size: int) -> None:
+        """Take in a run that ended well."""
+        self._longest = max(self._longest or 0.0, seconds)
+        self._largest = max(self._largest, size)
+
+    def watch(self, pid: int, size: int) -> Watch:
+        idle, busy = _IDLE[1], _BUSY[1]
+        if self._longest is not None:
+            usual = self._longest * max(size / self._largest, 1)
+            idle = min(max(_IDLE_FACTOR * usual, _IDLE[0]), idle)
+            busy = max(_BUSY_FACTOR * usual, _BUSY[0])
+        return Watch(pid, self._timeout, idle, busy + _BUSY_PER_BYTE * size)
+
+
+def size_of(model: Model, feeds: Mapping[str, Value]) -> int:
+    """The bytes of a job, which stand for its work."""
+    weights = sum(path.stat().st_size for path in model.weight_files.values())
+    return len(model.data) + weights + sum(getattr(feed, "nbytes", 0) for feed in feeds.values())
+
+
+class _Sample(NamedTuple):
+    processor_time: float
+    is_runnable: bool
+    # It changes as long as there is progress.
+    state: list[tuple[int, ...]]
+
+
+class Watch:
+    """Watches a process and its descendants while they do one job."""
+
+    def __init__(self, pid: int, timeout: float | None, idle: float, busy: float) -> None:
+        self._pid, self._timeout, self._most_idle, self._most_busy = pid, timeout, idle, busy
+        self._start = self._looked = time.monotonic()
+        self._last = _Sample(0.0, False, [])
+        self._worked_at = self._idle = self._busy = 0.0
+
+    def verdict(self) -> str | None:
+        """How it hangs, if it does. To be asked about twice a second."""
+        now = time.monotonic()
+        if self._timeout is not None:
+            is_late = now > self._start + self._timeout
+            return f"timed out after {self._timeout:g} s" if is_late else None
+        # A longer gap is time for which the whole machine stood still.
+        passed, self._looked = min(now - self._looked, 1.0), now
+        processes = _family(self._pid)
+        sample, last = _sample(processes), self._last
+        self._last = sample
+        if sample.is_runnable or abs(sample.processor_time - self._worked_at) >= _WORK:
+            self._idle, self._worked_at = 0.0, sample.processor_time
+        else:
+            self._idle += passed
+        spent = min(sample.processor_time - last.processor_time, passed)
+        self._busy = self._busy + spent if sample.state == last.state else 0.0
+        if self._busy > self._most_busy:
+            return f"computed for {self._most_busy:.0f} s with no sign of progress"
+        if self._idle > self._most_idle:
+            limit = _WAITING if _waits_for_another(processes) else self._most_idle
+            return f"was idle for {limit:.0f} s" if self._idle > limit else None
+        return None
+
+
+def _family(pid: int) -> list[Any]:
+    import psutil  # Most jobs are over before they are first looked at.
+
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def _sample(processes: list[Any]) -> _Sample:
+    import psutil
+
+    total, is_runnable = 0.0, False
+    state: list[tuple[int, ...]] = []
+    for process in processes:
+        with suppress(psutil.Error), process.oneshot():
+            total += sum(process.cpu_times()[:4])
+            is_runnable |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            state.append((process.pid, process.memory_info().rss))
+            if hasattr(process, "io_counters"):  # macOS has none.
+                state.append(tuple(process.io_counters()))
+    # Only Linux tells a sleeping process from a running one.
+    return _Sample(total, is_runnable and psutil.LINUX, state)
+
+
+def _waits_for_another(processes: list[Any]) -> bool:
+    """As ssh and adb wait for a device, and cargo for another build in its folder."""
+    import psutil
+
+    with suppress(OSError):
+        locks = (line.split() for line in Path("/proc/locks").read_text().splitlines())
+        waiting = {fields[5] for fields in locks if fields[1] == "->"}
+        if any(str(process.pid) in waiting for process in processes):
+            return True
+    for process in processes:
+        with suppress(psutil.Error):
+            if any(link.status == psutil.CONN_ESTABLISHED for link in process.net_connections()):
+                return True
+    return False

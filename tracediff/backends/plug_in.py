@@ -1,0 +1,119 @@
+"""From the text after --runtime to the function that loads a model."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module, util
+from typing import Any, NamedTuple
+
+from tracediff.core.errors import TracediffError, first_line
+
+# Takes the feeds, and returns the graph's outputs by name.
+RunFunction = Callable[[dict[str, Any]], Mapping[str, Any]]
+LoadFunction = Callable[[str], RunFunction]
+
+ENTRY_POINT_GROUP = "tracediff.runtimes"
+
+
+class BuiltIn(NamedTuple):
+    # Our extra and our module both have this name.
+    extra: str
+    # What Python imports the runtime as.
+    package: str
+    function: str = "load"
+    warm_runs: int = 0
+
+
+BUILT_INS = {
+    "onnxruntime": BuiltIn("onnxruntime", "onnxruntime"),
+    "tract": BuiltIn("tract", "tract"),
+    "openvino": BuiltIn("openvino", "openvino"),
+    "tinygrad": BuiltIn("tinygrad", "tinygrad"),
+    # TinyJit runs plainly once, captures on the second run and replays from the third.
+    "tinygrad-jit": BuiltIn("tinygrad", "tinygrad", "load_jit", warm_runs=2),
+    "mnn": BuiltIn("mnn", "MNN"),
+    "opencv": BuiltIn("opencv", "cv2"),
+}
+
+
+def split_spec(spec: str) -> list[str]:
+    """The runtime's name, then its settings."""
+    return [part.strip() for part in spec.split(",")]
+
+
+def load_function(spec: str) -> LoadFunction:
+    """A built-in name, an entry point or `package.module:function`, then any `,key=value`.
+
+    It is imported into this process. The settings reach it as keywords, with text for values.
+    """
+    turn_off_telemetry()
+    name, *settings = split_spec(spec)
+    try:
+        load = _function(name)
+    except TracediffError:
+        raise
+    except Exception as error:
+        raise TracediffError(
+            f"cannot import the runtime {name}: {type(error).__name__}: {first_line(error)}. "
+            "Check its name, and that it imports in Python from this folder."
+        ) from error
+    if not callable(load):
+        raise TracediffError(f"{name} is no function. Name a function `load(model_path) -> run`.")
+    return partial(load, **_keywords(name, load, settings))
+
+
+def turn_off_telemetry() -> None:
+    """onnxruntime and OpenVINO report usage to their makers, unless told before they load."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # OpenVINO falls back to a stub when this import fails.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+
+def require_installed(built_in: BuiltIn) -> None:
+    if util.find_spec(built_in.package) is None:
+        extra = built_in.extra
+        raise TracediffError(
+            f'{extra} is not installed. In tracediff\'s folder, run: pip install ".[{extra}]"'
+        )
+
+
+def _function(name: str) -> Any:
+    if built_in := BUILT_INS.get(name):
+        return getattr(
+            import_module(f"tracediff.backends.runtimes.{built_in.extra}"), built_in.function
+        )
+    if ":" in name:
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        return pkgutil.resolve_name(name)
+    from importlib import metadata
+
+    plug_ins = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    if name in plug_ins.names:
+        return plug_ins[name].load()
+    known = ", ".join([*BUILT_INS, *sorted(plug_ins.names)])
+    raise TracediffError(
+        f"there is no runtime {name!r}. Choose from {known}, or give package.module:function."
+    )
+
+
+def _keywords(name: str, load: Any, settings: list[str]) -> dict[str, str]:
+    keywords = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise TracediffError(f"{setting!r} is no setting of {name}. Write {name},KEY=VALUE.")
+        keywords[key] = value
+    if keywords:
+        signature = inspect.signature(load)
+        try:
+            signature.bind("model.onnx", **keywords)
+        except TypeError as error:
+            known = ", ".join(list(signature.parameters)[1:]) or "none"
+            raise TracediffError(f"{name} {error}. Its settings are: {known}.") from error
+    return keywords

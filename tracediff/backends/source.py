@@ -1,0 +1,72 @@
+"""A live backend's tensors as the Source of a comparison."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tracediff.backends.backend import Backend
+from tracediff.backends.outputs import Outputs
+from tracediff.core.dtypes import Value
+from tracediff.core.errors import TracediffError
+from tracediff.core.graph import Node
+from tracediff.core.source import Resolution, Source
+from tracediff.sources.dumps.formats.memory import NamedEntries
+from tracediff.sources.dumps.open import open_dump
+from tracediff.trace.reader import Trace
+
+# A node, as its outputs, and an operand of it.
+Edge = tuple[tuple[str, ...], str]
+
+
+class LiveSource(Source):
+    """`fed` are the edges at which the model was cut, and `given` the tensors before a subgraph.
+
+    The backend read the trace's own values for both.
+    """
+
+    ran_on_given_inputs = True
+
+    def __init__(
+        self,
+        backend: Backend,
+        outputs: Outputs,
+        trace: Trace,
+        *,
+        earlier: Source | None = None,
+        fed: Collection[Edge] = (),
+        given: Mapping[str, Value] | None = None,
+    ) -> None:
+        # None is an empty optional's value, but in a tensor's place it withholds the tensor.
+        stored = NamedEntries(
+            (name, value)
+            for name, value in outputs.stored.items()
+            if name in trace and (value is not None or not trace.info(name).is_tensor)
+        )
+        if outputs and not stored:
+            raise TracediffError(
+                f"{backend.name} returned none of the graph's outputs, such as "
+                f"{trace.outputs[0]!r}. Its run function must return them by name."
+            )
+        self._dump = Source({}, "")
+        if stored:
+            self._dump = open_dump(
+                stored, trace, provenance=backend.provenance, earlier=earlier, layout=backend.layout
+            )
+        tensors: list[Any] = [given or {}, self._dump]
+        super().__init__(ChainMap(*tensors), backend.name)
+        self.notes, self.problems = self._dump.notes, self._dump.problems
+        self.unpaired = [name for name in outputs if name not in trace]
+        self.is_cut = bool(fed)
+        # The outputs keep a command's files.
+        self._outputs, self._trace, self._fed = outputs, trace, fed
+
+    def resolution(self, name: str) -> Resolution:
+        return self._dump.resolution(name)
+
+    def was_fed(self, node: Node, name: str) -> bool:
+        return (node.outputs, name) in self._fed
+
+    def as_read(self, node: Node, name: str, known: Value) -> Value:
+        return self._trace[name] if self.was_fed(node, name) else known
