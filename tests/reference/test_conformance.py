@@ -39,6 +39,8 @@ NOT_COMPARABLE = "test_(bernoulli|training_dropout|cast.*FLOAT8|scatter.*_mean)"
 
 @pytest.fixture(scope="module")
 def cases():
+    # Older releases compute some expected values with their own faulty evaluator.
+    pytest.importorskip("onnx", minversion="1.24")
     with warnings.catch_warnings(action="ignore"):
         return collect_testcases()
 

@@ -157,7 +157,8 @@ def test_rotary_embedding(data, sizes, interleaved, dtype, seed):
     )
     every = np.random.default_rng(seed).integers(0, 9, (batch, length))
     positions = data.draw(st.sampled_from([np.array([2]), every]))
-    inputs = [normal(*shape, seed=seed, dtype=dtype), positions, *normal(2, 9, pairs, dtype=dtype)]
+    caches = normal(2, 9, data.draw(st.sampled_from([pairs, size // 2])), dtype=dtype)
+    inputs = [normal(*shape, seed=seed, dtype=dtype), positions, *caches]
     agrees("RotaryEmbedding", inputs, attributes)
 
 

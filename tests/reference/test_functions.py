@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from onnx import AttributeProto, helper
 
@@ -81,6 +82,8 @@ def test_inner_names_never_collide_with_outer_ones():
 
 
 def test_the_inside_of_a_standard_operator_is_not_recorded():
+    if not onnx.defs.has("GroupedMatMul"):
+        pytest.skip("this onnx has no GroupedMatMul")
     feeds = {"x": normal(2, 3), "weights": normal(2, 3, 5), "groups": np.array([[0], [1]])}
     model = make_model([node("GroupedMatMul", list(feeds), ["y"])], feeds, opset=29)
     assert list(record_and_replay(model, feeds)) == ["y"]

@@ -81,3 +81,10 @@ assert not tracediff.compare(trace, {name: trace[name] + 1 for name in "abcy"}).
 assert state() == before
 """
     subprocess.run([sys.executable, "-c", PRELUDE + before + use + AFTERWARDS], check=True)
+
+
+def test_an_opset_that_onnx_does_not_know_is_refused():
+    feeds, newest = {"x": np.float32([1])}, onnx.defs.onnx_opset_version()
+    model = make_model([node("Relu", ["x"], ["y"])], feeds, opset=newest + 1)
+    with pytest.raises(tracediff.TracediffError, match=f"up to {newest}. Upgrade onnx"):
+        tracediff.record(model, feeds)

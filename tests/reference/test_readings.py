@@ -139,3 +139,18 @@ def test_masked_scores_as_onnxruntime_gives_them(causal, masked, dtype):
         del model.graph.output[1]
     ((_, outputs),) = other_readings(Model.from_proto(model).nodes[0], list(feeds.values()), 23)
     assert_same(outputs[3], run_onnxruntime(model, feeds)["y3"], atol=1e-2)
+
+
+def test_a_wide_rotary_cache_may_be_read_by_its_rows():
+    x, positions, caches = normal(2, 3, 32), np.array([2]), normal(2, 9, 8)
+    attributes = {"rotary_embedding_dim": 8, "num_heads": 2}
+    ((_, outputs),) = readings_of(
+        "RotaryEmbedding", [x, positions, *caches], attributes, domain="com.microsoft"
+    )
+    narrow, feeds = single_node(
+        "RotaryEmbedding",
+        [x, positions, *caches[..., :4].copy()],
+        attributes,
+        domain="com.microsoft",
+    )
+    assert_same(outputs[0], run_onnxruntime(narrow, feeds)["y0"])

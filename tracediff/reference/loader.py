@@ -19,7 +19,12 @@ from tracediff.reference.onnx_internals import stock_class
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.program import Computation, Execution, Program, Runner, Site, Tensor
 from tracediff.reference.registry import find_kernel
-from tracediff.reference.schemas import default_attributes, has_function, schema_function
+from tracediff.reference.schemas import (
+    default_attributes,
+    has_function,
+    refuse_newer_opset,
+    schema_function,
+)
 from tracediff.reference.scopes import has_bodies, scope_names
 
 # An inner node's definition notes under this key each opset that is not the model's.
@@ -115,6 +120,7 @@ class Loader:
         key = domain, op, opset = proto.domain, proto.op_type, self.opset(proto.domain)
         if custom := find_custom(domain, op):
             return partial(kernels.custom_computation, custom, proto, opset)
+        refuse_newer_opset(domain, opset)
         if kernel := find_kernel(*key):
             return partial(kernels.our_computation, kernel, proto, opset)
         if stock := stock_class(*key):

@@ -7,15 +7,11 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
 
-from tracediff.core.dtypes import BFLOAT16, Array, Value, is_float
+from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, is_float
 from tracediff.core.graph import Node
-from tracediff.reference.functions import Functions
-from tracediff.reference.loader import Loader
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.ops.sliding import sweeps
-from tracediff.reference.program import Execution, Site
 from tracediff.reference.registry import Call, find_kernel
 from tracediff.reference.schemas import attributes_with_defaults
 
@@ -36,8 +32,6 @@ def other_readings(
 
     They may equal the reference's own.
     """
-    if (node.domain, node.op) == ("", "Attention"):
-        yield from _finite_masked_scores(node, inputs, opset)
     find = _FINDERS.get((node.domain, node.op))
     kernel = find and find_kernel(node.domain, node.op, opset)
     if find is None or kernel is None:
@@ -46,36 +40,46 @@ def other_readings(
     if node.op == "MaxPool":
         attributes["call"] = call
     types = operand_types(node.domain, node.op, opset)
-    prepared = types.prepared(inputs)
     with np.errstate(all="ignore"):
-        readings = list(find(call, prepared, attributes))
+        readings = list(find(call, inputs, attributes))
     for reading in readings:
         with np.errstate(all="ignore"):
-            result = kernel(*(reading.inputs or prepared), **attributes | reading.changes)
+            result = kernel(
+                *types.prepared(reading.inputs or inputs), **attributes | reading.changes
+            )
             results = result if isinstance(result, tuple) else [result]
             outputs = list(results) if reading.retyped else types.finished(results, inputs)
         yield reading.sentence, (outputs + [None] * len(node.outputs))[: len(node.outputs)]
 
 
-def _finite_masked_scores(
-    node: Node, inputs: Sequence[Value], opset: int
-) -> Iterator[tuple[str, list[Value]]]:
-    """Attention is onnx's own operator, so its reading changes the result and not a keyword."""
-    if node.attributes.get("qk_matmul_output_mode") != 2 or not any(node.outputs[3:]):
-        return
-    proto = helper.make_node(node.op, node.inputs, node.outputs, **node.attributes)
-    runner = Loader(Functions([]), {"": opset}).runner(proto, "")
-    with np.errstate(all="ignore"):
-        *others, scores = runner(inputs, Site(node, (), Execution(None)))
-        finite = np.maximum(scores, ml_dtypes.finfo(scores.dtype).min)
-    yield "a masked score is the lowest finite value, not -Inf", [*others, finite]
+def _attention(
+    call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
+) -> Iterator[_Reading]:
+    if attributes["qk_matmul_output_mode"] == 2 and any(call.outputs[3:]):
+        yield _Reading(
+            "a masked score is the lowest finite value, not -Inf",
+            {"shown_floor": float(ml_dtypes.finfo(inputs[0].dtype).min)},
+        )
+
+
+def _rotary_embedding(
+    call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
+) -> Iterator[_Reading]:
+    x, positions, cos, sin = inputs
+    pairs = attributes.get("rotary_embedding_dim", 0) // 2
+    if 0 < pairs < cos.shape[1]:
+        yield _Reading(
+            "each position reads the first columns of its own row of a wider cache",
+            {},
+            [x, positions, cos[:, :pairs], sin[:, :pairs]],
+        )
 
 
 def _matmul_n_bits(
     call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
 ) -> Iterator[_Reading]:
     """`accuracy_level` is the least accuracy, so each level allows the ones before it too."""
-    (a, *others), level = inputs, attributes.get("accuracy_level", 0)
+    a, others, level = computable(inputs[0]), inputs[1:], attributes.get("accuracy_level", 0)
     if level >= 4:
         yield _Reading(
             "accuracy_level lets the activations be quantised to int8 in blocks",
@@ -120,8 +124,8 @@ def _pool(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> It
                 "SAME padding that comes out negative crops the input",
                 {"auto_pad": "NOTSET", "pads": before + after},
             )
-    if call.op == "MaxPool" and np.isnan(x).any():
-        yield _Reading("the maximum passes over NaN", {}, [np.where(np.isnan(x), -np.inf, x)])
+    if call.op == "MaxPool" and np.isnan(computable(x)).any():
+        yield _Reading("the maximum passes over NaN", {}, [np.fmax(computable(x), -np.inf)])
 
 
 def _conv_transpose(
@@ -145,7 +149,7 @@ def _resize(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> 
     if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         _, roi, scales, *_ = *inputs, None, None
         if all(value is not None and value.size for value in (roi, scales)):
-            starts, ends = roi.reshape(2, -1)
+            starts, ends = computable(roi).reshape(2, -1)
             before = np.take(x.shape, attributes.get("axes", range(x.ndim)))
             sizes = np.abs(before.astype(np.float32) * (ends - starts) * scales).astype(np.int64)
             yield _Reading(
@@ -188,6 +192,7 @@ def _clip(call: Call, inputs: Sequence[Value], attributes: dict[str, Any]) -> It
 
 _Finder = Callable[[Call, Sequence[Value], dict[str, Any]], Iterator[_Reading]]
 _FINDERS: dict[tuple[str, str], _Finder] = {
+    ("", "Attention"): _attention,
     ("", "AveragePool"): _pool,
     ("", "Clip"): _clip,
     ("", "ConvTranspose"): _conv_transpose,
@@ -199,4 +204,5 @@ _FINDERS: dict[tuple[str, str], _Finder] = {
     ("", "RoiAlign"): _roi_align,
     ("", "Upsample"): _resize,
     ("com.microsoft", "MatMulNBits"): _matmul_n_bits,
+    ("com.microsoft", "RotaryEmbedding"): _rotary_embedding,
 }

@@ -12,6 +12,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, Te
 from onnx.defs import OpSchema
 
 from tracediff.core.dtypes import Value
+from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.models.storage.weights import densify
 
@@ -25,6 +26,16 @@ def find_schema(domain: str, op: str, opset: int) -> OpSchema | None:
     while not onnx.defs.has(op, opset, domain):
         opset += 1
     return onnx.defs.get_schema(op, opset, domain)
+
+
+def refuse_newer_opset(domain: str, opset: int) -> None:
+    """The installed onnx would silently give each operator the meaning of an older version."""
+    newest = onnx.defs.onnx_opset_version()
+    if not domain and opset > newest:
+        raise OperatorError(
+            f"the model uses opset {opset}, and onnx {onnx.__version__} knows opsets up to "
+            f"{newest}. Upgrade onnx, or export the model at an older opset."
+        )
 
 
 @cache

@@ -9,13 +9,13 @@ import numpy as np
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.activations import plus
 from tracediff.reference.contrib.domain import microsoft
-from tracediff.reference.contrib.heads import (
+from tracediff.reference.contrib.integer_products import matmul_integer_to_float
+from tracediff.reference.ops.heads import (
     grouped_product,
     join_heads,
     scaled_scores,
     split_heads,
 )
-from tracediff.reference.contrib.integer_products import matmul_integer_to_float
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.ops.sliding import Ints
 from tracediff.reference.ops.softmax import softmax

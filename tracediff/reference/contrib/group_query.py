@@ -9,13 +9,13 @@ import numpy as np
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.caches import CacheStep
 from tracediff.reference.contrib.domain import microsoft
-from tracediff.reference.contrib.heads import (
+from tracediff.reference.contrib.rotary import rotate
+from tracediff.reference.ops.heads import (
     grouped_product,
     join_heads,
     scaled_scores,
     split_heads,
 )
-from tracediff.reference.contrib.rotary import rotate
 from tracediff.reference.ops.normalization import standardize
 from tracediff.reference.ops.softmax import softmax
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib.domain import microsoft
-from tracediff.reference.contrib.heads import join_heads, split_heads
+from tracediff.reference.ops.heads import join_heads, split_heads
 
 
 @microsoft("RotaryEmbedding")
@@ -27,7 +27,11 @@ def rotary_embedding(
     if positions.size == 1:  # The position of the first token.
         positions = positions.reshape(1, 1) + np.arange(heads.shape[2])
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
-    y = rotate(heads, positions, cos[:, :pairs], sin[:, :pairs], interleaved)
+    # onnxruntime steps through a wider cache as if its rows had this many columns.
+    cos, sin = (
+        cache.ravel()[: len(cache) * pairs].reshape(len(cache), pairs) for cache in (cos, sin)
+    )
+    y = rotate(heads, positions, cos, sin, interleaved)
     return y if x.ndim == 4 else join_heads(y)
 
 

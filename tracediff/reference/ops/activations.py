@@ -94,6 +94,26 @@ def hard_swish(x: Array) -> Array:
     return map_elements(fill, x)
 
 
+@operator("Elu", since=6)
+def elu(x: Array, alpha: float) -> Array:
+    return np.where(x > 0, x, alpha * np.expm1(x))
+
+
+@operator("Selu", since=6)
+def selu(x: Array, alpha: float, gamma: float) -> Array:
+    return gamma * elu(x, alpha)
+
+
+@operator("Celu")
+def celu(x: Array, alpha: float) -> Array:
+    return np.where(x > 0, x, alpha * np.expm1(x / alpha))
+
+
+@operator("Softplus")
+def softplus(x: Array) -> Array:
+    return np.logaddexp(x, 0)
+
+
 @operator("Softsign")
 def softsign(x: Array) -> Array:
     return x / (1 + np.abs(x))
@@ -103,16 +123,16 @@ def softsign(x: Array) -> Array:
 NAMED: dict[str, Callable[..., Array]] = {
     "affine": lambda x, alpha, beta: alpha * x + beta,
     "clip": np.clip,
-    "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+    "elu": elu,
     "hardsigmoid": lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
     "hardswish": lambda x, *_: hard_swish(x),
     "leakyrelu": lambda x, alpha: leaky_relu(x, alpha=alpha),
     "parametricsoftplus": lambda x, alpha, beta: alpha * np.logaddexp(beta * x, 0),
     "relu": relu,
     "scaledtanh": lambda x, alpha, beta: alpha * np.tanh(beta * x),
-    "selu": lambda x, alpha, gamma: gamma * np.where(x > 0, x, alpha * np.expm1(x)),
+    "selu": selu,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),  # Quicker than blocks on a recurrent step.
-    "softplus": lambda x: np.logaddexp(x, 0),
+    "softplus": softplus,
     "softsign": softsign,
     "tanh": np.tanh,
     "thresholdedrelu": lambda x, alpha: np.where(x > alpha, x, 0),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.dtypes import Array
 from tracediff.reference.ops.blocks import blocks
-from tracediff.reference.registry import operator
+from tracediff.reference.registry import Call, operator
 
 
 @operator("STFT")
@@ -36,3 +37,18 @@ def stft(
         spectrum = transform(frames[block] * weights)[..., :bins]
         y[*block, :, 0], y[*block, :, 1] = spectrum.real, spectrum.imag
     return y
+
+
+# The weights of cos(0 t), cos(1 t) and so on.
+_WINDOWS = {
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+    "HammingWindow": (25 / 46, -21 / 46),
+    "HannWindow": (0.5, -0.5),
+}
+
+
+@operator(*_WINDOWS, until=28)
+def cosine_window(size: Array, *, call: Call, periodic: int, output_datatype: int) -> Array:
+    angles = 2 * np.pi * np.arange(size.item()) / (size.item() - (not periodic))
+    terms = [weight * np.cos(k * angles) for k, weight in enumerate(_WINDOWS[call.op])]
+    return np.sum(terms, axis=0).astype(tensor_dtype_to_np_dtype(output_datatype))

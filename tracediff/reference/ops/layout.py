@@ -15,6 +15,11 @@ from tracediff.reference.registry import operator
 Integers = Array | Sequence[int]
 
 
+@operator("Shape")
+def shape_of(data: Array, start: int = 0, end: int | None = None) -> Array:
+    return np.array(data.shape[start:end], np.int64)
+
+
 @operator("Squeeze", until=12)
 def squeeze(data: Array, axes: Sequence[int] = ()) -> Array:
     return data.squeeze(tuple(axes) or None)

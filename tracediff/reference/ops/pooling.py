@@ -56,6 +56,42 @@ def global_average_pool(x: Array) -> Array:
     return (sums / math.prod(x.shape[2:])).astype(x.dtype)
 
 
+@operator("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return x.max(axis=tuple(range(2, x.ndim)), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Array, *, p: float) -> Array:
+    rows = np.abs(x, dtype=np.float64).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    # Divided by the largest first, the powers cannot overflow.
+    peaks = rows.max(axis=2, keepdims=True, initial=0)
+    peaks = np.where(np.isfinite(peaks) & (peaks > 0), peaks, 1)
+    norms = peaks * ((rows / peaks) ** p).sum(axis=2, keepdims=True) ** (1 / p)
+    return norms.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+@operator("MaxUnpool")
+def max_unpool(
+    x: Array,
+    indices: Array,
+    shape: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+) -> Array:
+    if shape is None:
+        padding = np.reshape(pads, (2, -1)).sum(axis=0) if pads else 0
+        sizes = (np.array(x.shape[2:]) - 1) * (strides or 1) + kernel_shape - padding
+        shape = np.array([*x.shape[:2], *sizes])
+    if indices.min(initial=0) < 0:
+        raise IndexError(f"the index {indices.min()} is negative")
+    y = np.zeros(shape.tolist(), x.dtype)
+    y.reshape(-1)[indices] = x
+    return y
+
+
 def window_sums(x: Array, axes: Sequence[Sweep]) -> Array:
     """The sum of every window, in float64."""
     return _pool(np.add, np.float64(0), x, axes)

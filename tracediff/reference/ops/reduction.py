@@ -1,4 +1,4 @@
-"""Reductions that sum, and running sums and products."""
+"""Reductions, and running sums and products."""
 
 from __future__ import annotations
 
@@ -43,6 +43,11 @@ def _log_sum_exp(x: Array, axes: Axes) -> Array:
     return np.log(_sum(np.exp(x - peak), axes)) + peak
 
 
+def _max(x: Array, axes: Axes) -> Array:
+    lowest = -np.inf if is_float(x.dtype) else False if x.dtype == bool else np.iinfo(x.dtype).min
+    return x.max(axes, keepdims=True, initial=lowest)
+
+
 def _finite_or(x: Array, fallback: int) -> Array:
     return np.where(np.isfinite(x), x, fallback)
 
@@ -50,6 +55,7 @@ def _finite_or(x: Array, fallback: int) -> Array:
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {
     "ReduceSum": _sum,
     "ReduceMean": _mean,
+    "ReduceMax": _max,
     "ReduceL1": lambda x, axes: _sum(np.abs(x), axes),
     "ReduceL2": _l2,
     "ReduceSumSquare": lambda x, axes: _sum(np.square(x), axes),
@@ -73,6 +79,11 @@ def reduce(
     chosen = tuple(set(normalize_axis_tuple(listed, x.ndim, allow_duplicate=True)))
     result = np.asarray(_REDUCTIONS[call.op](x, chosen))
     return result if keepdims else result.squeeze(chosen)
+
+
+@operator("Mean", since=6)
+def mean_of_inputs(*inputs: Array) -> Array:
+    return sum(inputs[1:], inputs[0]) / len(inputs)
 
 
 def _accumulate(ufunc: np.ufunc, x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:

@@ -14,6 +14,18 @@ from tracediff.reference.ops.sliding import Ints, sweeps
 from tracediff.reference.registry import operator
 
 
+@operator("AffineGrid")
+def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
+    axes = [
+        np.linspace(-1, 1, count) * (1 if align_corners else (count - 1) / count)
+        for count in size[2:].tolist()
+    ]
+    # A point lists its coordinates from the last axis to the first, and then 1.
+    grids = np.meshgrid(*axes, indexing="ij")[::-1]
+    points = np.stack([*grids, np.ones_like(grids[0])], axis=-1)
+    return np.einsum("nij,...j->n...i", theta, points, optimize=True)
+
+
 @operator("GridSample")
 def grid_sample(
     x: Array, grid: Array, *, mode: str, padding_mode: str, align_corners: int

@@ -40,6 +40,20 @@ def top_k(
     return np.take_along_axis(x, indices, axis), indices
 
 
+@operator("NonZero")
+def non_zero(x: Array) -> Array:
+    return np.argwhere(x).T.astype(np.int64, order="C")
+
+
+@operator("Unique")
+def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array, ...]:
+    """The distinct values, where each first occurs, which one each element is, and their counts."""
+    values, firsts, kinds, counts = np.unique(x, True, True, True, axis)
+    order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
+    kinds = np.argsort(order)[kinds.reshape(-1)]
+    return values.take(order, axis), firsts[order], kinds, counts[order]
+
+
 @operator("OneHot")
 def one_hot(indices: Array, depth: Array, values: Array, *, call: Call, axis: int) -> Array:
     size, chosen = int(depth.item()), indices.astype(np.int64)
