@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,8 +50,10 @@ def test_unary(op):
 
 @pytest.mark.parametrize("op", sorted(set(UNARY) - {"ThresholdedRelu", "Shrink"}))
 def test_nan_stays_nan_and_float64_stays_float64(op):
-    for dtype in "f4", "f8":
-        (y,) = reference_outputs(op, [np.array([np.nan], dtype)], opset=29)
+    opset = onnx.defs.onnx_opset_version()
+    # Celu takes float64 from opset 28.
+    for dtype in ["f4"] if op == "Celu" and opset < 28 else ["f4", "f8"]:
+        (y,) = reference_outputs(op, [np.array([np.nan], dtype)], opset=opset)
         assert_same(y, np.array([np.nan], dtype))
 
 
