@@ -53,7 +53,7 @@ def show(
     from tracediff.reports import trace_lines
     from tracediff.reports.text import counted, printable
     from tracediff.reports.typesetter import Typesetter
-    from tracediff.reports.values import is_unfit, save_npy, take_slice
+    from tracediff.reports.values import save_npy, take_slice, unfit_for_float16
 
     layout = Typesetter(shutil.get_terminal_size().columns, wants_colour())
     opened, name = _open(trace, tensor)
@@ -65,7 +65,7 @@ def show(
         producers = opened.producers
         names = [n for n in opened.header.tensors if selection.admits(n, producers.get(n))]
         if unfit:
-            names = [name for name in names if is_unfit(opened[name])]
+            names = [name for name in names if unfit_for_float16(opened[name])]
         print("\n".join(trace_lines.header_lines(opened, layout)), end="\n\n")
         for line in trace_lines.listing_lines(opened, names, layout, statistics=stats or unfit):
             print(line)
@@ -76,7 +76,7 @@ def show(
         raise TracediffError("--only, --op-type and --unfit filter a listing. Drop them or TENSOR.")
     whole = _read(opened, name)
     value = whole if index is None else take_slice(whole, index)
-    lines = trace_lines.tensor_lines(opened, name, whole, layout)
+    lines = trace_lines.neighbour_lines(opened, name, whole, layout)
     lines += trace_lines.content_lines(value, index, layout)
     if save:
         lines += ["", printable(f"saved {save_npy(value, save, replace=force)} to {save}")]

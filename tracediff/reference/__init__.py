@@ -1,1 +1,1 @@
-"""The patched ReferenceEvaluator. Nothing outside this package uses its internals."""
+"""The expected values, from onnx's ReferenceEvaluator, patched. Start with evaluator.py."""

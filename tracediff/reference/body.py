@@ -17,41 +17,43 @@ from tracediff.core.dtypes import Array, Value
 from tracediff.core.graph import Node
 from tracediff.models.nodes import captures, given_names, node_record
 from tracediff.reference.ops.constants import constant
-from tracediff.reference.program import Program, Site, Tensor
+from tracediff.reference.program import Invocation, NamedValue, Program
 from tracediff.reference.schemas import attribute_values
 
 # Makes a program from nodes, the names that are given to them, and their outputs.
-Compile = Callable[[Sequence[NodeProto], set[str], Iterable[str]], Program]
+MakeProgram = Callable[[Sequence[NodeProto], set[str], Iterable[str]], Program]
 
 
 class Scope:
     """Adds nodes to one execution of a body."""
 
-    def __init__(self, owner: Site, prefix: str) -> None:
+    def __init__(self, owner: Invocation, prefix: str) -> None:
         self.owner, self.prefix = owner, prefix
 
-    def constant(self, name: str, value: Array) -> Tensor:
+    def constant(self, name: str, value: Array) -> NamedValue:
         proto = helper.make_node("Constant", [], ["y"], value=numpy_helper.from_array(value))
         return self.add(name, _template(proto), [], value)
 
-    def identity(self, name: str, source: Tensor) -> Tensor:
+    def identity(self, name: str, source: NamedValue) -> NamedValue:
         return self.add(name, _moving("Identity", 1), [source], source.value)
 
     def part(
         self,
         name: str,
-        source: Tensor,
+        source: NamedValue,
         index: int | list[int],
         take: Callable[[Value, Any], Value],
         op: str,
         **attributes: int,
-    ) -> Tensor:
+    ) -> NamedValue:
         """A part of `source`, as the operator `op` and its kernel `take` select it."""
         where = self.constant(f"{name}#index", np.array(index, np.int64))
         value = take(source.value, where.value, **attributes)
         return self.add(name, _moving(op, 2, **attributes), [source, where], value)
 
-    def add(self, name: str, template: Node, sources: Sequence[Tensor], value: Value) -> Tensor:
+    def add(
+        self, name: str, template: Node, sources: Sequence[NamedValue], value: Value
+    ) -> NamedValue:
         node = template._replace(
             name=name,
             inputs=tuple(source.name for source in sources),
@@ -60,11 +62,13 @@ class Scope:
             scope=self.prefix,
         )
         (carried,) = self.owner.run.show(node, [source.value for source in sources], [value])
-        return Tensor(self.prefix + name, carried)
+        return NamedValue(self.prefix + name, carried)
 
 
 class Body:
-    def __init__(self, owner: NodeProto, name: str, graph: GraphProto, compile: Compile) -> None:
+    def __init__(
+        self, owner: NodeProto, name: str, graph: GraphProto, compile: MakeProgram
+    ) -> None:
         self.graph = graph
         self._name = name
         self._captures = captures(owner)
@@ -79,13 +83,15 @@ class Body:
         given = given_names(graph) | (set(self._captures) - self._local)
         self._program = compile(graph.node, given, [value.name for value in graph.output])
 
-    def scope(self, owner: Site, iteration: object = None) -> Scope:
+    def scope(self, owner: Invocation, iteration: object = None) -> Scope:
         suffix = "" if iteration is None else f"[{iteration}]"
         return Scope(owner, f"{owner.node.scope}{self._name}{suffix}/")
 
-    def enter(self, owner: Site) -> dict[str, Tensor]:
+    def enter(self, owner: Invocation) -> dict[str, NamedValue]:
         """What all iterations share: outer tensors and initializers."""
-        outer = zip(self._captures, map(Tensor, owner.node.captures, owner.captured), strict=True)
+        outer = zip(
+            self._captures, map(NamedValue, owner.node.captures, owner.captured), strict=True
+        )
         shared = {name: tensor for name, tensor in outer if name not in self._local}
         scope = self.scope(owner)
         for name, (template, value) in self._weights.items():
@@ -93,8 +99,8 @@ class Body:
         return shared
 
     def run(
-        self, scope: Scope, shared: Mapping[str, Tensor], inputs: Sequence[Tensor] = ()
-    ) -> list[Tensor]:
+        self, scope: Scope, shared: Mapping[str, NamedValue], inputs: Sequence[NamedValue] = ()
+    ) -> list[NamedValue]:
         feeds = {**shared, **dict(zip(self.inputs, inputs, strict=True))}
         return self._program.run_inside(scope.owner, scope.prefix, feeds)
 

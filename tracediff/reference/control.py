@@ -11,16 +11,18 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from tracediff.core.dtypes import Array, Value
 from tracediff.reference import limits
-from tracediff.reference.body import Body, Compile, fixed_flag
+from tracediff.reference.body import Body, MakeProgram, fixed_flag
 from tracediff.reference.ops.gather import gather, gather_nd
-from tracediff.reference.program import Computation, Execution, Site, Tensor
+from tracediff.reference.program import Computation, Invocation, NamedValue, RunState
 from tracediff.reference.schemas import attributes_of
 from tracediff.reference.scopes import BODIES
 
 _LONG_LOOP = 1000
 
 
-def control_computation(proto: NodeProto, name: str, opset: int, compile: Compile) -> Computation:
+def control_computation(
+    proto: NodeProto, name: str, opset: int, compile: MakeProgram
+) -> Computation:
     attributes = attributes_of(proto, opset)
     for key in BODIES[proto.op_type]:
         if key not in attributes:
@@ -29,19 +31,21 @@ def control_computation(proto: NodeProto, name: str, opset: int, compile: Compil
     scan = _scan if opset >= 9 else _scan_batches
     run = {"If": _if, "Loop": _loop, "Scan": scan, "SequenceMap": _sequence_map}[proto.op_type]
 
-    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
-        return run(site, *map(Tensor, site.node.inputs, inputs), **attributes)  # type: ignore[operator]
+    def compute(inputs: Sequence[Value], invocation: Invocation) -> Sequence[Value]:
+        return run(invocation, *map(NamedValue, invocation.node.inputs, inputs), **attributes)  # type: ignore[operator]
 
     return compute
 
 
-def _if(site: Site, condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Value]:
+def _if(
+    invocation: Invocation, condition: NamedValue, *, then_branch: Body, else_branch: Body
+) -> list[Value]:
     body = then_branch if condition.value.item() else else_branch
-    return _values(body.run(body.scope(site), body.enter(site)))
+    return _values(body.run(body.scope(invocation), body.enter(invocation)))
 
 
-def _loop(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
-    trips, condition = (*inputs, Tensor("", None), Tensor("", None))[:2]
+def _loop(invocation: Invocation, *inputs: NamedValue, body: Body) -> list[Value]:
+    trips, condition = (*inputs, NamedValue("", None), NamedValue("", None))[:2]
     state = list(inputs[2:])
     body.expect_inputs(2 + len(state))
     counter_name, condition_name, *state_names = body.inputs
@@ -51,17 +55,17 @@ def _loop(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
     going = condition.value is None or bool(condition.value.item())
     flag = fixed_flag(body.graph, body.graph.output[0].name)
     if going and (counted or flag in (True, condition_name)):
-        _refuse_too_many(site, body, most)
+        _refuse_too_many(invocation, body, most)
 
-    shared, iteration = body.enter(site), 0
+    shared, iteration = body.enter(invocation), 0
     steps: list[list[Value]] = []
     while going and iteration < most:
         if iteration == limits.MOST_ITERATIONS:
-            raise limits.too_many_iterations(_label(site))
-        if iteration == _LONG_LOOP and most > limits.MOST_ITERATIONS and site.run.visit:
+            raise limits.too_many_iterations(_label(invocation))
+        if iteration == _LONG_LOOP and most > limits.MOST_ITERATIONS and invocation.run.visit:
             # Unrecorded, an endless loop meets the limit much sooner, and fills no disk.
-            _loop(site._replace(run=Execution(None)), *inputs, body=body)
-        scope = body.scope(site, iteration)
+            _loop(invocation._replace(run=RunState(None)), *inputs, body=body)
+        scope = body.scope(invocation, iteration)
         fed = [scope.constant(counter_name, _as_declared(iteration, body.graph.input[0]))]
         if condition.value is None:
             fed.append(scope.constant(condition_name, _as_declared(True, body.graph.input[1])))
@@ -77,12 +81,12 @@ def _loop(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
     if steps:
         return _values(state) + _stacked(steps)
     first = [np.array(0, np.int64), np.array(True), *_values(state)]
-    return _values(state) + _no_steps(site, body, first, 1 + len(state))
+    return _values(state) + _no_steps(invocation, body, first, 1 + len(state))
 
 
 def _scan(
-    site: Site,
-    *inputs: Tensor,
+    invocation: Invocation,
+    *inputs: NamedValue,
     body: Body,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
@@ -103,10 +107,10 @@ def _scan(
         )
     )
     length = _common_length([x.value.shape[axis] for _, x, axis, _ in scanned])
-    _refuse_too_many(site, body, length)
-    shared, steps = body.enter(site), []
+    _refuse_too_many(invocation, body, length)
+    shared, steps = body.enter(invocation), []
     for step in range(length):
-        scope = body.scope(site, step)
+        scope = body.scope(invocation, step)
         fed = list(map(scope.identity, body.inputs, state))
         for name, x, axis, backward in scanned:
             index = length - 1 - step if backward else step
@@ -118,7 +122,7 @@ def _scan(
         outputs = _stacked(steps)
     else:
         slices = [np.zeros(np.delete(x.value.shape, a), x.value.dtype) for _, x, a, _ in scanned]
-        outputs = _no_steps(site, body, _values(state) + slices, count)
+        outputs = _no_steps(invocation, body, _values(state) + slices, count)
     layout = zip(
         outputs, scan_output_axes or repeat(0), scan_output_directions or repeat(0), strict=False
     )
@@ -128,9 +132,9 @@ def _scan(
 
 
 def _scan_batches(
-    site: Site,
-    lengths: Tensor,
-    *inputs: Tensor,
+    invocation: Invocation,
+    lengths: NamedValue,
+    *inputs: NamedValue,
     body: Body,
     num_scan_inputs: int,
     directions: Sequence[int] = (),
@@ -140,17 +144,17 @@ def _scan_batches(
     count = len(inputs) - num_scan_inputs
     batch = _common_length([len(x.value) for x in inputs])
     longest = _common_length([x.value.shape[1] for x in inputs[count:]])
-    _refuse_too_many(site, body, batch * longest)
-    shared, finals, steps = body.enter(site), [], {}
+    _refuse_too_many(invocation, body, batch * longest)
+    shared, finals, steps = body.enter(invocation), [], {}
     for entry in range(batch):
-        scope = body.scope(site, entry)
+        scope = body.scope(invocation, entry)
         state = [
             scope.part(name, x, entry, gather, "Gather")
             for name, x in zip(body.inputs, inputs[:count], strict=False)
         ]
         length = longest if lengths.value is None else int(lengths.value[entry])
         for step in range(length):
-            scope = body.scope(site, f"{entry},{step}")
+            scope = body.scope(invocation, f"{entry},{step}")
             fed = list(map(scope.identity, body.inputs, state))
             for name, x, backward in zip(
                 body.inputs[count:], inputs[count:], directions or repeat(0), strict=False
@@ -169,14 +173,14 @@ def _scan_batches(
     return _stacked(finals) + outputs
 
 
-def _sequence_map(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
+def _sequence_map(invocation: Invocation, *inputs: NamedValue, body: Body) -> list[Value]:
     body.expect_inputs(len(inputs))
     length = _common_length([len(x.value) for x in inputs if isinstance(x.value, list)])
-    _refuse_too_many(site, body, length)
-    shared = body.enter(site)
+    _refuse_too_many(invocation, body, length)
+    shared = body.enter(invocation)
     outputs: list[list[Value]] = [[] for _ in body.graph.output]
     for index in range(length):
-        scope = body.scope(site, index)
+        scope = body.scope(invocation, index)
         fed = [
             scope.part(name, x, index, list.__getitem__, "SequenceAt")
             if isinstance(x.value, list)
@@ -188,14 +192,16 @@ def _sequence_map(site: Site, *inputs: Tensor, body: Body) -> list[Value]:
     return outputs
 
 
-def _refuse_too_many(site: Site, body: Body, iterations: float) -> None:
+def _refuse_too_many(invocation: Invocation, body: Body, iterations: float) -> None:
     if iterations > limits.MOST_ITERATIONS:
-        raise limits.too_many_iterations(_label(site))
+        raise limits.too_many_iterations(_label(invocation))
     if iterations * len(body.graph.node) > limits.MOST_INNER_NODES:
-        raise limits.too_many_inner_nodes(_label(site))
+        raise limits.too_many_inner_nodes(_label(invocation))
 
 
-def _no_steps(site: Site, body: Body, first_inputs: Sequence[Value], skipped: int) -> list[Array]:
+def _no_steps(
+    invocation: Invocation, body: Body, first_inputs: Sequence[Value], skipped: int
+) -> list[Array]:
     """Scan outputs of length 0: as the body declares them, or else as a trial run gives them."""
     types = [value.type.tensor_type for value in body.graph.output[skipped:]]
     if all(t.elem_type and t.HasField("shape") for t in types):
@@ -206,8 +212,8 @@ def _no_steps(site: Site, body: Body, first_inputs: Sequence[Value], skipped: in
             )
             for t in types
         ]
-    unseen = site._replace(run=Execution(None))
-    fed = [Tensor("", value) for value in first_inputs]
+    unseen = invocation._replace(run=RunState(None))
+    fed = [NamedValue("", value) for value in first_inputs]
     trial = _values(body.run(body.scope(unseen, 0), body.enter(unseen), fed)[skipped:])
     return [np.empty((0, *value.shape), value.dtype) for value in trial]
 
@@ -227,9 +233,9 @@ def _stacked(steps: Sequence[Sequence[Array]]) -> list[Array]:
     return [np.stack(values) for values in zip(*steps, strict=True)]
 
 
-def _values(tensors: Sequence[Tensor]) -> list[Value]:
+def _values(tensors: Sequence[NamedValue]) -> list[Value]:
     return [tensor.value for tensor in tensors]
 
 
-def _label(site: Site) -> str:
-    return f"node {site.node.scope}{site.node.label} ({site.node.op})"
+def _label(invocation: Invocation) -> str:
+    return f"node {invocation.node.scope}{invocation.node.label} ({invocation.node.op})"

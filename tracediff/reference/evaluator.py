@@ -15,7 +15,7 @@ from tracediff.models.nodes import given_names
 from tracediff.reference.functions import Functions
 from tracediff.reference.loader import Loader
 from tracediff.reference.ops.random import drops
-from tracediff.reference.program import Execution, Program, Runner, Site, Visit
+from tracediff.reference.program import Invocation, Program, Runner, RunState, Visit
 from tracediff.reference.survey import Survey
 
 __all__ = ["Reference", "Visit"]
@@ -48,7 +48,7 @@ class Reference:
         ]
         with np.errstate(all="ignore"):
             outputs = Program(steps, model.outputs).run_main(
-                {**model.weights, **feeds}, Execution(visit)
+                {**model.weights, **feeds}, RunState(visit)
             )
         return dict(zip(model.outputs, outputs, strict=True))
 
@@ -84,7 +84,7 @@ class Reference:
             if len(proto.output) != len(node.outputs):
                 node = node._replace(outputs=tuple(proto.output))
         with np.errstate(all="ignore"):
-            return runner(inputs, Site(node, captured, Execution(visit)))
+            return runner(inputs, Invocation(node, captured, RunState(visit)))
 
     def is_random(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Whether two correct backends may differ on this node, or on one inside it."""

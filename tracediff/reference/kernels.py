@@ -14,7 +14,7 @@ from onnx import NodeProto
 from tracediff.core.dtypes import Value
 from tracediff.reference.custom import CustomOperator, describe_failure
 from tracediff.reference.onnx_internals import stock_operator
-from tracediff.reference.program import Computation, Site
+from tracediff.reference.program import Computation, Invocation
 from tracediff.reference.registry import Call, Kernel
 from tracediff.reference.schemas import attribute_values, attributes_of, default_attributes
 
@@ -23,8 +23,8 @@ def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation
     attributes = attributes_of(proto, opset)
     op, outputs, wants_call = proto.op_type, tuple(proto.output), _wants_call(kernel)
 
-    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
-        call = {"call": Call(op, opset, outputs, site.node.scope)} if wants_call else {}
+    def compute(inputs: Sequence[Value], invocation: Invocation) -> Sequence[Value]:
+        call = {"call": Call(op, opset, outputs, invocation.node.scope)} if wants_call else {}
         result = kernel(*inputs, **attributes, **call)
         return result if isinstance(result, tuple) else (result,)
 
@@ -38,7 +38,7 @@ def stock_computation(stock: type, proto: NodeProto, opsets: dict[str, int]) -> 
     run = stock_operator(
         stock, proto, opsets, attribute_values(d for d in defaults if d.name not in given)
     )
-    return lambda inputs, site: run(inputs)
+    return lambda inputs, invocation: run(inputs)
 
 
 def custom_computation(custom: CustomOperator, proto: NodeProto, opset: int) -> Computation:
@@ -52,7 +52,7 @@ def custom_computation(custom: CustomOperator, proto: NodeProto, opset: int) -> 
         if name in given or _accepts(function, name)
     }
 
-    def compute(inputs: Sequence[Value], site: Site) -> Sequence[Value]:
+    def compute(inputs: Sequence[Value], invocation: Invocation) -> Sequence[Value]:
         # With copies both ways, the function may work in place and reuse its buffers.
         try:
             result = function(*copy.deepcopy(inputs), **copy.deepcopy(attributes))

@@ -17,7 +17,14 @@ from tracediff.reference.functions import Functions, bound_nodes, imported_opset
 from tracediff.reference.limits import DEEPEST_NESTING, too_deep
 from tracediff.reference.onnx_internals import stock_class
 from tracediff.reference.operand_types import operand_types
-from tracediff.reference.program import Computation, Execution, Program, Runner, Site, Tensor
+from tracediff.reference.program import (
+    Computation,
+    Invocation,
+    NamedValue,
+    Program,
+    Runner,
+    RunState,
+)
 from tracediff.reference.registry import find_kernel
 from tracediff.reference.schemas import (
     default_attributes,
@@ -110,8 +117,8 @@ class Loader:
         exact_types = custom is not None and custom.exact_types
         types = operand_types(proto.domain, proto.op_type, self.opset(proto.domain), exact_types)
 
-        def typed(inputs: Sequence[Value], site: Site) -> list[Value]:
-            return types.finished(compute(types.prepared(inputs), site), inputs)
+        def typed(inputs: Sequence[Value], invocation: Invocation) -> list[Value]:
+            return types.finished(compute(types.prepared(inputs), invocation), inputs)
 
         return typed
 
@@ -133,21 +140,25 @@ class Loader:
         inner = self.importing(imported_opsets(function.opset_import))
         program = inner.program(protos, set(function.input), function.output)
 
-        def compute(inputs: Sequence[Value], site: Site) -> list[Value]:
+        def compute(inputs: Sequence[Value], invocation: Invocation) -> list[Value]:
             if len(inputs) > len(function.input):
                 raise ValueError(f"its function takes {len(function.input)} inputs")
-            feeds = dict.fromkeys(function.input, Tensor("", None))
-            feeds.update(zip(function.input, map(Tensor, site.node.inputs, inputs), strict=False))
-            outputs = program.run_inside(site, f"{site.node.scope}{name}/", feeds)
+            feeds = dict.fromkeys(function.input, NamedValue("", None))
+            feeds.update(
+                zip(function.input, map(NamedValue, invocation.node.inputs, inputs), strict=False)
+            )
+            outputs = program.run_inside(invocation, f"{invocation.node.scope}{name}/", feeds)
             return [tensor.value for tensor in outputs]
 
         return compute
 
     def _expand(
-        self, proto: NodeProto, opset: int, inputs: Sequence[Value], site: Site
+        self, proto: NodeProto, opset: int, inputs: Sequence[Value], invocation: Invocation
     ) -> Sequence[Value]:
         """Run an operator as the function that its schema defines, unseen by the visitor."""
         function = schema_function(proto, opset, inputs)
         defaults = default_attributes(proto.domain, proto.op_type, opset)
-        compute = self._call(function, bound_nodes(function, proto, defaults), site.node.label)
-        return compute(inputs, site._replace(run=Execution(None)))
+        compute = self._call(
+            function, bound_nodes(function, proto, defaults), invocation.node.label
+        )
+        return compute(inputs, invocation._replace(run=RunState(None)))

@@ -16,14 +16,14 @@ from tracediff.reference.onnx_internals import PatchedEvaluator
 Visit = Callable[[Node, Sequence[Value], list[Value]], Sequence[Value]]
 
 
-class Tensor(NamedTuple):
+class NamedValue(NamedTuple):
     """A value, and the name that it is recorded under."""
 
     name: str
     value: Value
 
 
-class Execution:
+class RunState:
     """What the nodes of one run share."""
 
     def __init__(self, visit: Visit | None) -> None:
@@ -44,16 +44,16 @@ class Execution:
             raise
 
 
-class Site(NamedTuple):
+class Invocation(NamedTuple):
     """One execution of a node."""
 
     node: Node
     # The values of `node.captures`.
     captured: Sequence[Value]
-    run: Execution
+    run: RunState
 
 
-Computation = Callable[[Sequence[Value], Site], Sequence[Value]]
+Computation = Callable[[Sequence[Value], Invocation], Sequence[Value]]
 
 
 class Runner:
@@ -63,16 +63,16 @@ class Runner:
         self._load = load
         self._compute: Computation | None = None
 
-    def __call__(self, inputs: Sequence[Value], site: Site) -> list[Value]:
+    def __call__(self, inputs: Sequence[Value], invocation: Invocation) -> list[Value]:
         """One value for each of the node's outputs."""
-        node = site.node
+        node = invocation.node
         try:
             self._compute = self._compute or self._load()
-            outputs = list(self._compute(inputs, site))
+            outputs = list(self._compute(inputs, invocation))
             if any(node.outputs[len(outputs) :]):
                 raise ValueError(f"it gave {len(outputs)} of {len(node.outputs)} outputs")
         except Exception as error:
-            if isinstance(error, TracediffError) or error is site.run.visitor_error:
+            if isinstance(error, TracediffError) or error is invocation.run.visitor_error:
                 raise
             shown = ", ".join(describe(value) for value in inputs if value is not None)
             raise OperatorError(
@@ -96,20 +96,22 @@ class Program:
             last_user[name].frees.add(name)
         self._evaluator = PatchedEvaluator([(s.node, s.run) for s in steps], self._outputs)
 
-    def run_main(self, feeds: Mapping[str, Value], run: Execution) -> list[Value]:
+    def run_main(self, feeds: Mapping[str, Value], run: RunState) -> list[Value]:
         return self._evaluator.evaluate(dict(feeds), _Frame(run, "", 0, {}))
 
-    def run_inside(self, owner: Site, scope: str, feeds: Mapping[str, Tensor]) -> list[Tensor]:
+    def run_inside(
+        self, owner: Invocation, scope: str, feeds: Mapping[str, NamedValue]
+    ) -> list[NamedValue]:
         names = {"": ""} | {name: tensor.name for name, tensor in feeds.items()}
         frame = _Frame(owner.run, scope, owner.node.position, names)
         values = self._evaluator.evaluate({name: fed.value for name, fed in feeds.items()}, frame)
-        return list(map(Tensor, frame.recorded(self._outputs), values))
+        return list(map(NamedValue, frame.recorded(self._outputs), values))
 
 
 class _Frame(NamedTuple):
     """One execution of a program."""
 
-    run: Execution
+    run: RunState
     scope: str
     position: int
     # The recorded names of the tensors that come from outside.
@@ -141,7 +143,7 @@ class _Step:
     def run(self, inputs: Sequence[Value], tensors: dict[str, Value], frame: _Frame) -> list[Value]:
         node = frame.placed(self.node)
         captured = [tensors[name] for name in self.node.captures]
-        outputs = self._runner(inputs, Site(node, captured, frame.run))
+        outputs = self._runner(inputs, Invocation(node, captured, frame.run))
         if not frame.scope:  # It runs once, and may hold large attributes.
             self._runner.unload()
         for name in self.frees:

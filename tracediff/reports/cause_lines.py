@@ -7,7 +7,7 @@ from tracediff.reports.findings import (
     SIGNS,
     Finding,
     Findings,
-    Input,
+    NodeInput,
     fused_ops,
     what_is_wrong,
     written_in,
@@ -46,7 +46,7 @@ def title_lines(findings: Findings, finding: Finding, layout: Typesetter) -> lis
     return layout.wrap(start, _subject(findings, finding, layout), LABEL_WIDTH, "  ")
 
 
-def marked_input(read: Input, layout: Typesetter) -> str:
+def marked_input(read: NodeInput, layout: Typesetter) -> str:
     """Only a match, the usual case, is marked by a sign alone."""
     if read.state == "match":
         return f"{read.name} {layout.paint(SIGNS['match'], 'match')}"

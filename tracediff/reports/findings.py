@@ -28,7 +28,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Input:
+class NodeInput:
     """What a node reads. `state` is a verdict, "input", "weight", or "" if it was not looked at."""
 
     name: str
@@ -74,10 +74,10 @@ class Findings:
         read = (name for node in (*tensor.region, tensor.node) for name in node.reads)
         return [name for name in dict.fromkeys(read) if name not in inside]
 
-    def inputs(self, tensor: TensorResult) -> list[Input]:
+    def inputs(self, tensor: TensorResult) -> list[NodeInput]:
         return [self.input(name) for name in self.reads(tensor)]
 
-    def input(self, name: str) -> Input:
+    def input(self, name: str) -> NodeInput:
         state, info = "", None
         if name in self.by_name:
             state, info = self.by_name[name].verdict.value, self.by_name[name].info
@@ -85,7 +85,7 @@ class Findings:
             state, info = "input", self.report.inputs[name]
         elif name in self.report.weights:
             state, info = "weight", self.report.weights[name]
-        return Input(printable(name), state, format_shape(info.shape) if info else "")
+        return NodeInput(printable(name), state, format_shape(info.shape) if info else "")
 
     def place(self, node: Node) -> str:
         """Such as "node 14 of 49". A golden trace cannot tell which node is wrong."""

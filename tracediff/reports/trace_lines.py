@@ -8,7 +8,7 @@ from tracediff.core.dtypes import Value, describe, format_shape
 from tracediff.core.graph import Node
 from tracediff.reports.text import attribute_words, counted, number, printable, some_of
 from tracediff.reports.typesetter import Typesetter, words_of
-from tracediff.reports.values import Spread, spread_of, value_lines
+from tracediff.reports.values import ValueRange, value_lines, value_range
 from tracediff.trace.reader import Trace
 
 _MOST_NAMES = 12
@@ -47,11 +47,11 @@ def listing_lines(
                 *(layout.paint(w, "dim") for w in attribute_words(node.attributes)),
             ]
             yield from layout.wrap(" " * indent, call, indent + 2)
-        if statistics and (spread := spread_of(trace[name])):
+        if statistics and (spread := value_range(trace[name])):
             yield from layout.wrap(" " * indent, _spread_words(spread, layout), indent, "  ")
 
 
-def tensor_lines(trace: Trace, name: str, value: Value, layout: Typesetter) -> list[str]:
+def neighbour_lines(trace: Trace, name: str, value: Value, layout: Typesetter) -> list[str]:
     """Where a tensor, an input or a weight comes from and goes to."""
     lines = layout.wrap("", [layout.paint(printable(name), "bold"), describe(value)], 2, "  ")
     if node := trace.producers.get(name):
@@ -73,7 +73,7 @@ def tensor_lines(trace: Trace, name: str, value: Value, layout: Typesetter) -> l
 def content_lines(value: Value, index: str | None, layout: Typesetter) -> list[str]:
     """The statistics and elements of a value, or of its slice by `index`."""
     lines = layout.field("slice", [printable(index), describe(value)], "  ") if index else []
-    if spread := spread_of(value):
+    if spread := value_range(value):
         lines += layout.field("values", _spread_words(spread, layout), "  ")
         if spread.underflows:
             text = f"{counted(spread.underflows, 'element')} would round to zero in fp16"
@@ -81,7 +81,7 @@ def content_lines(value: Value, index: str | None, layout: Typesetter) -> list[s
     return [*lines, "", *value_lines(value, layout.width, whole=bool(index))]
 
 
-def _spread_words(spread: Spread, layout: Typesetter) -> list[str]:
+def _spread_words(spread: ValueRange, layout: Typesetter) -> list[str]:
     words = []
     if spread.low is not None and spread.high is not None and spread.mean is not None:
         words += [f"min {number(spread.low, 4)}", f"max {number(spread.high, 4)}"]

@@ -26,7 +26,7 @@ _MOST_PRINTED = 10_000
 
 
 @dataclass
-class Spread:
+class ValueRange:
     """The range and mean are those of the finite elements, and None where there are none."""
 
     low: float | None = None
@@ -39,11 +39,11 @@ class Spread:
     underflows: int = 0
 
 
-def spread_of(value: Value) -> Spread | None:
+def value_range(value: Value) -> ValueRange | None:
     """None for a value with no range. Memory stays small, whatever the size of the tensor."""
     if not isinstance(value, np.ndarray) or is_string(value.dtype) or value.dtype.kind == "c":
         return None
-    spread, flat, finite_count, mean = Spread(), value.reshape(-1), 0, 0.0
+    spread, flat, finite_count, mean = ValueRange(), value.reshape(-1), 0, 0.0
     lows, highs = [], []
     for start in range(0, flat.size, _CHUNK):
         chunk = computable(flat[start : start + _CHUNK])
@@ -66,9 +66,9 @@ def spread_of(value: Value) -> Spread | None:
     return spread
 
 
-def is_unfit(value: Value) -> bool:
+def unfit_for_float16(value: Value) -> bool:
     """Whether the value would hold a NaN or an Inf in float16."""
-    spread = spread_of(value)
+    spread = value_range(value)
     return spread is not None and bool(spread.nans or spread.infinities or spread.overflows)
 
 

@@ -10,7 +10,7 @@ from onnx import GraphProto
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import OperatorError, TracediffError
-from tracediff.models.feeds.declared import Declared
+from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.make import make_feeds
 from tracediff.models.feeds.request import InputRequest
 from tracediff.models.feeds.roles import axis_roles
@@ -46,11 +46,13 @@ class Batcher:
         self._axes = {
             value.name: 0
             for value in fixed.inputs
-            if len(dims := Declared.of(value).dims or ()) > 1 and dims[0] == self.size
+            if len(dims := DeclaredInput.of(value).dims or ()) > 1 and dims[0] == self.size
         }
         self._located = replace(self._located, model=_with_open_batch(fixed, self._axes))
         if not (self._axes and self.size and self._outputs_grow_with_batch(fixed)):
-            inputs = ", ".join(f"{value.name} {Declared.of(value)}" for value in fixed.inputs[:4])
+            inputs = ", ".join(
+                f"{value.name} {DeclaredInput.of(value)}" for value in fixed.inputs[:4]
+            )
             raise TracediffError(
                 f"the model works on one batch size only ({inputs or 'it has no inputs'}). Drop "
                 "--batch, or export it with a symbolic first dimension."
@@ -108,7 +110,7 @@ def _with_open_batch(model: Model, names: Container[str]) -> Model:
 def _batch_axes(model: Model) -> dict[str, int]:
     """The open axis along which each input holds its samples, where it has one."""
     tensors = [
-        each for each in map(Declared.of, model.inputs) if each.kind == "tensor" and each.dims
+        each for each in map(DeclaredInput.of, model.inputs) if each.kind == "tensor" and each.dims
     ]
     axes, symbols = {}, set()
     for each in tensors:

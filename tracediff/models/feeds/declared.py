@@ -27,7 +27,7 @@ _FITTING_KINDS = {"i": "iuf", "f": "f"}
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredInput:
     name: str
     # "tensor", "sequence", "map" or "sparse_tensor".
     kind: str
@@ -37,7 +37,7 @@ class Declared:
     dims: tuple[int | str | None, ...] | None
 
     @classmethod
-    def of(cls, value: onnx.ValueInfoProto) -> Declared:
+    def of(cls, value: onnx.ValueInfoProto) -> DeclaredInput:
         optional = value.type.HasField("optional_type")
         inner: TypeProto = value.type.optional_type.elem_type if optional else value.type
         kind = (inner.WhichOneof("value") or "tensor").removesuffix("_type")

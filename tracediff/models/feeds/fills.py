@@ -13,10 +13,10 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, computable, is_integer, is_string, type_name
 from tracediff.core.errors import TracediffError
-from tracediff.models.feeds.declared import Declared
-from tracediff.models.feeds.roles import is_waveform, setting, words
-from tracediff.models.feeds.sizes import Sizes
-from tracediff.models.feeds.usage import Usage
+from tracediff.models.feeds.declared import DeclaredInput
+from tracediff.models.feeds.roles import configured_size, is_waveform, name_words
+from tracediff.models.feeds.sizes import InputShapes
+from tracediff.models.feeds.usage import InputUsage
 
 # As (operator, input): what must be positive, and what is a count or a size.
 _POSITIVE = {
@@ -39,7 +39,12 @@ class InputFiller:
     """Fills one input. Its numbers depend on the seed and its name, and not on other inputs."""
 
     def __init__(
-        self, declared: Declared, sizes: Sizes, usage: Usage, config: Mapping[str, Any], seed: int
+        self,
+        declared: DeclaredInput,
+        sizes: InputShapes,
+        usage: InputUsage,
+        config: Mapping[str, Any],
+        seed: int,
     ) -> None:
         assert declared.dtype is not None
         self._declared = declared
@@ -50,7 +55,7 @@ class InputFiller:
         self._config = config
         self._uses = usage.uses(declared.name)
         self._table = usage.table_size(declared.name)
-        self._words = words(declared.name)
+        self._words = name_words(declared.name)
         self._random = np.random.default_rng([seed, zlib.crc32(declared.name.encode())])
 
     def fill(self, request: str | None) -> tuple[Array, str]:
@@ -130,11 +135,11 @@ class InputFiller:
         if self._table:
             return 0, min(self._table, limits.max + 1)
         if self._named("type|segment"):
-            high = setting(self._config, "type_vocab_size") or 1
+            high = configured_size(self._config, "type_vocab_size") or 1
         elif self._named("sid|speaker"):
             high = 1
         elif self._named("ids|tokens?"):
-            high = setting(self._config, "vocab_size") or 10
+            high = configured_size(self._config, "vocab_size") or 10
         elif self._dtype.itemsize == 1:  # Pixels, or quantised values.
             return low or limits.min, limits.max + 1
         else:

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from tracediff.core.dtypes import Value, describe, format_shape, type_name
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import TensorInfo
-from tracediff.models.feeds.declared import Declared
+from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.fills import InputFiller
 from tracediff.models.feeds.request import InputRequest
-from tracediff.models.feeds.sizes import Sizes, Symbols
-from tracediff.models.feeds.usage import Usage
+from tracediff.models.feeds.sizes import InputShapes, NamedDimensions
+from tracediff.models.feeds.usage import InputUsage
 from tracediff.models.model import Model
 from tracediff.models.places.locate import Located, overridable_inputs
 
@@ -35,7 +35,7 @@ def make_feeds(
         given = located.inputs
     elif located.inputs:
         notes.append("The model folder's own inputs are not used.")
-    declared = {value.name: Declared.of(value) for value in model.proto.graph.input}
+    declared = {value.name: DeclaredInput.of(value) for value in model.proto.graph.input}
     inputs = [declared[value.name] for value in model.inputs]
     for name in given or ():
         if name not in declared:
@@ -44,7 +44,7 @@ def make_feeds(
     if overridden := [name for name in feeds if name in model.weights]:
         notes.append(f"Given values replace the model's own for {_some(overridden)}.")
 
-    symbols = Symbols(inputs, request.dims)
+    symbols = NamedDimensions(inputs, request.dims)
     known = {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")}
     for name, shape in known.items():
         symbols.bind_shape(declared[name], shape, "the input")
@@ -54,8 +54,8 @@ def make_feeds(
     if lacking := [each.name for each in inputs if each.name not in feeds]:
         if feeds:
             notes.append(f"No value is given for {_some(lacking)}.")
-        usage = Usage(model)
-        sizes = Sizes(inputs, {**known, **request.shapes}, symbols, usage, located.config)
+        usage = InputUsage(model)
+        sizes = InputShapes(inputs, {**known, **request.shapes}, symbols, usage, located.config)
         feeds |= _generate(
             located, [declared[name] for name in lacking], sizes, usage, request, notes
         )
@@ -76,7 +76,7 @@ def input_infos(model: Model, request: InputRequest | None = None) -> dict[str, 
     """
     request = request or InputRequest()
     infos = {}
-    for declared in map(Declared.of, model.inputs + overridable_inputs(model)):
+    for declared in map(DeclaredInput.of, model.inputs + overridable_inputs(model)):
         if declared.kind in ("sequence", "map"):
             infos[declared.name] = TensorInfo(declared.kind, (-1,))
         else:
@@ -89,7 +89,7 @@ def input_infos(model: Model, request: InputRequest | None = None) -> dict[str, 
 
 
 def _check_request(
-    request: InputRequest, inputs: Sequence[Declared], given: Mapping[str, Value]
+    request: InputRequest, inputs: Sequence[DeclaredInput], given: Mapping[str, Value]
 ) -> None:
     declared = {each.name: each for each in inputs}
     for flag, names in (("--shape", request.shapes), ("--fill", request.fills)):
@@ -111,9 +111,9 @@ def _check_request(
 
 def _generate(
     located: Located,
-    inputs: Sequence[Declared],
-    sizes: Sizes,
-    usage: Usage,
+    inputs: Sequence[DeclaredInput],
+    sizes: InputShapes,
+    usage: InputUsage,
     request: InputRequest,
     notes: list[str],
 ) -> dict[str, Value]:
@@ -142,7 +142,9 @@ def _generate(
     return feeds
 
 
-def _check_can_generate(inputs: Sequence[Declared], sizes: Sizes, request: InputRequest) -> None:
+def _check_can_generate(
+    inputs: Sequence[DeclaredInput], sizes: InputShapes, request: InputRequest
+) -> None:
     total = 0
     for declared in inputs:
         name, shape = declared.name, sizes.shapes[declared.name]
@@ -161,14 +163,14 @@ def _check_can_generate(inputs: Sequence[Declared], sizes: Sizes, request: Input
             raise _too_large(name, sizes, f"over the limit for generated inputs ({limit})")
 
 
-def _too_large(name: str, sizes: Sizes, reason: str) -> TracediffError:
+def _too_large(name: str, sizes: InputShapes, reason: str) -> TracediffError:
     return TracediffError(
         f"the input {name!r} would have the shape {format_shape(sizes.shapes[name])}, {reason}. "
         "Set smaller sizes with --dim or --shape."
     )
 
 
-def _no_such_input(subject: str, name: str, inputs: Sequence[Declared]) -> TracediffError:
+def _no_such_input(subject: str, name: str, inputs: Sequence[DeclaredInput]) -> TracediffError:
     names = _some([each.name for each in inputs], most=12) or "none"
     return TracediffError(f"{subject} {name!r}, but the model's inputs are: {names}.")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tracediff.models.feeds.declared import Declared
+from tracediff.models.feeds.declared import DeclaredInput
 
 # The first pattern found in a dimension's words gives its role.
 _NAMED = {
@@ -45,21 +45,21 @@ _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_target_position
 _WAVEFORM = r"\b(input values|audio|wave?|waveform|pcm|speech)\b"
 
 
-def words(name: str) -> str:
+def name_words(name: str) -> str:
     """`pastKey_values.0` as `past key values 0`, for patterns to search."""
     return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|\+", name)).lower()
 
 
-def is_waveform(declared: Declared) -> bool:
-    return declared.holds_floats and bool(re.search(_WAVEFORM, words(declared.name)))
+def is_waveform(declared: DeclaredInput) -> bool:
+    return declared.holds_floats and bool(re.search(_WAVEFORM, name_words(declared.name)))
 
 
-def axis_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
+def axis_roles(declared: DeclaredInput, rank: int, recurrent: bool) -> list[str]:
     """From each dimension's name, else from where the axis stands in such an input."""
     roles = _usual_roles(declared, rank, recurrent)
     for axis, dim in enumerate(declared.dims or ()):
         # torch names a dimension after its input, `past_0_dynamic_axes_1`, if the user does not.
-        text = words(dim) if isinstance(dim, str) and "dynamic_axes" not in dim else ""
+        text = name_words(dim) if isinstance(dim, str) and "dynamic_axes" not in dim else ""
         named = next((role for role, pattern in _NAMED.items() if re.search(pattern, text)), None)
         # Exporters call every time axis a sequence, though its sizes differ widely.
         vague = named in ("sequence", "source") and roles[axis] in ("samples", "frames", "total")
@@ -71,15 +71,15 @@ def axis_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
 def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, str]:
     """A role's size, and what config.json had to do with it."""
     keys, default = _SIZES[role]
-    size = setting(config, *keys, last=role == "width")
+    size = configured_size(config, *keys, last=role == "width")
     if role == "frames" and size:
         size *= 2  # Speech encoders halve the frames before they add positions.
     elif role == "head size" and not size:
-        hidden = setting(config, *_SIZES["hidden"][0])
-        heads = setting(config, *_SIZES["heads"][0][1:])
+        hidden = configured_size(config, *_SIZES["hidden"][0])
+        heads = configured_size(config, *_SIZES["heads"][0][1:])
         size = hidden // heads if hidden and heads else None
     elif role in ("sequence", "source", "past"):
-        positions = setting(config, *_POSITION_KEYS)
+        positions = configured_size(config, *_POSITION_KEYS)
         # Half of them, which leaves room for the past.
         size = max(positions // 2, 1) if positions and positions // 2 < default else None
     if size:
@@ -88,7 +88,7 @@ def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, str]:
     return default, f" ({unusable} in config.json is no size)" if unusable else ""
 
 
-def setting(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | None:
+def configured_size(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | None:
     """The first of these sizes that config.json has. Of a [height, width], one is taken."""
     parts = [config, *(config.get(part) for part in ("text_config", "vision_config"))]
     for part, key in ((part, key) for part in parts if isinstance(part, dict) for key in keys):
@@ -100,8 +100,8 @@ def setting(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | 
     return None
 
 
-def _usual_roles(declared: Declared, rank: int, recurrent: bool) -> list[str]:
-    name = words(declared.name)
+def _usual_roles(declared: DeclaredInput, rank: int, recurrent: bool) -> list[str]:
+    name = name_words(declared.name)
     if rank < 2:
         per_item = re.search(r"\b(lengths?|lens?|sid|speaker)\b", name)
         per_token = re.search(r"\b(ids|tokens|position)\b", name)

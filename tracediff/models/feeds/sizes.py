@@ -10,9 +10,9 @@ from typing import Any
 
 from tracediff.core.dtypes import format_shape
 from tracediff.core.errors import TracediffError
-from tracediff.models.feeds.declared import Declared
-from tracediff.models.feeds.roles import axis_roles, usual_size, words
-from tracediff.models.feeds.usage import Usage
+from tracediff.models.feeds.declared import DeclaredInput
+from tracediff.models.feeds.roles import axis_roles, name_words, usual_size
+from tracediff.models.feeds.usage import InputUsage
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
@@ -25,10 +25,10 @@ _LONGEST_FORMULA = 200
 _RECURRENT = {("LSTM", 0), ("GRU", 0), ("RNN", 0)}
 
 
-class Symbols:
+class NamedDimensions:
     """The sizes of named dimensions, each with what set it."""
 
-    def __init__(self, inputs: Sequence[Declared], dims: Mapping[str, int]) -> None:
+    def __init__(self, inputs: Sequence[DeclaredInput], dims: Mapping[str, int]) -> None:
         self.sizes: dict[str, int] = {}
         self._origins: dict[str, str] = {}
         declared = [dim for each in inputs for dim in each.dims or () if isinstance(dim, str)]
@@ -41,7 +41,7 @@ class Symbols:
                 )
             self._bind(name, size, "--dim")
 
-    def bind_shape(self, declared: Declared, shape: tuple[int, ...], origin: str) -> None:
+    def bind_shape(self, declared: DeclaredInput, shape: tuple[int, ...], origin: str) -> None:
         for dim, size in zip(declared.dims or (), shape, strict=False):
             if isinstance(dim, str):
                 self._bind(dim, size, f"{origin} {declared.name!r} {format_shape(shape)}")
@@ -55,15 +55,15 @@ class Symbols:
         self._origins.setdefault(name, origin)
 
 
-class Sizes:
+class InputShapes:
     """The shape of every input: `known` ones stand, and the others are guessed to fit them."""
 
     def __init__(
         self,
-        inputs: Sequence[Declared],
+        inputs: Sequence[DeclaredInput],
         known: Mapping[str, tuple[int, ...]],
-        symbols: Symbols,
-        usage: Usage,
+        symbols: NamedDimensions,
+        usage: InputUsage,
         config: Mapping[str, Any],
     ) -> None:
         self._symbols = symbols.sizes
@@ -119,20 +119,20 @@ class Sizes:
 
     def length(self, name: str) -> int:
         """What an input such as `audio_lengths` holds: the length of the input that it is about."""
-        subject = words(name).split()[:-1]
-        others = sorted(self.shapes, key=lambda other: words(other).split() != subject)
+        subject = name_words(name).split()[:-1]
+        others = sorted(self.shapes, key=lambda other: name_words(other).split() != subject)
         for other in others:
             for role, size in zip(self._roles[other], self.shapes[other], strict=True):
                 if role in ("sequence", "source", "frames", "samples") and other != name:
                     return size
         return 1
 
-    def _fit_cache(self, inputs: Sequence[Declared]) -> None:
+    def _fit_cache(self, inputs: Sequence[DeclaredInput]) -> None:
         """The mask spans the past and the new tokens, so its declared length constrains them."""
         if not self._has_past:
             return
-        masks = [each.dims[-1] for each in inputs if "mask" in words(each.name) and each.dims]
-        tokens = [each.dims[-1] for each in inputs if "ids" in words(each.name) and each.dims]
+        masks = [each.dims[-1] for each in inputs if "mask" in name_words(each.name) and each.dims]
+        tokens = [each.dims[-1] for each in inputs if "ids" in name_words(each.name) and each.dims]
         if any(isinstance(dim, str) and re.search(r"\+ *1$", dim) for dim in masks):
             self._of_role.setdefault("sequence", 1)
         if any(dim is not None and dim in tokens for dim in masks):

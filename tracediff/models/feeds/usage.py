@@ -30,7 +30,7 @@ _TABLES = {
 }
 
 
-class Usage:
+class InputUsage:
     def __init__(self, model: Model) -> None:
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         self._makers: dict[str, NodeProto] = {}

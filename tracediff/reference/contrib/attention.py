@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import plus
-from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.contrib.integer_products import matmul_integer_to_float
 from tracediff.reference.ops.heads import (
     grouped_product,
@@ -20,13 +20,11 @@ from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.ops.sliding import Ints
 from tracediff.reference.ops.softmax import softmax
 
-Outputs = tuple[Array | None, ...]
-
 
 @microsoft("Attention")
-def attention(
+def attention_with_projection(
     x: Array, weights: Array, bias: Array | None = None, *rest: Any, **attributes: Any
-) -> Outputs:
+) -> tuple[Array | None, ...]:
     return _self_attention(plus(matmul(x, weights), bias), *rest, **attributes)
 
 
@@ -42,7 +40,7 @@ def quantised_attention(
     weight_zero_point: Array | None = None,
     past: Array | None = None,
     **attributes: Any,
-) -> Outputs:
+) -> tuple[Array | None, ...]:
     projected = matmul_integer_to_float(
         x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias
     )
@@ -62,7 +60,7 @@ def _self_attention(
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     **attributes: Any,
-) -> Outputs:
+) -> tuple[Array | None, ...]:
     """The result, and the keys and values so far, stacked."""
     if do_rotary or past_present_share_buffer:
         raise NotImplementedError("do_rotary and past_present_share_buffer are not implemented")
@@ -92,7 +90,7 @@ def multi_head_attention(
     *,
     num_heads: int,
     **attributes: Any,
-) -> Outputs:
+) -> tuple[Array | None, ...]:
     """The result, the keys and the values so far, and the scores before softmax."""
     query, key, value = _heads(query, key, value, bias, num_heads)
     offset, present = 0, [key, value]

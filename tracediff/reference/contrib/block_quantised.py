@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import plus
-from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.ops.blocks import blocks
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.ops.quantisation import dequantise

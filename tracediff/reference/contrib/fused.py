@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import fast_gelu, plus
-from tracediff.reference.contrib.domain import microsoft
-from tracediff.reference.ops.activations import NAMED
+from tracediff.reference.ops.activations import ACTIVATIONS_BY_NAME
 from tracediff.reference.ops.convolution import conv
 from tracediff.reference.ops.matmul import gemm, matmul
 
@@ -74,6 +74,6 @@ def fused_conv(
 def _activate(x: Array, name: str, parameters: Sequence[float]) -> Array:
     if not name:
         return x
-    if name.lower() not in NAMED:
+    if name.lower() not in ACTIVATIONS_BY_NAME:
         raise NotImplementedError(f"the fused activation {name} is not implemented")
-    return NAMED[name.lower()](x, *parameters)
+    return ACTIVATIONS_BY_NAME[name.lower()](x, *parameters)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.caches import CacheStep
-from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.contrib.rotary import rotate
 from tracediff.reference.ops.heads import (
     grouped_product,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import plus
-from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.ops.integer_products import matmul_integer, qlinear_conv, requantise
 from tracediff.reference.ops.quantisation import dynamic_quantize_linear
 

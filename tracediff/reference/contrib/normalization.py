@@ -6,19 +6,17 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import plus
-from tracediff.reference.contrib.domain import microsoft
 from tracediff.reference.ops.normalization import standardize, stashed
 from tracediff.reference.ops.quantisation import dequantise
 from tracediff.reference.registry import operator
-
-Outputs = tuple[Array, ...]
 
 
 @operator("SimplifiedLayerNormalization")
 def simplified_layer_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Outputs:
+) -> tuple[Array, ...]:
     y, _, inverse = standardize(stashed(x, stash_type), axis, epsilon, scale, centred=False)
     return y, inverse.astype(tensor_dtype_to_np_dtype(stash_type))
 
@@ -32,20 +30,20 @@ def skip_layer_normalization(
     bias: Array | None = None,
     *,
     epsilon: float = 1e-12,
-) -> Outputs:
+) -> tuple[Array, ...]:
     return _normalised_sum(plus(x + skip, bias), gamma, beta, epsilon, centred=True)
 
 
 @microsoft("SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(
     x: Array, skip: Array, gamma: Array, bias: Array | None = None, *, epsilon: float = 1e-12
-) -> Outputs:
+) -> tuple[Array, ...]:
     return _normalised_sum(plus(x + skip, bias), gamma, None, epsilon, centred=False)
 
 
 def _normalised_sum(
     total: Array, gamma: Array, beta: Array | None, epsilon: float, centred: bool
-) -> Outputs:
+) -> tuple[Array, ...]:
     y, mean, inverse = standardize(total, -1, epsilon, gamma, beta, centred=centred)
     return y, mean.astype(np.float32), inverse.astype(np.float32), total
 
@@ -64,7 +62,7 @@ def embed_layer_normalization(
     *,
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
-) -> Outputs:
+) -> tuple[Array, ...]:
     """The result, the number of tokens that the mask keeps, and the sum of the embeddings."""
     if position_ids is None:
         position_ids = np.arange(word_ids.shape[1])
@@ -78,7 +76,7 @@ def embed_layer_normalization(
 @microsoft("QEmbedLayerNormalization")
 def quantised_embed_layer_normalization(
     word_ids: Array, segment_ids: Array | None, *inputs: Array, epsilon: float = 1e-12
-) -> Outputs:
+) -> tuple[Array, ...]:
     tables, mask, scales, zero_points = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
     words, positions, segments, gamma, beta = (
         table if table is None else dequantise(table, scale, zero_point)

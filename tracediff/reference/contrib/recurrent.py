@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array
-from tracediff.reference.contrib.domain import microsoft
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.ops.quantisation import dequantise, dynamic_quantize_linear
 from tracediff.reference.ops.recurrent import lstm
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tracediff.core.dtypes import Array
-from tracediff.reference.contrib.domain import microsoft
+from tracediff.reference.contrib import microsoft
 from tracediff.reference.ops.heads import join_heads, split_heads
 
 

@@ -120,7 +120,7 @@ def softsign(x: Array) -> Array:
 
 
 # Those that other operators name in an attribute. Each takes its own attributes by position.
-NAMED: dict[str, Callable[..., Array]] = {
+ACTIVATIONS_BY_NAME: dict[str, Callable[..., Array]] = {
     "affine": lambda x, alpha, beta: alpha * x + beta,
     "clip": np.clip,
     "elu": elu,

@@ -42,7 +42,7 @@ def filter_taps(coordinates: Array, mode: str, stretch: float = 1, cubic_a: floa
     return Taps(indices, np.where(distance <= 1, near, far))
 
 
-def sample(image: Array, axes: Sequence[Taps]) -> Array:
+def interpolate(image: Array, axes: Sequence[Taps]) -> Array:
     """Every channel of `image`, interpolated at the same points. It is 0 beyond its edges."""
     planes = image.reshape(len(image), math.prod(image.shape[1:]))
     total = np.zeros((len(image), *axes[0].indices.shape[1:]), image.dtype)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.activations import NAMED
+from tracediff.reference.ops.activations import ACTIVATIONS_BY_NAME
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.registry import operator
 
@@ -16,7 +16,7 @@ Activation = Callable[[Array], Array]
 State = tuple[Array, ...]
 
 # Unlike the operator of that name, this one lets the threshold itself through.
-_ACTIVATIONS = NAMED | {"thresholdedrelu": lambda x, alpha: np.where(x < alpha, 0, x)}
+_ACTIVATIONS = ACTIVATIONS_BY_NAME | {"thresholdedrelu": lambda x, alpha: np.where(x < alpha, 0, x)}
 # The defaults of the alpha and the beta, for each activation that takes any.
 _DEFAULTS = {
     "affine": (1, 0),

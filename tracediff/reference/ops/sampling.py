@@ -9,7 +9,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array
 from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
-from tracediff.reference.ops.interpolation import Taps, filter_taps, sample
+from tracediff.reference.ops.interpolation import Taps, filter_taps, interpolate
 from tracediff.reference.ops.sliding import Ints, sweeps
 from tracediff.reference.registry import operator
 
@@ -45,7 +45,7 @@ def grid_sample(
         for block in blocks(points.shape[:-1], len(image), 4 * BLOCK_ELEMENTS):
             innermost_last = np.moveaxis(points[block], -1, 0)[::-1]
             axes = [taps(*pair) for pair in zip(innermost_last, image.shape[1:], strict=True)]
-            out[:, *block] = sample(image, axes)
+            out[:, *block] = interpolate(image, axes)
     return y
 
 
@@ -92,7 +92,7 @@ def deform_conv(
             regular = tap_indices[i] * axis.dilation + stop_indices[i, :, places] * axis.stride
             moved = regular - axis.before + offset[image, part, :, i, places]
             taps.append(filter_taps(moved, "linear"))
-        values = sample(parts[image, part], taps)
+        values = interpolate(parts[image, part], taps)
         if mask is not None:
             values *= mask[image].reshape(offset_group, area, count)[part, :, places]
         return values

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Value, describe, is_float, is_integer
 from tracediff.core.errors import TracediffError
-from tracediff.models.feeds.declared import Declared
+from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.request import InputRequest
 from tracediff.models.model import Model
 
@@ -22,10 +22,10 @@ def conversion_request(
     Given `original`, only sizes that it leaves open are added, even where they fix only a part
     of a shape, and an input may have been renamed.
     """
-    fixed = {value.name: Declared.of(value).dims for value in converted.inputs}
+    fixed = {value.name: DeclaredInput.of(value).dims for value in converted.inputs}
     shapes: dict[str, tuple[int, ...]] = {}
     dims: dict[str, int] = {}
-    declared = {value.name: Declared.of(value) for value in (original or converted).inputs}
+    declared = {value.name: DeclaredInput.of(value) for value in (original or converted).inputs}
     for name, own_name in input_names(list(declared), converted).items():
         sizes, open_sizes = fixed[own_name], declared[name].dims
         if sizes is None or (original and sizes == open_sizes):
@@ -57,11 +57,11 @@ def input_names(original: Sequence[str], converted: Model) -> dict[str, str]:
 def converted_feeds(
     feeds: Mapping[str, Value], converted: Model, names: Mapping[str, str]
 ) -> dict[str, Value]:
-    declared = {value.name: Declared.of(value) for value in converted.proto.graph.input}
+    declared = {value.name: DeclaredInput.of(value) for value in converted.proto.graph.input}
     return {own: _fitted(feeds[name], declared[own]) for name, own in names.items()}
 
 
-def _fitted(value: Value, declared: Declared) -> Value:
+def _fitted(value: Value, declared: DeclaredInput) -> Value:
     if isinstance(value, list):
         return [_fitted(item, replace(declared, dims=None)) for item in value]
     if not isinstance(value, np.ndarray):
