@@ -43,9 +43,34 @@ def record(
 ) -> Trace:
     """Run a model and record every tensor, as `tracediff record` does.
 
-    With no `path`, the trace is a temporary file that goes when the Trace does. A path that
-    does not end in .h5 becomes a folder of .npy files. Warns if a model folder's expected
-    outputs disagree with the recording.
+    Args:
+        model: An .onnx file, a model folder, a name in models/, "resnet", "hf:OWNER/REPO/FILE"
+            or a ModelProto, which is left unchanged.
+        inputs: Arrays by input name, or the path of inputs in any dump format. By default they
+            are a model folder's own, or else generated.
+        path: Where the trace goes; an earlier trace there is replaced. A path that does not end
+            in .h5 becomes a folder of .npy files. With none, the trace is a temporary file that
+            lasts as long as the Trace does.
+        seed: The seed of generated inputs, from 0 up.
+        shapes: The shapes of generated inputs, by input name.
+        dims: The sizes of symbolic dimensions, by their names.
+        fills: The values of generated inputs, by input name: "ones", "zeros", "rand", or
+            numbers with commas between.
+        data_set: N, to take a model folder's test_data_set_N.
+        runtime: What records in place of the reference: a built-in runtime's name,
+            "package.module:function", or a function `load(model_path) -> run`.
+        outputs_only: Record a golden trace, which has the graph's inputs and outputs and no model.
+        force: Overwrite files at `path` that are no trace.
+
+    Returns:
+        The open trace.
+
+    Raises:
+        TracediffError: The model or an input cannot be used, the reference cannot run one of
+            the nodes, or the trace cannot be written.
+
+    Warns:
+        UserWarning: A model folder's expected outputs disagree with the recording.
     """
     from tracediff.models.places.locate import locate_model
 
@@ -65,7 +90,17 @@ def record(
 
 
 def open_trace(path: PathLike) -> Trace:
-    """Open a trace. Its tensors are read when they are asked for."""
+    """Open a trace of this or any earlier release.
+
+    Args:
+        path: The .h5 file that `record` wrote.
+
+    Returns:
+        The trace. Its tensors are read when they are asked for.
+
+    Raises:
+        TracediffError: The file is absent, damaged, no trace, or of a later format.
+    """
     return Trace(path)
 
 
@@ -93,9 +128,40 @@ def compare(
 ) -> Report:
     """Give every tensor its verdict, as `tracediff compare` does with the flags of these names.
 
-    `expected` is a trace, or a model to record on `inputs`. `actual` is a dump, any mapping
-    of arrays or a converted model. `model` is that of a golden trace. A mismatch is in the
-    report; TracediffError is for input that cannot be compared at all.
+    Args:
+        expected: A Trace, the path of one, or a model to record now, in any form that `record`
+            takes.
+        actual: The backend's tensors: the path of a dump, any mapping from names to arrays, or a
+            converted model as an .onnx file or a ModelProto. With neither this nor `runtime`, it
+            is the folder outputs/<the model's name>/.
+        on_failure: "terminate" stops at the first cause, and "continue" finds them all.
+        runtime: A runtime to run the model in, as for `record`. With a converted model as
+            `actual`, it runs that model.
+        repeat: How many times `runtime` runs the model, to find faults that show only later.
+        precision: What the backend computes in, such as "fp16", where that is less than it dumps.
+        atol: A fixed absolute tolerance, in place of the bounds that tracediff works out.
+        rtol: A fixed relative tolerance, likewise.
+        decimal: Agreement to this many decimals, likewise.
+        op_types: Judge only the outputs of these operators.
+        only: Judge only the tensors whose name, or whose node's, matches one of these shell
+            patterns.
+        every: Judge only every Nth of the tensors that are left. The graph's outputs are judged
+            under any selection.
+        allow_partial: Pass even if a graph output went uncompared.
+        names: A file that pairs tensors' names with the dump's: JSON, or two columns.
+        layout: "nchw" or "nhwc", the axis order of a dump's files that do not show theirs.
+        inputs: What to record `expected` on, if it is a model. As for `record`.
+        model: The model of a golden trace, which does not hold its own.
+        replay_all: Replay even the tensors that need none, so that each has its `local_error`.
+        table: Give each tensor its `statistics`.
+
+    Returns:
+        The report. A mismatch raises nothing, so test `report.passed` or use `assert_matches`.
+        A run that could not be judged, such as one with an output missing, does not pass.
+
+    Raises:
+        TracediffError: A side cannot be opened, the arguments contradict each other, or the
+            selection matches no tensor.
     """
     options = Options(
         on_failure=on_failure,
@@ -118,7 +184,21 @@ def assert_matches(
     on_failure: str = "terminate",
     **options: Any,
 ) -> Report:
-    """`compare`, but raise AssertionError with the findings unless the run passes."""
+    """`compare`, for tests.
+
+    Args:
+        expected: As for `compare`.
+        actual: As for `compare`.
+        on_failure: As for `compare`.
+        options: Any other keyword of `compare`.
+
+    Returns:
+        The report, which has passed.
+
+    Raises:
+        AssertionError: The run failed, or could not be judged. The message has the findings.
+        TracediffError: As for `compare`.
+    """
     __tracebackhide__ = True
     report = compare(expected, actual, on_failure, **options)
     if not report.passed:

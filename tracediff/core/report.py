@@ -12,6 +12,8 @@ from tracediff.core.graph import Node, Provenance, TensorInfo
 
 
 class Verdict(StrEnum):
+    """What a comparison says of one tensor. Each member equals its name in lower case."""
+
     MATCH = "match"
     CAUSE = "cause"
     INHERITED = "inherited"
@@ -70,6 +72,23 @@ class Statistics:
 
 @dataclass(slots=True)
 class TensorResult:
+    """The verdict on one tensor, and what it rests on. A field that does not apply is None.
+
+    Attributes:
+        name: The tensor's name in the trace.
+        node: The node that made it, with its `name`, `op`, `inputs` and `attributes`.
+        info: Its recorded `dtype` and `shape`.
+        verdict: `match`; `cause` if its node is wrong; `inherited` if the node is right and
+            only passes a difference on; `missing` if the backend did not give it; `unchecked`
+            if it did and the tensor could not be judged.
+        difference: Its distance from the trace, with the error of all earlier nodes.
+        mismatch: For a cause, how many elements are wrong and the worst of them, or else the
+            wrong shape or type.
+        explanation: For a cause, what the node did wrong. It is proven only if `is_reproduced`.
+        origin: For an inherited tensor, the name of the one where its difference began.
+        reason: For an unchecked tensor, why.
+    """
+
     name: str
     node: Node
     info: TensorInfo
@@ -106,7 +125,22 @@ class Drift:
 
 @dataclass(repr=False)
 class Report:
-    """Every verdict of one comparison."""
+    """Every verdict of one comparison. It is true only if it passed.
+
+    As `compare` returns it, `str` gives the terminal's text and a notebook draws the HTML page.
+
+    Attributes:
+        passed: Whether the backend was checked and found right. A run with no cause still
+            fails to pass if it has a problem or a failure.
+        exit_status: That of `tracediff compare`: 0 passed, 1 wrong, 2 could not be told.
+        tensors: A TensorResult for each tensor that was reached and selected, in execution order.
+        causes: Those of `tensors` whose node is wrong.
+        counts: How many of `tensors` have each verdict, by its name.
+        drift: How far each graph output lies from the trace.
+        notes: Sentences on how the run was read. They do not affect the status.
+        problems: Sentences on what could not be checked. Each keeps the run from passing.
+        failures: Sentences that show the backend wrong where no tensor can be blamed.
+    """
 
     model: str
     expected: str

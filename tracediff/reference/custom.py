@@ -36,11 +36,23 @@ def register_operator(
 ) -> Any:
     """Use a numpy function as the reference for an operator, in place of any built-in one.
 
-    With no `function`, this is a decorator. With no `domain`, it covers every domain.
+    It holds for the rest of the process, or until the operator is registered again. Both
+    `record` and `compare` need it, since a comparison runs nodes again.
 
-    The function gets the node's inputs by position (None if omitted) and its attributes by
-    keyword. It returns an array, or a tuple of them. Narrow floats arrive as float32, and float
-    results are rounded to the type of the first float input; `exact_types` turns both off.
+    Args:
+        op: The operator's name, as in a node's `op_type`.
+        function: Gets copies of the node's inputs by position (None if omitted) and its
+            attributes by keyword. It returns an array, or a tuple with one for each output.
+        domain: The operator's domain; "" and "ai.onnx" are the standard one. With none, the
+            function serves every domain that has no function of its own for `op`.
+        exact_types: By default, narrow floats arrive as float32, and float results are rounded
+            to the type of the first float input. True turns both off.
+
+    Returns:
+        `function`, or without one a decorator that registers it.
+
+    Raises:
+        TracediffError: `op` is no name, or `function` is not callable.
     """
     if not isinstance(op, str) or not op:
         raise TracediffError(

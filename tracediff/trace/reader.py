@@ -33,7 +33,17 @@ class Trace(Mapping[str, Value]):
     Arrays are read-only views of the file. The model's inputs are in `inputs`; indexing
     finds them too, and a graph output that is a weight, but iteration gives the nodes'
     outputs alone. A file opens as its first run, and `run` gives the others.
-    Reading a damaged part raises TracediffError.
+
+    A sequence is a list, a map a dict, an empty optional None, and strings are object arrays.
+    `record` and `open_trace` give a Trace; `close`, or the end of a `with`, releases its file.
+
+    Args:
+        path: The .h5 file.
+
+    Raises:
+        TracediffError: The file is absent, no trace or of a later format, or a part that is
+            read is damaged.
+        KeyError: No tensor has the name that is asked for.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -93,6 +103,7 @@ class Trace(Mapping[str, Value]):
 
     @property
     def inputs(self) -> dict[str, Value]:
+        """The values that the model ran on, by input name."""
         return {name: self[name] for name in self.header.inputs}
 
     @property
@@ -106,6 +117,7 @@ class Trace(Mapping[str, Value]):
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     def info(self, name: str) -> TensorInfo:
+        """A tensor's `dtype` and `shape`, without reading it. Raises KeyError as indexing does."""
         return (self.header.weights if name in self._weight_outputs else self.header.tensors)[name]
 
     def facts(self, name: str) -> Mapping[str, Any]:
