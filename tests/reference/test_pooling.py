@@ -135,3 +135,10 @@ def test_known_values(op, attributes, x, y):
 @pytest.mark.parametrize("shape", [(0, 2, 5, 5), (2, 40, 90, 90)])
 def test_empty_and_large_inputs(op, shape):
     assert_agrees_with_onnxruntime(op, [normal(*shape)], {"kernel_shape": [3, 2]})
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+@pytest.mark.parametrize("shape", [(2, 3, 5), (1, 2, 3, 4, 2)])
+def test_global_lp_pool(p, shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    assert_agrees_with_onnxruntime("GlobalLpPool", [x], {"p": p})

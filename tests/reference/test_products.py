@@ -123,3 +123,11 @@ def test_rotary_embedding(data, counts, rotated, interleaved, packed, indexed):
     inputs = [x, data.draw(tensors(cache)), data.draw(tensors(cache)), positions]
     attributes = {"interleaved": interleaved, "rotary_embedding_dim": rotated, "num_heads": heads}
     assert_agrees_with_onnxruntime("RotaryEmbedding", inputs, attributes, 23)
+
+
+@pytest.mark.parametrize(("mode", "scores"), [(0, [4, 0]), (1, [np.tanh(4), 0])])
+def test_the_raw_scores_of_attention_come_before_the_softcap(mode, scores):
+    query, key = np.float32([[[[2]]]]), np.float32([[[[2], [0]]]])
+    attributes = {"softcap": 1.0, "qk_matmul_output_mode": mode}
+    shown = reference_outputs("Attention", [query, key, key], attributes, 23, 4)[3]
+    assert_same(shown.ravel(), np.float32(scores))
