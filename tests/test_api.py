@@ -14,8 +14,8 @@ SIGNATURES = {
     "outputs_only=False force=False",
     "open_trace": "path *",
     "compare": "expected actual= on_failure='terminate' * runtime= repeat=1 precision= atol= rtol= "
-    "decimal= op_types=() only=() every=1 allow_partial=False names= layout= inputs= model= "
-    "replay_all=False table=False",
+    "decimal= op_types=() only=() every=1 allow_partial=False max_drift= names= layout= "
+    "inputs= model= replay_all=False table=False",
     "assert_matches": "expected actual= on_failure='terminate' *",
     "register_operator": "op function= * domain= exact_types=False",
 }

@@ -119,6 +119,7 @@ def compare(
     only: str | Iterable[str] = (),
     every: int = 1,
     allow_partial: bool = False,
+    max_drift: float | None = None,
     names: PathLike | None = None,
     layout: str | None = None,
     inputs: Mapping[str, Any] | PathLike | None = None,
@@ -148,6 +149,7 @@ def compare(
         every: Judge only every Nth of the tensors that are left. The graph's outputs are judged
             under any selection.
         allow_partial: Pass even if a graph output went uncompared.
+        max_drift: Fail if a float output is further off than this, in relative L2.
         names: A file that pairs tensors' names with the dump's: JSON, or two columns.
         layout: "nchw" or "nhwc", the axis order of a dump's files that do not show theirs.
         inputs: What to record `expected` on, if it is a model. As for `record`.
@@ -174,7 +176,9 @@ def compare(
     )
     backend = Actual(actual, runtime, repeat, names=Path(names) if names else None, layout=layout)
     spec = None if model is None else os.fspath(model)
-    report = run_comparison(expected, backend, options, Inputs(_given(inputs)), model=spec)
+    report = run_comparison(
+        expected, backend, options, Inputs(_given(inputs)), model=spec, max_drift=max_drift
+    )
     return DisplayedReport.of(report)
 
 

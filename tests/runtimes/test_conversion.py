@@ -118,7 +118,8 @@ def test_a_mask_and_an_epsilon_may_be_clamped(as_node):
     ]
     model, trace = record(nodes, feeds, None if as_node else constants)
     report = compare(trace, to_fp16(model))
-    assert report.passed and not report.keep_float32, str(report)
+    assert report.passed and not {"mask", "guard"} & set(report.keep_float32), str(report)
+    assert any(note.startswith("epsilon underflows float16") for note in report.notes)
 
 
 def quantizer_settings():
@@ -216,7 +217,7 @@ def test_a_gemm_weight_may_be_transposed_and_round_one_way(rows):
     gemm = node("Gemm", ["x", "w", "b"], ["y"], name="dense", transB=1)
     model, trace = record([gemm], {"x": np.abs(normal(2, 256))}, {"w": weight, "b": normal(rows)})
     quantize_dynamic(model, "dynamic.onnx")
-    assert compare(trace, "dynamic.onnx").passed
+    assert not compare(trace, "dynamic.onnx").causes
 
 
 def conv_with_norm():

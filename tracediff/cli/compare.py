@@ -43,6 +43,15 @@ def compare(
     replay_all: Annotated[
         bool, option("--replay-all", help="Replay even what the scan clears.", panel="Verdicts")
     ] = False,
+    max_drift: Annotated[
+        float | None,
+        option(
+            "--max-drift",
+            metavar="X",
+            help="Fail if a float output is further off, in relative L2: 0.05 is 5%.",
+            panel="Verdicts",
+        ),
+    ] = None,
     op_type: Annotated[
         list[str] | None, _selection("--op-type", "OP", "Only nodes of this operator.")
     ] = None,
@@ -79,7 +88,7 @@ def compare(
             replay_all=replay_all or html is not None,
             statistics=table,
         )
-        report = flags.run(chosen, repeat)
+        report = flags.run(chosen, repeat, max_drift)
     report.repro_command = _repro_command(flags, report)
     text = format_report(
         report,

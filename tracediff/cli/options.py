@@ -186,7 +186,7 @@ class ComparisonFlags(FlagGroup):
         first, second = split_arguments(self.expected, self.actual, self.model is not None)
         return first, self.backend.chosen(second, repeat)
 
-    def run(self, options: "Options", repeat: int = 1) -> "Report":
+    def run(self, options: "Options", repeat: int = 1, max_drift: float | None = None) -> "Report":
         from tracediff.workflows.compare import run_comparison
 
         register_operators(self.operators)
@@ -201,6 +201,7 @@ class ComparisonFlags(FlagGroup):
                 model=self.model,
                 variant=self.variant,
                 progress=progress,
+                max_drift=max_drift,
             )
 
 

@@ -110,6 +110,8 @@ class TensorResult:
     evidence: Evidence | None = None
     statistics: Statistics | None = None
     provenance: Provenance | None = None
+    # In a conversion's ranking: how far this node alone moves the outputs, if that was measured.
+    effect: float | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,11 @@ class Drift:
     # Where a large drift with no cause began, and its relative error there.
     began_at: str | None = None
     began_with: float | None = None
+    # A conversion's logits: the share of positions that keep their top token, and the mean KL.
+    top_1: float | None = None
+    kl: float | None = None
+    # A conversion's indices, and what they pick out: the share of them that both models give.
+    agreement: float | None = None
 
 
 @dataclass(repr=False)
@@ -166,7 +173,9 @@ class Report:
     unpaired: list[str] = field(default_factory=list)
     # The command that cuts the causes out as test cases, where there is one.
     repro_command: str | None = None
-    # Conversions: tensors by the error that their node adds, and the nodes to leave unconverted.
+    # Whether ACTUAL is a converted model. Its drift has the main output first.
+    is_conversion: bool = False
+    # Conversions: tensors by their node's effect on the outputs, and the nodes to keep in float32.
     ranking: list[TensorResult] = field(default_factory=list)
     keep_float32: list[str] = field(default_factory=list)
 

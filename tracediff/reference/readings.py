@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -78,21 +78,21 @@ def _rotary_embedding(
 def _matmul_n_bits(
     call: Call, inputs: Sequence[Value], attributes: dict[str, Any]
 ) -> Iterator[_Reading]:
-    """`accuracy_level` is the least accuracy, so each level allows the ones before it too."""
-    a, others, level = computable(inputs[0]), inputs[1:], attributes.get("accuracy_level", 0)
+    for how, rounded in rounded_activations(computable(inputs[0]), attributes):
+        yield _Reading(f"accuracy_level lets the activations be {how}", {}, [rounded, *inputs[1:]])
+
+
+def rounded_activations(a: Array, attributes: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """Each way in which a MatMulNBits may round its first input, and the result.
+
+    `accuracy_level` is the least accuracy, so each level allows the ones before it too.
+    """
+    level = attributes.get("accuracy_level", 0)
     if level >= 4:
-        yield _Reading(
-            "accuracy_level lets the activations be quantised to int8 in blocks",
-            {},
-            [_through_int8(a, attributes["block_size"]), *others],
-        )
+        yield "quantised to int8 in blocks", _through_int8(a, attributes["block_size"])
     for least, dtype in (3, BFLOAT16), (2, np.dtype(np.float16)):
         if level >= least:
-            yield _Reading(
-                f"accuracy_level lets the activations be rounded to {dtype.name}",
-                {},
-                [a.astype(dtype).astype(a.dtype), *others],
-            )
+            yield f"rounded to {dtype.name}", a.astype(dtype).astype(a.dtype)
 
 
 def _through_int8(a: Array, block_size: int) -> Array:

@@ -31,7 +31,7 @@ def finding_lines(findings: Findings, finding: Finding, layout: Typesetter) -> l
         lines += _node_lines(findings, cause, layout)
     if wrong := what_is_wrong(cause):
         lines += layout.field("  wrong", wrong if len(wrong) > 1 else words_of(wrong[0]))
-    if cause.explanation:
+    if cause.explanation and [cause.explanation] != wrong:
         lines += layout.sentence("  why", cause.explanation)
     if others:
         names = [printable(other.name) for other in others]

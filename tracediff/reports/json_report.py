@@ -40,7 +40,8 @@ def to_json(report: Report) -> str:
         "unpaired": report.unpaired,
         "drift": report.drift,
         "ranking": [
-            {"name": t.name, "node": t.node.label, "op": t.node.op, "local_error": t.local_error}
+            {"name": t.name, "node": t.node.label, "op": t.node.op}
+            | {"effect": t.effect, "local_error": t.local_error}
             for t in report.ranking
         ],
         "keep_float32": report.keep_float32,

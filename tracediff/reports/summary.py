@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from tracediff.core.report import Drift, Report, TensorResult, Verdict
@@ -25,6 +26,8 @@ def headline(report: Report) -> str:
     """What follows the outcome, such as "2 causes"."""
     if causes := report.causes:
         return counted(len(causes), "cause") + (" so far" if report.not_reached else "")
+    if report.failures and report.is_conversion:
+        return "no cause, but too much drift"
     if report.failures:
         return "the backend is wrong, though no tensor can be blamed"
     return (
@@ -49,7 +52,8 @@ def coverage(report: Report) -> str:
 def drift_remarks(findings: Findings, most: int | None) -> list[Remark]:
     """The `most` outputs that moved furthest, and differences that began at no cause."""
     report = findings.report
-    drifts = sorted(report.drift, key=_distance, reverse=True)
+    main = report.drift[: report.is_conversion]
+    drifts = main + sorted(report.drift[len(main) :], key=_distance, reverse=True)
     remarks = [Remark("drift", _drift_words(drift)) for drift in drifts[:most]]
     if rest := drifts[len(remarks) :]:
         text = f"{counted(len(rest), 'more output')}, at most {ratio(rest[0].difference.relative)}"
@@ -101,10 +105,10 @@ def unpaired_remarks(report: Report, most: int | None) -> list[Remark]:
 
 
 def ranking_rows(report: Report, most: int | None) -> list[list[str]]:
-    """For a converted model: the error that each node adds, its operator and its name."""
+    """For a converted model: each node's effect, its own error, its operator and its name."""
     return [
-        [ratio(tensor.local_error), printable(tensor.node.op), printable(tensor.node.label)]
-        for tensor in report.ranking[:most]
+        [ratio(t.effect), ratio(t.local_error), printable(t.node.op), printable(t.node.label)]
+        for t in report.ranking[:most]
     ]
 
 
@@ -133,13 +137,31 @@ def _distance(drift: Drift) -> float:
     return math.inf if math.isnan(drift.difference.relative) else drift.difference.relative
 
 
-def _drift_words(drift: Drift) -> list[str]:
+def main_drift(report: Report) -> list[str]:
+    """The words on a conversion's main output, and on the worst of the others."""
+    if not report.is_conversion or not report.drift:
+        return []
+    main, *others = report.drift
+    words = _drift_words(replace(main, began_at=None), cosine=False)
+    if floats := [drift for drift in others if drift.agreement is None]:
+        worst = ratio(max(map(_distance, floats)))
+        words[-1] += ";"
+        words += words_of(f"{counted(len(floats), 'more output')}, at most {worst} off")
+    return words
+
+
+def _drift_words(drift: Drift, cosine: bool = True) -> list[str]:
     difference = drift.difference
     if not difference.relative:
         text = "equals the expected output"
+    elif drift.agreement is not None:
+        text = f"has {drift.agreement:.1%} agreement in its indices"
     elif math.isfinite(difference.relative):
-        cosine = number(difference.cosine, 6)
-        text = f"is {ratio(difference.relative)} off (relative L2), cosine {cosine}"
+        text = f"is {ratio(difference.relative)} off (relative L2)"
+        if drift.top_1 is not None and drift.kl is not None:
+            text += f", top-1 agreement {drift.top_1:.1%}, KL {number(drift.kl, 2)}"
+        elif cosine:
+            text += f", cosine {number(difference.cosine, 6)}"
     else:
         text = "is off beyond measure, as after a NaN, an Inf or a wrong shape"
     words = [printable(drift.output), *words_of(text)]

@@ -86,8 +86,10 @@ def _brief_lines(findings: Findings, rest: list[Finding], layout: Typesetter) ->
 
 def _conversion_blocks(report: Report, layout: Typesetter, verbose: bool) -> Iterator[list[str]]:
     if rows := summary.ranking_rows(report, None if verbose else _MOST_RANKED):
-        table = layout.columns([["error", "operator", "node"], *rows], right=[0])
-        title = layout.sentence("ranking", "nodes by the relative error that each adds")
+        table = layout.columns([["effect", "error", "operator", "node"], *rows], right=[0, 1])
+        title = layout.sentence(
+            "ranking", "nodes by their effect on the outputs, with their own error"
+        )
         yield title + ["  " + line for line in table]
     if report.keep_float32:
         title = layout.sentence("keep", f"{counted(len(report.keep_float32), 'node')} in float32:")
@@ -116,4 +118,7 @@ def _summary_lines(report: Report, layout: Typesetter) -> list[str]:
     outcome = report.outcome
     start = layout.paint(f"{summary.OUTCOME_SIGNS[outcome]} {outcome}:", outcome) + " "
     words = [*words_of(summary.headline(report) + ";"), summary.coverage(report)]
+    if drift := summary.main_drift(report):
+        # On one line with the verdict, so that neither can be read without the other.
+        words = [" ".join([*words[:-1], words[-1] + ";", *drift])]
     return layout.wrap("", counts, 0, " · ") + layout.wrap(start, words, 2)

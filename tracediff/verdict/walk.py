@@ -181,6 +181,8 @@ class Walk:
             if self.options.statistics and not form_difference(expected, shown.value):
                 result.statistics = statistics(as_array(expected), as_array(shown.value), found)
             origin = self._decide(result, question, found, lineage)
+        if result.verdict is Verdict.CAUSE and (maker := self.source.maker(name)):
+            result.node, result.region = maker, tuple(n for n in result.region if n is not maker)
         result.difference = found.difference
         self._scans[name] = found
         self._lineages[name] = Lineage.of(found, shown, origin)

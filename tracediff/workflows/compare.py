@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tracediff.core.errors import TracediffError
 from tracediff.core.files import named_folder
 from tracediff.core.report import Report
 from tracediff.verdict.options import Options
@@ -33,14 +34,29 @@ def run_comparison(
     model: str | None = None,
     variant: str | None = None,
     progress: Progress | None = None,
+    max_drift: float | None = None,
 ) -> Report:
+    if max_drift is not None and not max_drift >= 0:
+        raise TracediffError(f"--max-drift is {max_drift}. Give a share, such as 0.05 for 5%.")
     converted = actual.converted_model()
     opened = open_expected(
         expected, inputs, model=model, variant=variant, converted=converted, progress=progress
     )
     report = _compare(opened, actual, options, converted)
     report.notes[:0] = opened.notes
+    if max_drift is not None:
+        _limit_drift(report, opened, max_drift)
     return report
+
+
+def _limit_drift(report: Report, expected: Expected, most: float) -> None:
+    floats = (d for d in report.drift if "float" in expected.trace.info(d.output).dtype)
+    if beyond := [drift for drift in floats if not drift.difference.relative <= most]:
+        more = f", and so are {len(beyond) - 1:,} more outputs" * (len(beyond) > 1)
+        report.failures.append(
+            f"{beyond[0].output} is {beyond[0].difference.relative:.3g} off in relative L2, "
+            f"which is more than --max-drift {most:g}{more}."
+        )
 
 
 def _compare(

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
-from tracediff.backends.expose import run_exposed
-from tracediff.backends.runtime import Runtime
+from tracediff.backends.backend import Backend
+from tracediff.backends.expose import runtime_producer
 from tracediff.core.dtypes import Value
-from tracediff.core.errors import TracediffError
-from tracediff.core.graph import Node
+from tracediff.core.errors import OperatorError, TracediffError
 from tracediff.core.report import Report
 from tracediff.models.model import Model
-from tracediff.reference.evaluator import Reference
+from tracediff.reference.recording import record_trace
 from tracediff.sources.converted.feeds import converted_feeds, input_names
+from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.source import ConvertedSource
-from tracediff.sources.converted.tensors import Converted
+from tracediff.sources.converted.tensors import ConvertedRun
+from tracediff.sources.converted.validity import require_valid
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.conversion_advice import keep_float32, rank, touched, under_its_worker
+from tracediff.workflows.conversion_advice import add_advice
+from tracediff.workflows.conversion_drift import add_conversion_drift
 from tracediff.workflows.judging import compare_tensors
+
+_MOST_NOTES_OF_A_KIND = 3
 
 
 def compare_conversion(
-    trace: Trace, converted: Model, options: Options, runtime: Runtime | None = None
+    trace: Trace, converted: Model, options: Options, runtime: Backend | None = None
 ) -> Report:
     """Run `converted` on the trace's inputs, in the reference or in `runtime`, and judge it."""
     if trace.header.outputs_only:
@@ -33,40 +39,34 @@ def compare_conversion(
         )
     names = input_names(trace.header.inputs, converted)
     feeds = converted_feeds(trace.inputs, converted, names)
-    tensors = run_exposed(runtime, converted, feeds) if runtime else _run(converted, feeds)
-    original = {*trace.header.tensors, *trace.header.weights}
+    require_valid(converted, trace.model)
     label = str(converted.path or converted.name) + (f" on {runtime.name}" if runtime else "")
-    seen = Converted(converted, feeds | tensors, original)
-    source = ConvertedSource(trace, seen, names, label)
-    source.notes += _pairing_notes(trace, names, source.pairing.moved)
-    report = compare_tensors(trace, source, replace(options, replay_all=True))
-    _explain_ranges(report, source.ranges.faults)
-    report.notes += source.ranges.doubts()[:3]
-    if report.causes and seen.is_quantised and source.ranges.faults:
-        report.notes.append("Scales are judged on these inputs. Use some like the calibration's.")
-    report.ranking = rank(report, source)
-    kept = keep_float32(report, source) if seen.is_quantised or seen.is_narrowed else []
-    report.keep_float32 = [node.name for node in kept if node.name]
-    if unnamed := [node.label for node in kept if not node.name]:
-        report.notes.append(
-            f"{', '.join(unnamed[:5])} should stay in float32 too, but converters take nodes by "
-            "name. Name the original's nodes."
-        )
-    _clear_swallowed_clips(report, source)
+    with _recorded(converted, feeds, runtime) as run:
+        source = ConvertedSource(RecordedRun(trace, trace.model), run, names, label)
+        source.notes += _pairing_notes(trace, names, source.moved)
+        source.notes += _branch_notes(source.original)
+        report = compare_tensors(trace, source, options)
+        report.notes += _range_notes(source)
+        add_conversion_drift(report, source)
+        add_advice(report, source)
     return report
 
 
-def _run(model: Model, feeds: Mapping[str, Value]) -> dict[str, Value]:
-    tensors: dict[str, Value] = {}
-
-    def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
-        if not node.scope:
-            tensors.update(zip(node.outputs, outputs, strict=True))
-        return outputs
-
-    Reference(model).run(feeds, visit)
-    tensors.pop("", None)
-    return tensors
+@contextmanager
+def _recorded(
+    model: Model, feeds: Mapping[str, Value], runtime: Backend | None
+) -> Iterator[ConvertedRun]:
+    """The tensors go to a temporary trace as they are made, and are read back one by one."""
+    producer = (runtime.name, runtime_producer(runtime, model)) if runtime else None
+    with tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder:
+        try:
+            trace = record_trace(model, feeds, Path(folder, "converted.h5"), producer=producer)
+        except OperatorError as error:
+            raise OperatorError(
+                f"in the converted model {model.path or model.name}, {error}"
+            ) from error
+        with trace:
+            yield ConvertedRun(trace, model)
 
 
 def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, str]) -> list[str]:
@@ -84,22 +84,42 @@ def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, s
     return notes
 
 
-def _clear_swallowed_clips(report: Report, source: ConvertedSource) -> None:
-    """A Relu or Clip that has become a quantised range is at fault only if that range is."""
-    for cause in report.causes:
-        stored = source.pairing.tensors.get(cause.name)
-        if cause.node.op in ("Relu", "Clip") and stored and stored.grid:
-            moved = under_its_worker(cause, source)
-            cause.region = tuple(node for node in moved.region if node is not cause.node)
-            cause.node = moved.node
+def _branch_notes(run: RecordedRun) -> list[str]:
+    """On the branches that no execution of their If took, the largest first."""
+    taken: dict[tuple[int, bytes], set[str]] = {}
+    owners = {}
+    for node in run.nodes:
+        if node.op == "If" and not node.domain:
+            branch = "then_branch" if run[node.inputs[0]].item() else "else_branch"
+            taken.setdefault((node.position, node.definition), set()).add(branch)
+            owners[node.position, node.definition] = node
+    untaken = [
+        (len(attribute.g.node), attribute.name, node.label)
+        for key, node in owners.items()
+        for attribute in run.reference.definition(node).attribute
+        if attribute.name not in taken[key]
+    ]
+    untaken.sort(key=lambda branch: -branch[0])
+    notes = [
+        f"The {branch} of {label} ({size:,} node{'s' * (size != 1)}) was not taken on these "
+        "inputs, so it was not compared."
+        for size, branch, label in untaken[:_MOST_NOTES_OF_A_KIND]
+    ]
+    if more := len(untaken) - len(notes):
+        notes[-1] += f" Nor were {more:,} more branches."
+    return notes
 
 
-def _explain_ranges(report: Report, faults: Mapping[str, str]) -> None:
-    for cause in report.causes:
-        if name := next((name for name in touched(cause) if name in faults), None):
-            cause.explanation = f"{'the output' if name == cause.name else name} {faults[name]}"
-    if not report.causes:
-        report.notes += [
-            f"{name} {fault}. That made no node wrong on these inputs."
-            for name, fault in list(faults.items())[:3]
-        ]
+def _range_notes(source: ConvertedSource) -> list[str]:
+    notes = source.ranges.doubts()[:_MOST_NOTES_OF_A_KIND]
+    if any(fault.out_of_range in source.ranges.faults for fault in source.faults.values()):
+        notes.append("Scales are judged on these inputs. Use some like the calibration's.")
+    flaws = sorted(source.harmless_flaws.values(), key=lambda flaw: not flaw.is_flushed)
+    sentences = list(dict.fromkeys(flaw.sentence for flaw in flaws))
+    notes += [
+        f"{sentence}. That made no node wrong on these inputs."
+        for sentence in sentences[:_MOST_NOTES_OF_A_KIND]
+    ]
+    if (more := len(sentences) - _MOST_NOTES_OF_A_KIND) > 0:
+        notes[-1] += f" {more:,} more constants underflow too."
+    return notes

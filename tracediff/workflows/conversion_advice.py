@@ -1,92 +1,134 @@
-"""Which nodes of a conversion add the most error, and which should not be converted."""
+"""Which nodes of a conversion harm the outputs most, and which should not be converted."""
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracediff.core.dtypes import is_floats
 from tracediff.core.graph import Node
 from tracediff.core.report import Report, TensorResult, Verdict
+from tracediff.sources.converted.pairs import FLOAT32_DISTANCE
 from tracediff.sources.converted.source import ConvertedSource
+from tracediff.sources.converted.tensors import quantises
+from tracediff.workflows.conversion_effect import Effects
 
-# Below this, a node has not been converted, or has lost nothing by it.
-_FLOAT32_ERROR = 1e-5
-# A node stands out if it adds this much error, and this many times the typical node's.
+# The elements that all measurements together may pass over: some thirty runs of half of a
+# model with 135 million weights. However large the model is, a few nodes are measured.
+_BUDGET = 4e9
+_FEWEST_MEASURED = 8
+_MOST_MEASURED = 64
+# A node stands out if it moves an output this much, and this many times as much as is typical.
 _NOTICEABLE = 0.01
 _TIMES_TYPICAL = 2
 
 
-def rank(report: Report, source: ConvertedSource) -> list[TensorResult]:
-    """The worst tensor of each node that adds an error, the largest first."""
-    worst: dict[int, TensorResult] = {}
-    causes = {cause.name for cause in report.causes}
-    lossy = [
-        tensor
-        for tensor in report.tensors
+def add_advice(report: Report, source: ConvertedSource) -> None:
+    report.ranking, typical = _rank(report, source)
+    kept = _keep_float32(report, source, typical) if _is_rounded(source) else []
+    report.keep_float32 = list(dict.fromkeys(node.name for node in kept if node.name))
+    if unnamed := [node.label for node in kept if not node.name]:
+        report.notes.append(
+            f"{', '.join(unnamed[:5])} should stay in float32 too, but converters take nodes by "
+            "name. Name the original's nodes."
+        )
+
+
+def _is_rounded(source: ConvertedSource) -> bool:
+    converted = source.converted
+    names = (*converted.trace.header.tensors, *converted.model.weights)
+    is_narrowed = any(converted.info(name).dtype in ("float16", "bfloat16") for name in names)
+    return is_narrowed or any(quantises(node.op) for node in converted.nodes)
+
+
+def _rank(report: Report, source: ConvertedSource) -> tuple[list[TensorResult], float]:
+    """One tensor of each lossy node, by its effect on the outputs, and the typical effect.
+
+    Nodes are measured in the order of their own errors while the budget lasts. The rest follow
+    in that order, with no effect given.
+    """
+    effects, losses = Effects(source.pairs), source.pairs.losses
+    measured: list[TensorResult] = []
+    rest: list[TensorResult] = []
+    spent = 0
+    for tensor in _lossy(report, source):
+        spent += effects.cost(tensor.name)
+        if len(measured) < _FEWEST_MEASURED or (
+            spent <= _BUDGET and len(measured) < _MOST_MEASURED
+        ):
+            measured.append(replace(tensor, effect=effects.measure(tensor.name)))
+        else:
+            rest.append(tensor)
+    if not measured:
+        return [], 0.0
+    measured.sort(key=lambda tensor: -(tensor.effect or 0))
+    known = [tensor.effect or 0 for tensor in measured]
+    gains = [(t.effect or 0) / losses[t.name].distance for t in measured if losses[t.name].distance]
+    gain = statistics.median_low(gains or [0])
+    guessed = [gain * losses[tensor.name].distance for tensor in rest]
+    return measured + rest, statistics.median_low(known + guessed)
+
+
+def _lossy(report: Report, source: ConvertedSource) -> list[TensorResult]:
+    """The worst tensor of each node that adds an error, under that node, the causes first."""
+    losses, causes = source.pairs.losses, {cause.name for cause in report.causes}
+
+    def adds_error(tensor: TensorResult) -> bool:
+        name = tensor.name
+        if name not in losses or tensor.verdict is Verdict.UNCHECKED:
+            return False
+        if name in causes:
+            return True
         # Clipping what a cause has made too large is no loss of this node's.
-        if _adds_error(tensor) and not (tensor.origin in causes and tensor.name in source.clipped)
-    ]
-    for tensor in sorted(lossy, key=lambda tensor: -(tensor.local_error or 0)):
-        worst.setdefault(tensor.node.position, under_its_worker(tensor, source))
+        if tensor.origin in causes and source.ranges.grids(name):
+            return False
+        is_leaf = not source.original.has_inner_nodes(tensor.node)
+        is_float = source.original.holds_floats(name)
+        return is_leaf and is_float and losses[name].distance > FLOAT32_DISTANCE
+
+    tensors = list(filter(adds_error, report.tensors))
+    tensors.sort(key=lambda tensor: (tensor.name not in causes, -losses[tensor.name].distance))
+    worst: dict[tuple[int, bytes], TensorResult] = {}
+    for tensor in tensors:
+        fault = source.faults.get(tensor.name)
+        node = fault.node if fault else source.worker(tensor.name)
+        region = source.original.region(tensor.name, source.pairs)
+        ranked = replace(
+            tensor,
+            node=node,
+            region=tuple(other for other in region if other is not node),
+            local_error=losses[tensor.name].error,
+        )
+        worst.setdefault((node.position, node.definition), ranked)
     return list(worst.values())
 
 
-def _adds_error(tensor: TensorResult) -> bool:
-    error = tensor.local_error or 0
-    if tensor.verdict is Verdict.CAUSE:
-        return error > _FLOAT32_ERROR
-    # An infinite error that is no cause is a mask's. A clamped constant, such as an epsilon, is
-    # judged by what it does to its readers.
-    return bool(tensor.node.reads) and _FLOAT32_ERROR < error < math.inf
-
-
-def under_its_worker(tensor: TensorResult, source: ConvertedSource) -> TensorResult:
-    """The error of a Conv that has swallowed a Relu is the Conv's, unless it is the range's."""
-    if tensor.name in source.ranges.faults:
-        return tensor
-    nodes, op = source.region(tensor.name), source.pairing.op_making(tensor.name)
-    # An operator keeps its name at the end of its other forms: FusedConv, QLinearConv, QGemm.
-    worker = next((node for node in reversed(nodes) if op.endswith(node.op)), tensor.node)
-    return replace(tensor, node=worker, region=tuple(n for n in nodes if n is not worker))
-
-
-def keep_float32(report: Report, source: ConvertedSource) -> list[Node]:
+def _keep_float32(report: Report, source: ConvertedSource, typical: float) -> list[Node]:
     """The causes, the nodes that handle a value out of range, and those that stand out."""
-    errors = [tensor.local_error or 0 for tensor in report.ranking]
-    least = max(_NOTICEABLE, _TIMES_TYPICAL * statistics.median_low(errors or [0]))
-    outliers = [tensor for tensor in report.ranking if (tensor.local_error or 0) >= least]
-    nodes = [node for cause in report.causes for node in (cause.node, *cause.region)]
-    if report.causes:
-        nodes += _around_bad_ranges(report, source)
-    nodes += (node for tensor in outliers for node in (tensor.node, *tensor.region))
-    return list({node.position: node for node in nodes if _is_converted(node, source)}.values())
+    causes = {cause.name for cause in report.causes}
+    least = max(_NOTICEABLE, _TIMES_TYPICAL * typical)
+    chosen = [t for t in report.ranking if t.name in causes or (t.effect or 0) >= least]
+    chosen.sort(key=lambda tensor: tensor.name not in causes)
+    nodes = [node for tensor in chosen for node in (tensor.node, *tensor.region)]
+    nodes += _around_bad_ranges(source)
+    nodes += (flaw.reader for flaw in source.harmless_flaws.values() if flaw.is_flushed)
+    return [node for node in nodes if _is_converted(node, source)]
 
 
 def _is_converted(node: Node, source: ConvertedSource) -> bool:
     """Whether a converter would touch the node: shape arithmetic stays as it is."""
-    if node.scope or node.op == "Shape":
-        return False
-    return any(
-        is_floats(source.ranges.original(name)) for name in node.reads + node.outputs if name
-    )
+    names = (name for name in (*node.reads, *node.outputs) if name in source.original)
+    return node.op != "Shape" and any(map(source.original.holds_floats, names))
 
 
-def _around_bad_ranges(report: Report, source: ConvertedSource) -> Iterator[Node]:
+def _around_bad_ranges(source: ConvertedSource) -> Iterator[Node]:
     """A tensor stays in float32 only if both its maker and its readers do."""
-    ranges = source.ranges
-    faulty = {name for cause in report.causes for name in touched(cause) if name in ranges.faults}
-    if ranges.overflowed is not None:
+    original, dtype = source.original, source.overflowed
+    faulty = {fault.out_of_range for fault in source.faults.values()}
+    if dtype is not None:
         # An overflow hides the next ones, so they are taken from the original.
-        made = (name for node in source.pairing.nodes for name in node.outputs if name)
-        faulty.update(name for name in made if ranges.overflow(name, ranges.overflowed))
-    for node in source.pairing.nodes:
+        made = (name for name in original.producers if name in original.trace)
+        faulty.update(name for name in made if source.ranges.overflow(name, dtype))
+    for node in original.nodes:
         if faulty.intersection(node.reads + node.outputs):
             yield node
-
-
-def touched(cause: TensorResult) -> list[str]:
-    """A cause's tensor, then what its nodes read."""
-    return [cause.name, *(name for node in (cause.node, *cause.region) for name in node.reads)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, is_float
 from tracediff.core.masks import is_mask
+from tracediff.reference.ops.quantisation import spread
 
 # Calibration clips on purpose. A scale is too small when the values reach this far past its
 # range, and clipping also costs this share of the tensor's norm...
@@ -35,18 +37,23 @@ class Grid:
     codes: np.dtype[Any]
 
     @classmethod
-    def of(cls, codes: Array, scale: Array, zero: Array | None, axis: int, block: int) -> Grid:
-        """From the operands and attributes of a QuantizeLinear or DequantizeLinear."""
+    def of(
+        cls,
+        shape: tuple[int, ...],
+        codes: np.dtype[Any],
+        scale: Array,
+        zero: Array | None,
+        axis: int,
+        block: int = 0,
+    ) -> Grid:
+        """For a tensor of `shape`, from parameters laid out as a QuantizeLinear takes them."""
 
-        def spread(values: Array) -> Array:
-            values = values.astype(np.float32)
-            if values.size == 1:
-                return values.reshape(())
-            if block:
-                return np.repeat(values, block, axis).take(range(codes.shape[axis]), axis)
-            return values.reshape(-1, *[1] * (codes.ndim - 1 - axis % codes.ndim))
+        def laid_out(values: Array) -> Array:
+            return spread(
+                (values if block else values.ravel()).astype(np.float32), shape, axis, block
+            )
 
-        return cls(spread(scale), spread(np.zeros(()) if zero is None else zero), codes.dtype)
+        return cls(laid_out(scale), laid_out(np.zeros(()) if zero is None else zero), codes)
 
     @property
     def _limits(self) -> Any:
@@ -57,18 +64,38 @@ class Grid:
         return int(2**self._limits.bits)
 
     @property
+    def _ends(self) -> tuple[Array, Array]:
+        """In either order: a block's scale may be negative."""
+        least, most = float(self._limits.min), float(self._limits.max)
+        return (least - self.zero) * self.scale, (most - self.zero) * self.scale
+
+    @property
     def low(self) -> Array:
-        return (float(self._limits.min) - self.zero) * self.scale
+        return np.minimum(*self._ends)
 
     @property
     def high(self) -> Array:
-        return (float(self._limits.max) - self.zero) * self.scale
+        return np.maximum(*self._ends)
 
-    def coarsest(self) -> Grid:
-        """One grid for the whole tensor, for when its axes are not known."""
-        index = np.argmax(self.scale)
-        scale, zero = np.broadcast_arrays(self.scale, self.zero)
-        return Grid(np.asarray(scale.flat[index]), np.asarray(zero.flat[index]), self.codes)
+    @property
+    def key(self) -> bytes:
+        """The same for equal grids."""
+        return self.low.tobytes() + self.high.tobytes()
+
+    def rearranged(self, move: Callable[[Array], Array], shape: tuple[int, ...]) -> Grid:
+        """The grid of a tensor of `shape`, after `move` has selected or reordered its elements."""
+        scale, zero = (
+            move(np.broadcast_to(values, shape)) if values.ndim else values
+            for values in (self.scale, self.zero)
+        )
+        return Grid(scale, zero, self.codes)
+
+    def nearest(self, values: Array) -> Array:
+        """Each value, rounded to the grid."""
+        clipped = np.clip(values, self.low, self.high)
+        steps = np.divide(clipped, self.scale, out=np.zeros(clipped.shape), where=self.scale != 0)
+        codes = steps + self.zero
+        return self.dequantize(codes.astype(self.codes) if is_float(self.codes) else np.rint(codes))
 
     def dequantize(self, codes: Array) -> Array:
         return np.asarray((codes.astype(np.float32) - self.zero) * self.scale)
@@ -79,10 +106,6 @@ class Grid:
             return np.abs(self.scale) / 2 + _FLOAT32_ROUNDING * np.abs(values)
         smallest = float(self._limits.smallest_subnormal) * self.scale
         return np.maximum(np.abs(values) * float(self._limits.eps), smallest) / 2
-
-    def fair_rounding(self, values: Array) -> float:
-        """As `rounding`, had the scale been chosen for these values."""
-        return 2 * _largest(values) / min(self.levels, 2**16) / 2
 
     def excess(self, values: Array) -> Array:
         """How far each value lies outside the range."""
@@ -100,31 +123,35 @@ class Grid:
         return values.size >= _FEWEST_TO_JUDGE and not is_float(self.codes)
 
     def fault(self, values: Array, least_share: float) -> str | None:
-        """Why the scale is wrong for these float values, if it is."""
+        """Why the scale is wrong for these activations, if it is."""
         if not values.size or not np.isfinite(values).all():
             return None
-        span = f"it spans {_span(values, values)}, and the scale {_span(self.low, self.high)}"
-        if clipped := self._saturated(values):
-            return f"saturates {self.codes.name} in {clipped:,} of {values.size:,} elements: {span}"
+        if saturation := self.saturation(values):
+            return saturation
         share = self.share_used(values)
         if self.is_judged(values) and 0 < share < min(least_share, _ENOUGH_LEVELS / self.levels):
-            return f"has a scale about {1 / share:.0f} times too large: {span}"
+            return f"has a scale about {1 / share:.0f} times too large: {self._spans(values)}"
         return None
 
-    def _saturated(self, values: Array) -> int:
-        """The number of elements that are clipped, if that is more than calibration would do."""
-        excess = self.excess(values).astype(np.float64)
+    def is_exceeded(self, values: Array) -> bool:
+        """Whether some value reaches far past the range."""
         reach = np.maximum(np.abs(self.low), np.abs(self.high))
-        if not (excess > (_MOST_OVERSHOOT - 1) * reach).any():
-            return 0
+        return bool((self.excess(values) > (_MOST_OVERSHOOT - 1) * reach).any())
+
+    def saturation(self, values: Array) -> str | None:
+        """A predicate, if more is clipped than calibration would clip."""
+        if not self.is_exceeded(values):
+            return None
+        excess = self.excess(values).astype(np.float64)
         clipped = int(np.count_nonzero(excess > self.rounding(values)))
         most = _MOST_LOST_TO_OUTLIERS if clipped < _OUTLIERS * values.size else _MOST_LOST
-        lost = np.linalg.norm(excess) / np.linalg.norm(values.astype(np.float64))
-        return clipped if lost > most else 0
+        if np.linalg.norm(excess) <= most * np.linalg.norm(values.astype(np.float64)):
+            return None
+        count = f"{clipped:,} of {values.size:,} elements"
+        return f"saturates {self.codes.name} in {count}: {self._spans(values)}"
 
-
-def _largest(values: Array) -> float:
-    return float(np.abs(values[np.isfinite(values) & ~is_mask(values)]).max(initial=0))
+    def _spans(self, values: Array) -> str:
+        return f"it spans {_span(values, values)}, and the scale {_span(self.low, self.high)}"
 
 
 def _span(low: Array, high: Array) -> str:

@@ -1,157 +1,189 @@
-"""A converted model's tensors under the original's names, each with its own precision.
+"""A converted model's tensors under the original's names.
 
-A good scale is allowed its rounding and clipping; a bad one, only the rounding of a good one.
+The judge replays each of the original's nodes on what its converted form really read, so a
+conversion's rounding needs no allowance. What a replay cannot show, because it is in the
+operands themselves, is judged here: weights against the original's, and ranges against the
+values that they must hold.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import lru_cache, partial, reduce
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, is_floats, is_integer
+from tracediff.core.dtypes import Value, is_floats
 from tracediff.core.graph import Node
-from tracediff.core.source import FULL_RESOLUTION, Resolution, Source
-from tracediff.reference.region import Regions
-from tracediff.sources.converted.given import SMALLEST_FP16_CONSTANT, GivenRounding, difference
-from tracediff.sources.converted.grid import Grid
-from tracediff.sources.converted.pairing import TensorPairing
+from tracediff.core.source import FULL_RESOLUTION, Resolution, Source, Unjudgeable
+from tracediff.models.nodes import all_nodes
+from tracediff.sources.converted.operands import Flaw, Operands
+from tracediff.sources.converted.pairing import Pairing
 from tracediff.sources.converted.ranges import Ranges
-from tracediff.sources.converted.shift import shifted
-from tracediff.sources.converted.tensors import Converted, Stored, as_float32
-from tracediff.sources.sentinels import is_narrowed_sentinel
-from tracediff.trace.reader import Trace
+from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.tensors import ConvertedRun, as_float32, family, quantises
+from tracediff.sources.converted.unknown import unknown_rounding
 
-# The walk asks about one node's tensors many times over.
-_KEPT = 8
+# The judge asks about one node's tensors many times over.
+_KEPT = 4
+
+
+class Fault(NamedTuple):
+    node: Node
+    sentence: str
+    # The tensor that does not fit its range, if that is the fault.
+    out_of_range: str | None = None
 
 
 class ConvertedSource(Source):
     ran_on_given_inputs = True
     types_are_declared = True
 
-    def __init__(self, trace: Trace, converted: Converted, inputs: dict[str, str], label: str):
+    def __init__(
+        self, original: RecordedRun, converted: ConvertedRun, inputs: Mapping[str, str], label: str
+    ) -> None:
         """`inputs` gives the converted model's name for each of the original's inputs."""
-        self.pairing = TensorPairing(trace, converted)
-        super().__init__(self.pairing.tensors, label)
-        self._trace, self._converted = trace, converted
-        self._names = self.pairing.names | inputs
-        self._regions = Regions(self.pairing.nodes)
-        self.ranges = Ranges(trace, self.pairing)
-        self._given = GivenRounding(trace, converted, self.pairing, self.ranges)
-        # The tensors that are clipped, though their range suits the original's values.
-        self.clipped: set[str] = set()
-        self._read_error = lru_cache(_KEPT)(self._find_read_error)
-        self._resolution = lru_cache(1)(self._find_resolution)
+        pairing = Pairing(original, converted, inputs)
+        self.original, self.converted = original, converted
+        self.pairs, self.moved = pairing.pairs, pairing.moved
+        shown = {
+            name: None for name in self.pairs if name not in inputs or name in original.outputs
+        }
+        super().__init__(shown, label)
+        self.ranges = Ranges(self.pairs)
+        # These fill as the tensors are judged.
+        self.faults: dict[str, Fault] = {}
+        self.harmless_flaws: dict[str, Flaw] = {}
+        # The narrow float type that a tensor overflowed, if one did.
+        self.overflowed: np.dtype[Any] | None = None
+        # What several nodes read is blamed on the first of them, whose tensor this gives.
+        self._blamed_at: dict[str, str] = {}
+        self._leads_to = self._first_paired_tensors()
+        self._operands = lru_cache(_KEPT)(lambda name: Operands(self.pairs, name))
+        self._resolution = lru_cache(_KEPT)(self._find_resolution)
+
+    def _first_paired_tensors(self) -> dict[tuple[str, ...], str]:
+        """By each node's outputs, the first paired tensor that it helps to compute."""
+        original = self.original
+        found: dict[tuple[str, ...], str] = {}
+        done: set[str] = set()
+        for name in original.producers:
+            if name in self.pairs and name not in original.constants:
+                for node in original.region(name, self.pairs, done):
+                    found.setdefault(node.outputs, name)
+                    done.update(node.outputs)
+        return found
 
     def __getitem__(self, name: str) -> Value:
-        stored = self.pairing.tensors[name]
-        value = self._converted.read(stored)
-        if stored.grid:
-            return self._before_clipping(name, stored, stored.grid, value)
-        if is_floats(value):
-            self.ranges.check_overflow(name, value.dtype)
-        elif isinstance(value, np.ndarray) and self._trace.info(name).is_tensor:
-            return _widened(value, self._trace[name])
-        return value
+        if self._hides_quantised_nodes(name):
+            raise Unjudgeable(
+                "it is quantised inside a body, which a runtime does not show; compare without "
+                "--runtime"
+            )
+        return self.pairs.shown(name)
 
-    def region(self, name: str) -> list[Node]:
-        return [node for node in self._nodes_making(name) if node.op != "Constant"]
+    def _hides_quantised_nodes(self, name: str) -> bool:
+        converted = self.converted
+        node = converted.producers.get(self.pairs[name].root)
+        if node is None or converted.trace.header.producer == "reference":
+            return False
+        inner = list(all_nodes([converted.reference.definition(node)]))[1:]
+        return any(quantises(proto.op_type) for proto in inner)
 
-    def _nodes_making(self, name: str) -> list[Node]:
-        regions = self._regions
-        index = regions.producer[name]
-        return [regions.nodes[step] for step in (*regions.before(index, self.__contains__), index)]
+    def as_read(self, node: Node, name: str, known: Value) -> Value:
+        tensor = self._leads_to.get(node.outputs)
+        if tensor is None or not is_floats(known):
+            return known
+        return self._operands(tensor).as_read(node, name, known)
+
+    def read_resolution(self, name: str) -> Resolution:
+        return FULL_RESOLUTION
 
     def resolution(self, name: str) -> Resolution:
         return self._resolution(name) if name in self else FULL_RESOLUTION
 
-    def read_resolution(self, name: str) -> Resolution:
-        error = self._read_error(name)
-        return FULL_RESOLUTION if error is None else _absolute(np.abs(error))
-
     def _find_resolution(self, name: str) -> Resolution:
-        stored = self.pairing.tensors[name]
-        value = self._converted.read(stored)
-        if not is_floats(value) or value.shape != self._trace.info(name).shape:
+        pair, shown = self.pairs[name], self.pairs.shown(name)
+        if not is_floats(shown) or not shown.size:
             return FULL_RESOLUTION
-        error: Array | float = 0.0
-        if value.dtype == np.float16 and not self._trace.producers[name].reads:
-            error = SMALLEST_FP16_CONSTANT
-        if self._converted.is_quantised:
-            error = error + self._quantisation_error(name, stored, value)
-        return _absolute(error)
+        error: Any = 0.0
+        is_computed = self._is_computed(name)
+        if is_computed:
+            error = unknown_rounding(self.pairs, self._operands(name))
+        if grid := pair.grid:
+            rounding = grid.rounding(shown)
+            if pair.shown != pair.root or self.converted[pair.root].dtype == grid.codes:
+                error = error + rounding
+            # Whether a range clips too much is judged on the original's values, in `Ranges`.
+            at_limit = (shown <= grid.low + rounding) | (shown >= grid.high - rounding)
+            replayed: Value = (
+                self._operands(name).replayed if is_computed and at_limit.any() else None
+            )
+            if is_floats(replayed) and replayed.shape == shown.shape:
+                error = error + grid.excess(as_float32(replayed))
+        if not np.any(error):
+            return FULL_RESOLUTION
+        return Resolution(absolute=float(error) if np.ndim(error) == 0 else error)
 
-    def _quantisation_error(self, name: str, stored: Stored, value: Array) -> Array:
-        """That of the tensor's own grid, and that which its node's quantised operands bring."""
-        error_of = partial(self._operand_error, self._converted.maker(stored))
-        before, after = shifted(name, self._nodes_making(name), self._trace, self, error_of) or (
-            value,
-            value,
+    def _is_computed(self, name: str) -> bool:
+        return name in self.original.producers and name not in self.original.constants
+
+    def fault_at(self, name: str) -> str | None:
+        if name not in self or not self._is_computed(name):
+            return None
+        for key, fault in self._faults(name, self._operands(name)):
+            if self._blamed_at.setdefault(key, name) == name:
+                self.faults.setdefault(name, fault)
+        return self.faults[name].sentence if name in self.faults else None
+
+    def _faults(self, name: str, operands: Operands) -> Iterator[tuple[str, Fault]]:
+        """Each with the name of what is at fault."""
+        for flaw in operands.flaws:
+            if flaw.is_fault:
+                yield f"weight {flaw.stored}", Fault(flaw.reader, flaw.sentence)
+            else:
+                self.harmless_flaws[flaw.reader.outputs[0]] = flaw
+        for node in operands.nodes:
+            for read in node.inputs:
+                if read in self.ranges.faults and read not in self.original.producers:
+                    yield read, Fault(node, f"{read} {self.ranges.faults[read]}", read)
+        node = operands.nodes[-1]
+        if fault := self.ranges.faults.get(name):
+            yield name, Fault(node, f"the output {fault}", name)
+        yield from self._overflows(name, operands)
+
+    def _overflows(self, name: str, operands: Operands) -> Iterator[tuple[str, Fault]]:
+        """Where a value first becomes infinite: in the node, or in a copy that it reads."""
+        converted, roots = self.converted, self.pairs.roots
+        copies = [self.pairs[name].shown, *(read for n in operands.workers for read in n.reads)]
+        for copy in copies:
+            if converted.info(copy).dtype != "float16" or copy in converted.constants:
+                continue
+            tensor = roots.get(converted.chain(copy, roots)[-1])
+            if tensor is None or (tensor != name and copy in roots):
+                continue
+            if np.isfinite(converted[copy]).all():
+                continue
+            reads = (read for node in operands.converted_nodes for read in node.reads)
+            given = (read for read in reads if read in roots and converted.holds_floats(read))
+            is_first = all(np.isfinite(converted[read]).all() for read in given)
+            if is_first and (fault := self.ranges.overflow(tensor, converted[copy].dtype)):
+                self.overflowed = converted[copy].dtype
+                subject = "the output" if tensor == name else tensor
+                yield tensor, Fault(operands.nodes[-1], f"{subject} {fault}", tensor)
+
+    def maker(self, name: str) -> Node | None:
+        if name not in self or not self._is_computed(name):
+            return None
+        node = self.faults[name].node if name in self.faults else self.worker(name)
+        return None if node is self.original.producers[name] else node
+
+    def worker(self, name: str) -> Node:
+        """The original's node that does the work: a Conv, and not the Relu that it swallowed."""
+        nodes, own = (
+            self.original.region(name, self.pairs),
+            self.converted.worker(self.pairs[name].root),
         )
-        error, grid = np.abs(difference(before, after)), stored.grid
-        if grid is None:
-            return error
-        rounding = grid.rounding(value)
-        if self.ranges.is_faulty(name, grid):
-            return error + np.minimum(rounding, grid.fair_rounding(self.ranges.original(name)))
-        excess = grid.excess(after)
-        if (excess > rounding).any():
-            self.clipped.add(name)
-        return error + rounding + excess
-
-    def _operand_error(self, maker: Node | None, name: str) -> Array | None:
-        """A node that reads a tensor itself is spared the rounding of the copy that others read."""
-        if maker and name in self and self.pairing.tensors[name] == Stored(self._names[name]):
-            return None if self._names[name] in maker.reads else self._read_error(name)
-        return self._read_error(name)
-
-    def _find_read_error(self, name: str) -> Array | None:
-        """What the converted nodes read, less the tensor as the walk knows it."""
-        own_name = self._names.get(name, name)
-        found = self._copy_errors(name) if name in self else self._given.errors(name, own_name)
-        errors = [*found, self._converted.dynamic_error(own_name)]
-        known = [error for error in errors if error is not None and error.any()]
-        return reduce(_larger, known) if known else None
-
-    def _copy_errors(self, name: str) -> Iterator[Array]:
-        stored = self.pairing.tensors[name]
-        forms = {form.name: form for form in self._converted.read_forms(self._names[name])}
-        for form in (forms | {stored.name: stored} if stored.grid else forms).values():
-            shown = as_float32(self[name])
-            error = difference(shown, self._converted.read(form))
-            if form.grid is None:
-                self.ranges.check_overflow(name, self._converted.values[form.name].dtype)
-            elif form.name != stored.name and self.ranges.is_faulty(name, form.grid):
-                fair = form.grid.fair_rounding(shown)
-                error = np.clip(error, -fair, fair)
-            yield error
-
-    def _before_clipping(self, name: str, stored: Stored, grid: Grid, value: Array) -> Array:
-        """A quantiser clips early what a Relu or Clip is about to drop. That is no error."""
-        raw = self._converted.values.get(stored.raw or "")
-        if raw is None or not self.pairing.clipped_into(name) or self.ranges.is_faulty(name, grid):
-            return value
-        return np.where(grid.excess(raw), raw, value)
-
-
-def _widened(value: Array, original: Array) -> Array:
-    """int32 in place of int64. A limit of the one type, as in a Slice's end, is the other's."""
-    integers = is_integer(value.dtype) and is_integer(original.dtype)
-    if not integers or value.itemsize >= original.itemsize:
-        return value
-    wide = value.astype(original.dtype)
-    if value.shape == original.shape and value.dtype == np.int32 and original.dtype == np.int64:
-        return np.where(is_narrowed_sentinel(value, original), original, wide)
-    return wide
-
-
-def _larger(one: Array, other: Array) -> Array:
-    return np.where(np.abs(other) > np.abs(one), other, one)
-
-
-def _absolute(error: Array | float) -> Resolution:
-    if not np.any(error):
-        return FULL_RESOLUTION
-    return Resolution(absolute=float(error) if np.ndim(error) == 0 else error)
+        same = (node for node in reversed(nodes) if own and family(node) == family(own))
+        return next(same, nodes[-1])

@@ -1,149 +1,198 @@
-"""A converted model's tensors, seen through the nodes that the converter inserted."""
+"""A converted model's tensors, seen through the nodes that round them.
+
+A Cast between float types, a QuantizeLinear and a DequantizeLinear each make a *copy* of a
+tensor. The tensor at the start of a chain of copies is their *root*.
+"""
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
-from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterator
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, is_floats
+from tracediff.core.dtypes import Array, Value, dtype_named, is_floats
 from tracediff.core.graph import Node
-from tracediff.models.model import Model
 from tracediff.sources.converted.grid import Grid
+from tracediff.sources.converted.packing import (
+    INTEGER_PRODUCTS,
+    Rounded,
+    operand_grid,
+    output_grid,
+    packed_weight,
+)
+from tracediff.sources.converted.run import RecordedRun
 
-# onnxruntime's operators that quantise their first input to uint8.
-_QUANTISING = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+COPYING = ("Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+# Operators that quantisers let work on codes, since they only select and move elements.
+_MOVING = frozenset((
+    "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity",
+    "MaxPool", "NhwcMaxPool", "Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split",
+    "Squeeze", "Tile", "Transpose", "Unsqueeze",
+))  # fmt: skip
+# An operator keeps its name inside that of its other forms: FusedConv, QGemm, MatMulNBits.
+_FAMILIES = {
+    "Gemm": "MatMul", "MatMul": "MatMul", "ConvTranspose": "ConvTranspose", "Conv": "Conv",
+    "LSTM": "LSTM", "GatherBlockQuantized": "Gather", "MaxPool": "MaxPool",
+    "QAttention": "Attention",
+}  # fmt: skip
+PRODUCTS = ("MatMul", "Conv", "ConvTranspose")
 
 
-class Stored(NamedTuple):
-    """Where the converted model holds one of the original's tensors."""
-
-    # The value that later nodes read: floats, or the codes of `grid`.
-    name: str
-    grid: Grid | None = None
-    # The value before it was quantised.
-    raw: str | None = None
+def family(node: Node) -> str:
+    """The same for an operator and for its quantised and fused forms."""
+    found = (name for part, name in _FAMILIES.items() if part in node.op)
+    return next(found, node.op.removeprefix("QLinear"))
 
 
-def readers_of(nodes: Iterable[Node]) -> dict[str, list[Node]]:
-    """The nodes that read each tensor's values, as opposed to its shape."""
-    readers = defaultdict(list)
-    for node in nodes:
-        if node.op not in ("Shape", "Size"):
-            for name in dict.fromkeys(node.reads):
-                readers[name].append(node)
-    return dict(readers)
+def quantises(op: str) -> bool:
+    """Whether an operator makes or reads codes."""
+    parts = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits", "Bnb4")
+    return any(part in op for part in parts)
 
 
-class Converted:
-    """`original` holds the original's names: a node that touches another name is new."""
+class ConvertedRun(RecordedRun):
+    def copied_from(self, name: str) -> str | None:
+        node = self.producers.get(name)
+        if node is None or node.op not in COPYING or name != node.outputs[0]:
+            return None
+        if node.op == "Cast" and not (
+            self.holds_floats(name) and self.holds_floats(node.inputs[0])
+        ):
+            return None
+        return node.inputs[0]
 
-    def __init__(self, model: Model, tensors: dict[str, Value], original: Container[str]) -> None:
-        self.model = model
-        self.values: Mapping[str, Value] = ChainMap(tensors, model.weights)  # type: ignore[arg-type]
-        self.producers = {name: node for node in model.nodes for name in node.outputs if name}
-        self._readers = readers_of(model.nodes)
-        self._original = original
-        self._outputs = set(model.outputs)
-        self.is_quantised = any("quantize" in node.op.lower() for node in model.nodes)
-        self.is_narrowed = any(
-            is_floats(value) and value.itemsize < 4 for value in tensors.values()
-        )
+    def chain(self, name: str, roots: Container[str] = ()) -> list[str]:
+        """`name` and what it is a copy of, back to its root or to one of `roots`."""
+        chain = [name]
+        while chain[-1] not in roots and (before := self.copied_from(chain[-1])):
+            chain.append(before)
+        return chain
 
-    def find(self, name: str) -> Stored | None:
-        """The form of `name` that the rest of the model works on."""
-        if name not in self.values:
-            return self._by_convention(name)
-        producer = self.producers.get(name)
-        if producer and producer.inputs and producer.inputs[0] not in self._original:
-            before = producer.inputs[0]
-            if producer.op == "DequantizeLinear" and before in self.values:
-                quantizer = self.producers.get(before)
-                if quantizer and quantizer.op == "QuantizeLinear":
-                    return Stored(name, self._grid(quantizer), quantizer.inputs[0])
-                return Stored(name, self._grid(producer))
-            if producer.op == "Cast" and self._is_narrower(before, name):
-                return Stored(before)
-        forms = self.read_forms(name)
-        if name in self._outputs or not forms or len(forms) < len(self._readers[name]):
-            return Stored(name)
-        return forms[0]
+    def copies(self, name: str) -> Iterator[str]:
+        """The direct copies that are rounded in a fixed way."""
+        for node in self.readers(name):
+            if node.op != "DynamicQuantizeLinear" and self.copied_from(node.outputs[0]) == name:
+                yield node.outputs[0]
 
-    def read_forms(self, name: str) -> list[Stored]:
-        """The rounded copies of `name` that inserted nodes make for their readers."""
-        forms = []
-        for node in self._readers.get(name, ()):
-            made = node.outputs[0]
-            if node.inputs[:1] != (name,) or made not in self.values:
-                continue
-            if node.op == "Cast" and made not in self._original and self._is_narrower(made, name):
-                forms.append(Stored(made))
-            elif node.op == "QuantizeLinear" and made not in self._original:
-                restored = (n for n in self._readers.get(made, ()) if n.op == "DequantizeLinear")
-                read = next((n.outputs[0] for n in restored if n.outputs[0] in self.values), made)
-                forms.append(Stored(read, self._grid(node), name))
-        return forms
+    def carried(self, name: str) -> str:
+        """The copy that the rest of the model works on, if no node reads the tensor itself."""
+        while name not in self.outputs and (copies := list(self.copies(name))):
+            # The owner of a body counts as a reader of whatever the body reads.
+            if len(copies) < sum(name in node.inputs for node in self.readers(name)):
+                break
+            name = copies[0]
+        return name
 
-    def dynamic_error(self, name: str) -> Array | None:
-        """What quantising adds to `name`, if a node quantises it to uint8 as it runs."""
-        value: Value = self.values.get(name)
-        for node in self._readers.get(name, ()):
-            is_new = node.op == "DynamicQuantizeLinear" and node.outputs[0] not in self._original
-            if (is_new or node.op in _QUANTISING) and node.inputs[0] == name and is_floats(value):
-                step = (value.max(initial=0) - value.min(initial=0)) / 255
-                return np.rint(value / step) * step - value if 0 < step < np.inf else None
+    def grid_of(self, name: str) -> Grid | None:
+        """The grid of a tensor of codes, by the node that made them or else by their readers."""
+        if not self._may_be_codes(name):
+            return None
+        made = name
+        while (node := self.producers.get(made)) and made not in self.constants:
+            if made == node.outputs[0] and (grid := output_grid(self, node)):
+                return grid if made == name or not grid.scale.ndim else None
+            if node.op not in _MOVING:
+                return None
+            made = node.inputs[0]
+        return self._grid_as_read(name)
+
+    def _may_be_codes(self, name: str) -> bool:
+        dtype = self.info(name).dtype
+        return dtype.startswith(("int", "uint", "float8", "float4")) and "64" not in dtype
+
+    def _grid_as_read(self, name: str) -> Grid | None:
+        for node in self.readers(name):
+            if name in node.inputs and (grid := operand_grid(self, node, node.inputs.index(name))):
+                return grid
+            if node.op in _MOVING and node.inputs[0] == name:
+                grid = self._grid_as_read(node.outputs[0])
+                # Rows of a table keep the scales of its columns.
+                if grid and grid.scale.ndim <= (node.op == "Gather"):
+                    return grid
         return None
 
-    def read(self, stored: Stored) -> Value:
-        value = self.values[stored.name]
-        if stored.grid and value.dtype == stored.grid.codes:
-            return stored.grid.dequantize(value)
-        return value
+    def floats(self, name: str) -> Value:
+        """A tensor's value; for codes, what they stand for."""
+        grid = self.grid_of(name)
+        return grid.dequantize(self[name]) if grid else self[name]
 
-    def maker(self, stored: Stored) -> Node | None:
-        """The node that computed the tensor, before any rounding."""
-        node = self.producers.get(stored.raw or stored.name)
-        if node and node.op == "Cast" and node.outputs[0] not in self._original:
-            return self.producers.get(node.inputs[0])
-        return node
+    def grid_along(self, chain: list[str]) -> tuple[str, Grid] | None:
+        """The last codes in a chain of copies, and their grid."""
+        return next(((name, grid) for name in chain if (grid := self.grid_of(name))), None)
 
-    def _by_convention(self, name: str) -> Stored | None:
-        """onnxruntime's quantiser keeps x as x_quantized, with x_scale and x_zero_point."""
-        codes = f"{name}_quantized"
-        if codes not in self.values:
-            return None
-        operands = (f"{name}_scale", f"{name}_zero_point")
-        for node in self._readers.get(codes, ()):
-            if node.op == "DequantizeLinear":
-                return Stored(codes, self._grid(node))
-            if node.op.startswith(("QLinear", "QGemm")):
-                operands = node.inputs[node.inputs.index(codes) + 1 :][:2]  # type: ignore[assignment]
-        if len(operands) < 2 or operands[0] not in self.values:
-            return None
-        scale, zero = self.values[operands[0]], self.values.get(operands[1])
-        shape = self.values[codes].shape
-        axes = [axis for axis, size in enumerate(shape) if size == scale.size]
-        if scale.size > 1 and not axes:
-            return None
-        # Channels come last in a matrix, and first in a convolution's weight.
-        axis = (axes[-1] if len(shape) == 2 else axes[0]) if axes else 0
-        return Stored(codes, Grid.of(self.values[codes], scale, zero, axis, 0))
+    def worker(self, name: str) -> Node | None:
+        """The node that computes a tensor, past the scaling and bias of an integer product."""
+        node = step = self.producers.get(name)
+        for op in ("Add", "Mul", "Cast"):
+            if step and step.op == op:
+                step = self.producers.get(step.inputs[0])
+        if step is None or node is None or step.op not in INTEGER_PRODUCTS:
+            return node
+        return step if node.op == "Mul" or (node.op, step.op) == ("Add", "ConvInteger") else node
 
-    def _grid(self, node: Node) -> Grid | None:
-        """None if a runtime withheld the codes or the scale."""
-        codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
-        scale, zero = (self.values.get(name) for name in (*node.inputs, "")[1:3])
-        if scale is None or codes not in self.values:
-            return None
-        axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
-        return Grid.of(self.values[codes], scale, zero, axis, block)
+    def weight(self, node: Node, position: int) -> Rounded | None:
+        """A constant operand as the floats that it stands for, if it stands for any."""
+        name = node.inputs[position]
+        if packed := packed_weight(self, node, position):
+            return packed
+        if self._may_be_codes(name):
+            grid = operand_grid(self, node, position)
+            if grid is None and node.op in _MOVING and position == 0:
+                grid = self._grid_as_read(name)
+            return Rounded(grid.dequantize(self[name]), grid) if grid else None
+        return self._restored(name) if self.holds_floats(name) else None
 
-    def _is_narrower(self, name: str, than: str) -> bool:
-        one, other = self.values.get(name), self.values.get(than)
-        return is_floats(one) and is_floats(other) and one.itemsize < other.itemsize  # type: ignore[union-attr]
+    def _restored(self, name: str) -> Rounded:
+        """A float constant that nodes may have restored from a narrower one."""
+        values, grid = self[name], None
+        for step in self.lineage(name):
+            node = self.producers.get(step)
+            if node and node.op == "Cast" and self.holds_floats(node.inputs[0]):
+                before = dtype_named(self.info(node.inputs[0]).dtype)
+                values = values.astype(before) if before.itemsize < values.itemsize else values
+            elif node and node.op not in _MOVING and node.op != "Cast":
+                grid = self._dequantising_grid(node)
+                if grid and step not in self.chain(name):
+                    grid = self._moved_grid(grid, step, name)
+                break
+        return Rounded(values, grid)
+
+    def _dequantising_grid(self, node: Node) -> Grid | None:
+        """That of a DequantizeLinear, or of one written out as Cast, perhaps Sub, and Mul."""
+        if node.op == "DequantizeLinear":
+            return operand_grid(self, node, 0)
+        step, zero = self.producers.get(node.inputs[0]) if node.op == "Mul" else None, np.zeros(())
+        if step and step.op == "Sub":
+            zero, step = self[step.inputs[1]], self.producers.get(step.inputs[0])
+        if step is None or step.op != "Cast" or not self._may_be_codes(step.inputs[0]):
+            return None
+        scale, codes = self[node.inputs[1]], self[step.inputs[0]]
+        return Grid(scale.astype(np.float32), zero.astype(np.float32), codes.dtype)
+
+    def _moved_grid(self, grid: Grid, start: str, end: str) -> Grid:
+        """The grid of `start`, moved as its elements are on their way to `end`."""
+        lineage = list(self.lineage(end))
+        nodes = [self.producers[name] for name in reversed(lineage[: lineage.index(start)])]
+        return grid.rearranged(
+            lambda values: as_float32(self.rerun(nodes, {start: values})[end]),
+            self.info(start).shape,
+        )
+
+    def lineage(self, name: str) -> Iterator[str]:
+        """A constant, then its node's first input, and so on back to the one that is stored."""
+        yield name
+        while (node := self.producers.get(name)) and node.reads:
+            name = node.reads[0]
+            yield name
 
 
 def as_float32(value: Array) -> Array:
     return value if value.dtype == np.float64 else value.astype(np.float32, copy=False)
+
+
+def in_type_of(value: Value, original: Value) -> Value:
+    """Floats in the original's float type; anything else as it is."""
+    if is_floats(value) and is_floats(original):
+        with np.errstate(over="ignore"):
+            return value.astype(original.dtype, copy=False)
+    return value

@@ -1,0 +1,125 @@
+"""Finding, among the constants that converted nodes read, the one that stands for a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tracediff.core.dtypes import Array
+from tracediff.core.errors import OperatorError
+from tracediff.core.graph import Node
+from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.packing import Rounded
+from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.tensors import as_float32, family
+from tracediff.sources.converted.weights import weight_fault
+
+_FOLDED = ("BatchNormalization", "Mul", "Div", "Add", "Sub")
+# Large enough that a folded bias does not blur the factor.
+_PROBE = 2.0**30
+# Past this distance, closeness says nothing.
+_UNRELATED = 0.3
+_MOST_TRIED = 3
+
+
+class ConvertedConstant(NamedTuple):
+    reader: Node
+    name: str
+    rounded: Rounded
+
+
+class Counterpart(NamedTuple):
+    """A converted constant, laid out as the original's is."""
+
+    constant: ConvertedConstant
+    rounded: Rounded
+    # What the original's node must read to compute the same: any folded factor is taken out.
+    as_read: Array
+    # Why it is not a rounding of the weight, if it is not.
+    fault: str | None
+
+
+def find_counterpart(
+    original: RecordedRun,
+    node: Node,
+    name: str,
+    region: Sequence[Node],
+    constants: Sequence[ConvertedConstant],
+) -> Counterpart | None:
+    """The closest sound one of the right size, or else the closest that is not.
+
+    One that is far off must be read by the same kind of node.
+    """
+    weight = as_float32(original[name])
+    is_matrix = node.inputs[1:2] == (name,) and family(node) in ("Conv", "MatMul")
+    factors = _folded_factors(original, node, region) if is_matrix else None
+    targets = [weight] if factors is None else [weight, weight * factors]
+    found = [
+        (
+            distance(target, rounded.values),
+            family(constant.reader) != family(node),
+            constant,
+            rounded,
+            target,
+        )
+        for constant in constants
+        for rounded in _layouts(constant.rounded, weight.shape)
+        for target in targets
+    ]
+    found.sort(key=lambda item: (min(item[0], _UNRELATED), item[1], item[0]))
+    unsound = None
+    for apart, is_other_kind, constant, rounded, target in found[:_MOST_TRIED]:
+        if apart > _UNRELATED and is_other_kind:
+            break
+        values = as_float32(rounded.values)
+        if target is not weight and factors is not None:
+            values = np.divide(values, factors, out=weight.copy(), where=factors != 0)
+        counterpart = Counterpart(constant, rounded, values, weight_fault(target, rounded))
+        if counterpart.fault is None:
+            return counterpart
+        unsound = unsound or counterpart
+    return unsound
+
+
+def _layouts(rounded: Rounded, shape: tuple[int, ...]) -> Iterator[Rounded]:
+    """A quantiser transposes a Gemm's weight, and reshapes a bias to broadcast."""
+    own = rounded.values.shape
+    if own == shape:
+        yield rounded
+    elif [size for size in own if size != 1] == [size for size in shape if size != 1]:
+        yield rounded.rearranged(lambda values: values.reshape(shape))
+    if len(own) == 2 and own[::-1] == shape and min(own) > 1:
+        yield rounded.rearranged(np.transpose)
+
+
+def _folded_factors(original: RecordedRun, node: Node, region: Sequence[Node]) -> Array | None:
+    """What the nodes after a product multiply each channel by, laid out against its weight."""
+    chain, made = [], node.outputs[0]
+    while (reader := original.sole_reader(made)) and reader.op in _FOLDED and reader in region:
+        if not original.constants.issuperset({*reader.reads} - {made}):
+            break
+        chain.append(reader)
+        made = reader.outputs[0]
+    if all(step.op in ("Add", "Sub") for step in chain):
+        return None
+    output, weight = original[node.outputs[0]], original.info(node.inputs[1]).shape
+    is_conv = family(node) == "Conv"
+    shape = [1] * output.ndim
+    if not shape:
+        return None
+    shape[1 if is_conv else -1] = output.shape[1 if is_conv else -1]
+    try:
+        low, high = (
+            original.rerun(chain, {node.outputs[0]: np.full(shape, probe, np.float32)})[made]
+            for probe in (0, _PROBE)
+        )
+    except OperatorError:
+        return None
+    if list(low.shape) != shape:
+        return None
+    factors = ((high - low) / _PROBE).ravel()
+    if is_conv or node.attributes.get("transB"):
+        factors = factors.reshape(-1, *[1] * (len(weight) - 1))
+    return factors if len(weight) > 1 else None

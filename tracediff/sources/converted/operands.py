@@ -1,0 +1,230 @@
+"""What the converted nodes behind one paired tensor really read, and what is wrong with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value, is_floats
+from tracediff.core.errors import OperatorError
+from tracediff.core.graph import Node
+from tracediff.core.masks import is_mask_at_limit
+from tracediff.reference.ops.quantisation import dequantise, dynamic_quantize_linear
+from tracediff.reference.readings import rounded_activations
+from tracediff.reference.region import run_region
+from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.counterparts import (
+    ConvertedConstant,
+    Counterpart,
+    find_counterpart,
+)
+from tracediff.sources.converted.pairs import Pairs
+from tracediff.sources.converted.tensors import as_float32, family, in_type_of
+from tracediff.sources.converted.weights import underflow
+
+_CLEARLY_BETTER = 10
+# Operators that keep a value away from zero with an epsilon.
+_GUARDING = ("Add", "Max", "Clip")
+
+
+class Flaw(NamedTuple):
+    """A constant that the conversion has changed by more than rounding."""
+
+    reader: Node
+    sentence: str
+    # The converted model's name for the stored constant, which several nodes may read.
+    stored: str
+    # If not, it has underflowed, and to no effect on these inputs.
+    is_fault: bool = True
+    is_flushed: bool = False
+
+
+class Operands:
+    """The operands of the original's nodes from the paired tensors before `name` up to it."""
+
+    def __init__(self, pairs: Pairs, name: str) -> None:
+        self._pairs, self.name = pairs, name
+        original, converted = pairs.original, pairs.converted
+        self.nodes = original.region(name, pairs)
+        self.converted_nodes = pairs.converted_region(pairs[name].root)
+        # The nodes that compute, as opposed to copy. A body's nodes stand for their owner.
+        self.workers = [
+            node
+            for node in self.converted_nodes
+            if not converted.copied_from(node.outputs[0]) and not converted.has_inner_nodes(node)
+        ]
+        # By the original's name: the values that were read, by the family of their reader.
+        self._read: dict[str, dict[str, Array]] = {}
+        # The converted tensors whose rounding those values include.
+        self.accounted: set[str] = set()
+        self.flaws: list[Flaw] = []
+        self.constants = list(self._converted_constants())
+        self._read_activations()
+        self._read_weights()
+
+    def as_read(self, node: Node, name: str, known: Value) -> Value:
+        forms = self._read.get(name, {})
+        value = forms.get(family(node), next(iter(forms.values()), None))
+        if value is None or not is_floats(known) or value.shape != known.shape:
+            return known
+        return in_type_of(value, known)
+
+    @cached_property
+    def replayed(self) -> Value:
+        """The tensor by the original's nodes on what was read; None if they cannot run."""
+        return self._replay({})
+
+    def _replay(self, changed: Mapping[str, Array]) -> Value:
+        pairs, original = self._pairs, self._pairs.original
+
+        def known(name: str) -> Value:
+            return (
+                in_type_of(pairs.shown(name), original[name]) if name in pairs else original[name]
+            )
+
+        def run(node: Node, inputs: list[Value], captured: list[Value]) -> list[Value]:
+            read = [
+                in_type_of(changed[name], value)
+                if name in changed
+                else self.as_read(node, name, value)
+                for name, value in zip(node.inputs, inputs, strict=True)
+            ]
+            return original.reference.run_node(node, read, captured)
+
+        try:
+            return run_region(self.nodes, run, known, {})[self.name]
+        except OperatorError:  # The judge meets the same error, and reports it.
+            return None
+
+    def _distance(self, changed: Mapping[str, Array]) -> float:
+        """Between the converted tensor and a replay with some operands changed."""
+        pairs, pair, replayed = self._pairs, self._pairs[self.name], self._replay(changed)
+        shown = pairs.shown(self.name)
+        if pair.grid and is_floats(replayed) and replayed.shape == shown.shape:
+            replayed, shown = pair.grid.nearest(replayed), pair.grid.nearest(shown)
+        elif is_floats(shown):
+            replayed = in_type_of(replayed, shown)
+        return distance(replayed, shown)
+
+    def _read_activations(self) -> None:
+        pairs, converted = self._pairs, self._pairs.converted
+        for worker in self.workers:
+            for position, own_name in enumerate(worker.inputs):
+                if not own_name or own_name in converted.constants:
+                    continue
+                chain = converted.chain(own_name, pairs.roots)
+                name = pairs.roots.get(chain[-1])
+                if name is None or not pairs.original.holds_floats(name):
+                    continue
+                # Codes mean what their maker meant. A reader that takes them otherwise is wrong.
+                codes, _ = converted.grid_along(chain) or (own_name, None)
+                value = converted.floats(codes)
+                self.accounted.update(chain)
+                forms = self._read.setdefault(name, {})
+                forms[family(worker)] = _with_masks_of(pairs.shown(name), value)
+                if position == 0 and is_floats(value):
+                    forms[family(worker)] = self._inside(worker, forms[family(worker)])
+
+    def _inside(self, worker: Node, value: Array) -> Array:
+        """The first operand, as a kernel that quantises it itself has it."""
+        if worker.op in ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"):
+            return dequantise(*dynamic_quantize_linear(value))
+        if worker.op != "MatMulNBits" or self._pairs.converted.trace.header.producer == "reference":
+            return value
+        # `accuracy_level` lets a runtime round it in one of a few ways, or not at all.
+        converted, (name, *_), (made, *_) = self._pairs.converted, worker.inputs, worker.outputs
+        choices = [
+            value,
+            *(rounded for _, rounded in rounded_activations(value, worker.attributes)),
+        ]
+        return (
+            min(
+                choices,
+                key=lambda choice: distance(
+                    converted.rerun([worker], {name: choice})[made], converted[made]
+                ),
+            )
+            if len(choices) > 1
+            else value
+        )
+
+    def _converted_constants(self) -> Iterator[ConvertedConstant]:
+        converted = self._pairs.converted
+        for worker in self.workers:
+            for position, name in enumerate(worker.inputs):
+                if name in converted.constants and (rounded := converted.weight(worker, position)):
+                    yield ConvertedConstant(worker, name, rounded)
+
+    def _read_weights(self) -> None:
+        original = self._pairs.original
+        doubted: dict[str, tuple[Node, Counterpart]] = {}
+        underflowed = []
+        for node in self.nodes if self.constants else ():
+            for name in node.inputs:
+                if name not in original.constants or not original.holds_floats(name):
+                    continue
+                found = find_counterpart(original, node, name, self.nodes, self.constants)
+                if found is None:
+                    continue
+                if found.fault:
+                    doubted[name] = node, found
+                    continue
+                self._accept(node, name, found)
+                if lost := underflow(original[name], found.rounded):
+                    underflowed.append((node, name, found, lost))
+        for name in self._proven(doubted):
+            node, found = doubted[name]
+            self._accept(node, name, found)
+            self.flaws.append(Flaw(node, f"{name} {found.fault}", self._stored(found)))
+        for node, name, found, lost in underflowed:
+            is_flushed = not found.as_read.any()
+            is_fault = self._matters(node, name, is_flushed)
+            self.flaws.append(
+                Flaw(node, f"{name} {lost}", self._stored(found), is_fault, is_flushed)
+            )
+
+    def _accept(self, node: Node, name: str, found: Counterpart) -> None:
+        values = _with_masks_of(self._pairs.original[name], found.as_read)
+        self._read.setdefault(name, {})[family(node)] = values
+        self.accounted.add(found.constant.name)
+
+    def _proven(self, doubted: Mapping[str, tuple[Node, Counterpart]]) -> list[str]:
+        """Those with which the original's nodes give the converted tensor.
+
+        Any other was changed on purpose, as when a converter moves a factor between two nodes.
+        """
+        if not doubted:
+            return []
+        shown = self._pairs.shown(self.name)
+        rounding = self._pairs.float_distance(self._pairs[self.name].root)
+        enough = max(rounding if is_floats(shown) else 0, self._distance({}) / _CLEARLY_BETTER)
+        groups = [[name] for name in doubted] + [list(doubted)] * (len(doubted) > 1)
+        for names in reversed(groups):
+            if self._distance({name: doubted[name][1].as_read for name in names}) <= enough:
+                return names
+        return []
+
+    def _matters(self, node: Node, name: str, is_flushed: bool) -> bool:
+        """Whether an underflow changes the node's result. An epsilon may grow, but not vanish."""
+        if not is_flushed and node.op in _GUARDING:
+            return False
+        right, actual = self._replay({name: self._pairs.original[name]}), self.replayed
+        if not is_floats(right) or not is_floats(actual) or right.shape != actual.shape:
+            return distance(right, actual) > 0
+        with np.errstate(all="ignore"):
+            changed = np.isfinite(right) & ~(np.abs(actual - right) <= np.abs(right) / 2)
+        return bool(changed.any() if is_flushed else changed.mean() > 0.5)
+
+    def _stored(self, found: Counterpart) -> str:
+        return [*self._pairs.converted.lineage(found.constant.name)][-1]
+
+
+def _with_masks_of(known: Value, read: Value) -> Value:
+    """A mask that a narrow type cannot hold stays as known. The judge allows its stand-ins."""
+    if not is_floats(known) or not is_floats(read) or known.shape != read.shape:
+        return read
+    is_mask = is_mask_at_limit(as_float32(known))
+    return np.where(is_mask & (read < -9.9e3), known, as_float32(read)) if is_mask.any() else read

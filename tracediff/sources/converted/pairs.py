@@ -1,0 +1,157 @@
+"""The pairs of tensors found so far, and the original's nodes replayed on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value, is_floats, is_integer
+from tracediff.core.errors import OperatorError
+from tracediff.core.graph import Node
+from tracediff.core.precision import precision_of
+from tracediff.core.scan import scan
+from tracediff.reference.region import run_region
+from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.grid import Grid
+from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.tensors import ConvertedRun, in_type_of, quantises
+from tracediff.sources.sentinels import is_narrowed_sentinel
+
+# In the measure of `distance`: what a few float32 operators lose, and what quantising may.
+FLOAT32_DISTANCE = 2e-5
+QUANTISED_DISTANCE = 0.25
+_ROUNDINGS = 4
+
+
+class Pair(NamedTuple):
+    """Where the converted model holds one of the original's tensors."""
+
+    # The tensor as its node made it. Later nodes read this or copies of it.
+    root: str
+    # The copy that is judged: the root, unless a rounded copy is what leaves the graph.
+    shown: str
+    # The grid that `shown` lies on or, if it is yet to be rounded, whose range stands for a Relu.
+    grid: Grid | None = None
+
+
+class Loss(NamedTuple):
+    """What a tensor loses in its own node: the original's, replayed on the same inputs, differs."""
+
+    distance: float
+    # Relative L2.
+    error: float
+
+
+class Pairs(dict[str, Pair]):
+    """By the original's names. The graph's inputs are among them."""
+
+    def __init__(self, original: RecordedRun, converted: ConvertedRun) -> None:
+        super().__init__()
+        self.original, self.converted = original, converted
+        # The original's name for each root.
+        self.roots: dict[str, str] = {}
+        self.losses: dict[str, Loss] = {}
+
+    def add(self, name: str, pair: Pair) -> None:
+        self[name] = pair
+        self.roots.setdefault(pair.root, name)
+
+    def drop(self, name: str) -> None:
+        root = self.pop(name).root
+        if self.roots[root] == name:
+            del self.roots[root]
+        self.losses.pop(name, None)
+
+    def measure(self, name: str, replayed: Value) -> float:
+        """Note the tensor's loss, and return its distance."""
+        carried: Array = self.carried(name)
+        apart = distance(replayed, carried)
+        error = apart
+        if is_floats(carried) and is_floats(replayed) and FLOAT32_DISTANCE < apart < np.inf:
+            unmasked = np.where(replayed < -1e30, replayed, carried)
+            error = scan(replayed, np.asarray(unmasked)).relative
+        self.losses[name] = Loss(apart, error)
+        return apart
+
+    def shown(self, name: str) -> Value:
+        """The converted model's value of a tensor, in its own float type."""
+        pair = self[name]
+        value = self.converted[pair.shown]
+        if pair.grid and value.dtype == pair.grid.codes:
+            return pair.grid.dequantize(value)
+        if pair.grid and pair.shown == pair.root:
+            return np.clip(value, pair.grid.low, pair.grid.high).astype(value.dtype)
+        return _widened(value, self.original[name])
+
+    def carried(self, name: str) -> Value:
+        """The value that later nodes work on, in the original's type."""
+        original, pair = self.original[name], self[name]
+        if not is_floats(original):
+            return self.shown(name)
+        # What rounding does to an input is the loss of its readers.
+        copy = self.converted.carried(pair.shown) if name in self.original.producers else pair.shown
+        chain = self.converted.chain(copy, [pair.shown])[:-1]
+        # A copy that the original has too is a tensor of its own.
+        last = max((at + 1 for at, own in enumerate(chain) if own in self.roots), default=0)
+        return in_type_of(self.converted.floats([*chain, pair.shown][last]), original)
+
+    def replay(self, nodes: Iterable[Node], changed: Mapping[str, Value]) -> dict[str, Value]:
+        """Run the original's nodes on the converted model's values. Empty if they cannot run."""
+        try:
+            return run_region(nodes, self.original.reference.run_node, self._known, dict(changed))
+        except OperatorError:  # The judge meets the same error, and reports it.
+            return {}
+
+    def replayed(self, name: str) -> Value:
+        """What the original makes of the converted model's values before `name`."""
+        return self.replay(self.original.region(name, self), {}).get(name)
+
+    def _known(self, name: str) -> Value:
+        is_given = name not in self or name in self.original.constants
+        return self.original[name] if is_given else self.carried(name)
+
+    def converted_region(self, root: str) -> list[Node]:
+        """The converted nodes that compute a tensor's values from the paired tensors before it."""
+        converted = self.converted
+        found, waiting = set(), [root] if root in converted.producers else []
+        while waiting:
+            index = converted.made_at[waiting.pop()]
+            if index not in found:
+                found.add(index)
+                waiting += (
+                    read
+                    for read in converted.nodes[index].reads
+                    if read in converted.data and read in converted.made_at
+                    if read not in self.roots
+                )
+        return [converted.nodes[index] for index in sorted(found)]
+
+    def float_distance(self, root: str) -> float:
+        """The distance that rounding to the tensor's float type explains."""
+        copies = self.converted.chain(self.converted.carried(root))
+        types = (self.converted[name].dtype for name in copies if self.converted.holds_floats(name))
+        return max([FLOAT32_DISTANCE, *(_ROUNDINGS * precision_of(dtype).eps for dtype in types)])
+
+    def is_quantised(self, root: str) -> bool:
+        """Whether quantising has a part in making the tensor or in passing it on."""
+        converted, nodes = self.converted, self.converted_region(root)
+        weights = (name for node in nodes for name in node.reads if name in converted.constants)
+        touched = [converted.carried(root), *(s for w in weights for s in converted.lineage(w))]
+        nodes += (converted.producers[name] for name in touched if name in converted.producers)
+        return any(quantises(node.op) for node in nodes)
+
+
+def _widened(value: Value, original: Value) -> Value:
+    """int32 in place of int64. A limit of the one type, as in a Slice's end, is the other's."""
+    if not _are_integers(value, original) or value.itemsize >= original.itemsize:
+        return value
+    wide: Array = value.astype(original.dtype)
+    if value.shape == original.shape and value.dtype == np.int32 and original.dtype == np.int64:
+        return np.where(is_narrowed_sentinel(value, original), original, wide)
+    return wide
+
+
+def _are_integers(*values: Value) -> bool:
+    return all(isinstance(value, np.ndarray) and is_integer(value.dtype) for value in values)

@@ -1,0 +1,87 @@
+"""One model's recorded run, as a graph of values. The original and its conversion each have one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+
+from tracediff.core.dtypes import Value, dtype_named, is_float
+from tracediff.core.graph import Node, TensorInfo
+from tracediff.models.model import Model
+from tracediff.reference.evaluator import Reference
+from tracediff.reference.region import Regions, run_region
+from tracediff.reference.scopes import has_bodies
+from tracediff.trace.reader import Trace
+
+READS_SHAPE_ONLY = ("Shape", "Size")
+RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+class RecordedRun:
+    """Nodes inside a body or a function are nodes like any other, ahead of their owner."""
+
+    def __init__(self, trace: Trace, model: Model) -> None:
+        self.trace, self.model, self.nodes = trace, model, trace.nodes
+        self.producers = trace.producers
+        self.outputs = set(trace.outputs)
+        self.reference = Reference(model)
+        self._regions = Regions(self.nodes)
+        self._functions = {(function.domain, function.name) for function in model.proto.functions}
+        # The index of the node that makes each tensor, and of the last that reads it.
+        self.made_at = self._regions.producer
+        self.last_read = {name: i for i, node in enumerate(self.nodes) for name in node.reads}
+        # What is the same for every input, and what depends on an input's values.
+        # The rest follows from the inputs' shapes.
+        self.constants = set(model.weights) - set(trace.header.inputs)
+        self.data = set(trace.header.inputs)
+        self._readers: dict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            self._index(node)
+
+    def _index(self, node: Node) -> None:
+        reads, made = dict.fromkeys(node.reads), filter(None, node.outputs)
+        reads_values = node.op not in READS_SHAPE_ONLY
+        for name in reads if reads_values else ():
+            self._readers[name].append(node)
+        if node.op.startswith(RANDOM) or (reads_values and not self.data.isdisjoint(reads)):
+            self.data.update(made)
+        elif self.constants.issuperset(reads):
+            self.constants.update(made)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.trace or name in self.model.weights
+
+    def __getitem__(self, name: str) -> Value:
+        return self.trace[name] if name in self.trace else self.model.weights[name]
+
+    def info(self, name: str) -> TensorInfo:
+        return self.trace.info(name) if name in self.trace else self.model.weights.info(name)
+
+    def holds_floats(self, name: str) -> bool:
+        info = self.info(name)
+        return info.is_tensor and is_float(dtype_named(info.dtype))
+
+    def readers(self, name: str) -> list[Node]:
+        """The nodes that read a tensor's values, as opposed to its shape."""
+        return self._readers.get(name, [])
+
+    def sole_reader(self, name: str) -> Node | None:
+        readers = self.readers(name)
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def is_final(self, name: str) -> bool:
+        """Whether the tensor leaves its graph: the main one, a body or a function."""
+        return name in self.outputs or name not in self.last_read
+
+    def has_inner_nodes(self, node: Node) -> bool:
+        return has_bodies(node.domain, node.op) or (node.domain, node.op) in self._functions
+
+    def region(self, name: str, *known: Container[str]) -> list[Node]:
+        """The nodes that compute `name` from constants and known tensors; its own node is last."""
+        index, stops = self.made_at[name], (self.constants, *known)
+        before = self._regions.before(index, lambda read: any(read in stop for stop in stops))
+        return [self.nodes[step] for step in (*before, index)]
+
+    def rerun(self, nodes: Iterable[Node], changed: Mapping[str, Value]) -> dict[str, Value]:
+        """The nodes' outputs, from the recorded tensors with some changed."""
+        return run_region(nodes, self.reference.run_node, self.__getitem__, dict(changed))

@@ -1,0 +1,127 @@
+"""An allowance for the rounding that cannot be replayed in the original's nodes.
+
+A converter may round a tensor that the original does not have: three weights packed into one,
+or an activation rescaled before it is quantised. The converted nodes are then run again with
+errors of the size of that rounding, and the spread of their result is allowed.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value, is_float, is_floats, is_integer
+from tracediff.core.errors import OperatorError
+from tracediff.core.graph import Node
+from tracediff.core.precision import precision_of
+from tracediff.reference.region import run_region
+from tracediff.sources.converted.counterparts import ConvertedConstant
+from tracediff.sources.converted.operands import Operands
+from tracediff.sources.converted.packing import bits_of_packed
+from tracediff.sources.converted.pairs import Pairs
+from tracediff.sources.converted.tensors import PRODUCTS, ConvertedRun, as_float32, family
+
+# Moving one code in twelve by a whole step has the variance of rounding them all.
+_SHARE_MOVED = 1 / 12
+_DEVIATIONS = 7
+
+
+def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
+    """How far such rounding may move each element of the tensor."""
+    converted, pair = pairs.converted, pairs[operands.name]
+    constants = [found for found in operands.constants if found.name not in operands.accounted]
+    biases = [found for found in constants if _is_bias(found)]
+    allowed = sum(float(np.max(_rounding(found), initial=0)) for found in biases)
+    weights = {
+        found.name: found for found in constants if found.rounded.grid and not _is_bias(found)
+    }
+    made = (name for node in operands.converted_nodes for name in node.outputs[:1])
+    unseen = {name for name in made if name not in operands.accounted and name != pair.root}
+    shown = converted[pair.root]
+    inner = {name for name in unseen if _is_rounded(converted, name, shown)}
+    for worker in operands.workers:
+        if worker.op == "DynamicQuantizeLSTM":  # It quantises its own state at every step.
+            weights |= {
+                c.name: c for c in operands.constants if c.reader is worker and c.rounded.grid
+            }
+        if worker.op.startswith("DynamicQuantize") and worker.inputs[0] not in operands.accounted:
+            weights |= {
+                c.name: c for c in operands.constants if c.reader is worker and c.rounded.grid
+            }
+    if not weights and not inner:
+        return allowed
+    spread = _spread(converted, operands.converted_nodes, pair.root, weights, inner)
+    # However coarse a grid is, it does not excuse a tensor that is nothing like the original's.
+    original = as_float32(pairs.original[operands.name])
+    most = np.sqrt(np.mean(original[np.abs(original) < 1e30].astype(np.float64) ** 2))
+    return allowed + np.minimum(_DEVIATIONS * spread, most)
+
+
+def _is_bias(found: ConvertedConstant) -> bool:
+    """A bias with a normalisation folded into it is added to the result as it is."""
+    is_vector = found.rounded.values.size == max(found.rounded.values.shape, default=1)
+    is_added = found.reader.op == "Add" or found.name in found.reader.inputs[2:]
+    return is_vector and is_added and family(found.reader) in (*PRODUCTS, "Add")
+
+
+def _rounding(found: ConvertedConstant) -> Array:
+    values, grid = found.rounded
+    if grid:
+        return grid.rounding(values)
+    precision = precision_of(values.dtype)
+    sizes = np.abs(as_float32(values))
+    return np.where(sizes < 9.9e3, sizes, 0) * precision.eps * precision.is_narrow
+
+
+def _is_rounded(converted: ConvertedRun, name: str, result: Value) -> bool:
+    node = converted.producers[name]
+    if node.op == "Cast" and converted.copied_from(name) and is_floats(result):
+        return bool(converted[name].itemsize < result.itemsize)
+    makes_codes = node.op.startswith(("Quantize", "DynamicQuantizeLinear", "QLinear", "QGemm"))
+    return makes_codes and converted.grid_of(name) is not None
+
+
+def _spread(
+    converted: ConvertedRun,
+    nodes: list[Node],
+    root: str,
+    weights: dict[str, ConvertedConstant],
+    inner: set[str],
+) -> Array | float:
+    random = np.random.default_rng(0)
+
+    def shaken(value: Array, bits: int = 8) -> Array:
+        if is_float(value.dtype):
+            noise = random.uniform(-0.5, 0.5, value.shape) * precision_of(value.dtype).eps
+            # Twice the size, as half of it is lost in rounding to the type again.
+            return (as_float32(value) * (1 + 2 * noise)).astype(value.dtype)
+        flips = sum((random.random(value.shape) < _SHARE_MOVED) << at for at in range(0, 8, bits))
+        return (value.astype(np.int32) ^ flips).astype(value.dtype)
+
+    def run(node: Node, inputs: list[Value], captured: list[Value]) -> list[Value]:
+        outputs = converted.reference.run_node(node, inputs, captured)
+        return [shaken(v) if n in inner else v for n, v in zip(node.outputs, outputs, strict=True)]
+
+    changed = {}
+    for name, found in weights.items():
+        value = converted[name]
+        if is_integer(value.dtype) or value.itemsize == 1:
+            changed[name] = shaken(value, bits_of_packed(found.reader, value))
+        else:
+            noise = random.uniform(-1, 1, value.shape) * _rounding(found)
+            changed[name] = (value + noise).astype(value.dtype)
+    try:
+        result = run_region(nodes, run, converted.__getitem__, changed)[root]
+    except OperatorError:
+        return 0.0
+    grid, recorded = converted.grid_of(root), converted.floats(root)
+    if result.shape != recorded.shape:
+        return 0.0
+    with np.errstate(invalid="ignore"):
+        errors = as_float32(grid.dequantize(result) if grid else result) - as_float32(recorded)
+    squares = np.where(np.isfinite(errors), errors, 0).astype(np.float64) ** 2
+    # One run is one sample of each element, so each takes the spread of its worst row or channel.
+    axes = range(squares.ndim)
+    spread = squares / _DEVIATIONS
+    for axis in axes:
+        spread = np.maximum(spread, squares.mean(tuple(set(axes) - {axis}), keepdims=True))
+    return np.sqrt(spread)
