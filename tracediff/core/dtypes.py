@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = np.ndarray[Any, DType]
 # A tensor (strings are object arrays of str), a sequence (list), a map (dict) or an empty
 # optional (None). An optional that has an element is that element.
 Value: TypeAlias = Any

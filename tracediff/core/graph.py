@@ -55,7 +55,7 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Provenance:
+class SourceLocation:
     """Where a node was written, as far as its exporter says."""
 
     # The PyTorch module's path in the model, and its class.

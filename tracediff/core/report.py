@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tracediff.core.dtypes import Array
-from tracediff.core.graph import Node, Provenance, TensorInfo
+from tracediff.core.graph import Node, SourceLocation, TensorInfo
 
 
 class Verdict(StrEnum):
@@ -109,7 +109,7 @@ class TensorResult:
     # Kept for the first causes, as far as a memory budget allows.
     evidence: Evidence | None = None
     statistics: Statistics | None = None
-    provenance: Provenance | None = None
+    provenance: SourceLocation | None = None
     # In a conversion's ranking: how far this node alone moves the outputs, if that was measured.
     effect: float | None = None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from onnx import NodeProto
 
-from tracediff.core.graph import Provenance
+from tracediff.core.graph import SourceLocation
 from tracediff.core.report import TensorResult
 from tracediff.models.model import Model
 
@@ -26,7 +26,7 @@ def add_provenance(causes: Iterable[TensorResult], model: Model) -> None:
         cause.provenance = inner or _provenance(model.proto.graph.node[node.position])
 
 
-def _provenance(proto: NodeProto) -> Provenance | None:
+def _provenance(proto: NodeProto) -> SourceLocation | None:
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     # "path: class/path: class/.../node: aten operator", from the outermost module in.
     scopes = metadata.get("namespace", "").split("/")[:-1]
@@ -37,4 +37,6 @@ def _provenance(proto: NodeProto) -> Provenance | None:
     if not (frames or kind):
         return None
     file, line, code = (own or frames or [("", "0", "")])[0]
-    return Provenance(module or None, kind or None, file or None, int(line) or None, code or None)
+    return SourceLocation(
+        module or None, kind or None, file or None, int(line) or None, code or None
+    )

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, dtype_named, is_float, type_name
+from tracediff.core.dtypes import BFLOAT16, Array, DType, dtype_named, is_float, type_name
 from tracediff.core.graph import TensorInfo
 from tracediff.core.source import FULL_RESOLUTION, Resolution, Unjudgeable
 from tracediff.sources.dumps.conventions.digits import Spelling, digits_of, spellings
@@ -20,7 +20,6 @@ from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.formats.raw import RawFile, decode
 from tracediff.sources.dumps.formats.text import TextFile
 
-DType = np.dtype[Any]
 EntryType = TypeVar("EntryType", bound=Entry)
 
 _MOST_VOTES = 3

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from tracediff.core.dtypes import (
     BFLOAT16,
     Array,
+    DType,
     as_text,
     dtype_named,
     is_extension,
@@ -23,8 +23,6 @@ from tracediff.core.graph import TensorInfo
 from tracediff.sources.dumps.conventions.evidence import ConventionSamples, holds
 from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.sentinels import is_narrowed_sentinel
-
-DType = np.dtype[Any]
 
 # Models say "to the end" with the largest int64, which a backend with less clamps or wraps.
 _MOST_AXES = 32

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import h5py
 
 
-class Dataset(Entry):
+class Hdf5Member(Entry):
     def __init__(self, label: str, file: Callable[[], h5py.File], key: str) -> None:
         super().__init__(key, f"{key} in {label}")
         self._file = file
@@ -54,5 +54,5 @@ def hdf5_entries(label: str, file: Callable[[], h5py.File]) -> list[Entry]:
         if kind != h5py.h5l.TYPE_HARD:
             entries.append(Refused(key, f"{key} in {label}", "it is a link, which is not followed"))
         elif h5py.h5o.get_info(root.id, encoded).type == h5py.h5o.TYPE_DATASET:
-            entries.append(Dataset(label, file, key))
+            entries.append(Hdf5Member(label, file, key))
     return entries

@@ -23,7 +23,7 @@ MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 4096
 
 
-class _Header(NamedTuple):
+class _NpyHeader(NamedTuple):
     form: Form
     fortran_order: bool
     length: int
@@ -90,7 +90,7 @@ def parse_npy(data: bytes | memoryview) -> Array:
     return np.ndarray(shape, dtype, data, length, order="F" if fortran_order else "C")
 
 
-def _header(data: bytes | memoryview) -> _Header:
+def _header(data: bytes | memoryview) -> _NpyHeader:
     if data[:6] != MAGIC or len(data) < 12:
         raise ValueError("it does not start as an .npy file does" if data else "it is empty")
     start = 10 if data[6] == 1 else 12
@@ -104,7 +104,7 @@ def _header(data: bytes | memoryview) -> _Header:
 
 # Parsing a header takes several times as long as reading a small file, and few are distinct.
 @lru_cache(4096)
-def _parse_header(header: bytes) -> _Header:
+def _parse_header(header: bytes) -> _NpyHeader:
     # numpy writes float8_e5m2 as `<f1`, and cannot read that back.
     stream = io.BytesIO(header.replace(b"'<f1'", b"'|V1'"))
     major, _ = np.lib.format.read_magic(stream)
@@ -119,6 +119,6 @@ def _parse_header(header: bytes) -> _Header:
         raise ValueError(f"its type, {dtype}, is no ONNX type")
     if min(shape, default=0) < 0:
         raise ValueError("its shape has a negative size")
-    return _Header(
+    return _NpyHeader(
         Form(dtype, shape), fortran_order, len(header), math.prod(shape) * dtype.itemsize
     )
