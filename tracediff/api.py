@@ -16,7 +16,7 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.tolerance import Tolerance
 from tracediff.workflows.actual import Actual
-from tracediff.workflows.compare import run_comparison
+from tracediff.workflows.compare import open_comparison
 from tracediff.workflows.record import Inputs, record_model
 
 if TYPE_CHECKING:
@@ -176,9 +176,8 @@ def compare(
     )
     backend = Actual(actual, runtime, repeat, names=Path(names) if names else None, layout=layout)
     spec = None if model is None else os.fspath(model)
-    report = run_comparison(
-        expected, backend, options, Inputs(_given(inputs)), model=spec, max_drift=max_drift
-    )
+    with open_comparison(expected, backend, Inputs(_given(inputs)), model=spec) as comparison:
+        report = comparison.run(options, max_drift)
     return DisplayedReport.of(report)
 
 

@@ -63,11 +63,14 @@ def test_a_wrong_operator_is_the_one_cause(cnn):
     assert [cause.node.name for cause in report.causes] == ["tanh"]
 
 
-def test_a_fault_that_vanishes_when_exposed_fails_and_points_to_bisect(cnn):
+def test_a_fault_that_vanishes_when_exposed_is_blamed_on_its_nodes(cnn):
     result = tracediff_command("compare", "--runtime", FAULTY + "bad_fusion", "--json", "r.json")
     report = json.loads(Path("r.json").read_text())
     assert (result.returncode, report["passed"], report["counts"]["cause"]) == (1, False, 0)
-    assert "tracediff bisect" in result.stdout
+    (fault,) = report["backend_faults"]
+    assert (fault["kind"], fault["when"]) == ("wrong", "fused")
+    assert [each["node"] for each in fault["nodes"]] == ["conv2", "add"]
+    assert "conv2 (Conv)" in result.stdout and "1.01" in fault["words"]
 
 
 def test_a_selection_exposes_only_its_nodes(cnn):
@@ -104,9 +107,9 @@ def test_a_runtime_may_overwrite_inputs_and_reuse_outputs(cnn):
     assert_all_match(tracediff.compare(cnn, runtime=FAULTY + "vandal", repeat=3))
 
 
-def test_a_runtime_that_exposes_nothing_is_judged_on_its_outputs(cnn):
+def test_a_runtime_that_exposes_nothing_is_run_node_by_node(cnn):
     report = tracediff.compare(cnn, runtime=FAULTY + "no_inner_tensors")
-    assert (report.counts["match"], report.counts["missing"]) == (1, 9)
+    assert (report.counts["match"], report.counts["missing"]) == (10, 0)
     assert any("one output only" in note for note in report.notes)
 
 
@@ -222,11 +225,11 @@ def test_tinyjit_sees_new_values_in_views_and_scalars():
     assert_all_match(tracediff.compare(trace, runtime="tinygrad-jit"))
 
 
-def test_a_random_model_passes_with_its_untouched_run_unchecked():
+def test_a_random_model_passes():
     feeds = {"x": normal(2, 8)}
     nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["x", "noise"], ["y"])]
     report = tracediff.compare(make_model(nodes, feeds), runtime="onnxruntime")
-    assert report.passed and any("ran, but is unchecked" in note for note in report.notes)
+    assert report.passed
 
 
 def test_tract_runs_a_model_whose_inner_shapes_are_symbolic():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from tracediff.backends.decoys import decoy_feeds
@@ -16,6 +17,7 @@ from tracediff.sources.dumps.provenance import Provenance
 if TYPE_CHECKING:
     from onnx import ValueInfoProto
 
+    from tracediff.backends.relu import ReluAnswer
     from tracediff.models.model import Model
 
 
@@ -38,6 +40,8 @@ class Backend(ABC):
     layout: str | None = None
     # Runs to spend before it does what it is meant to: a JIT captures first.
     warm_runs = 0
+    # Whether the runs of a session share anything. Those of a command do not.
+    keeps_state = True
 
     @abstractmethod
     def load(
@@ -68,6 +72,12 @@ class Backend(ABC):
                     raise
                 given = feeds
                 session.run(given)
+
+    @cached_property
+    def relu_answer(self) -> ReluAnswer:
+        from tracediff.backends.relu import ask_relu
+
+        return ask_relu(self.run)
 
     def __enter__(self) -> Self:
         return self

@@ -29,10 +29,11 @@ from tracediff.backends.written import files_at, watching
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import write_error, write_files
+from tracediff.core.graph import plain_tensor_names
 from tracediff.models.model import Model
 from tracediff.models.places.export import DATA_SET, write_model_folder
 from tracediff.models.places.folder import MODEL_FILE
-from tracediff.models.plain_names import plain_names, renamed
+from tracediff.models.rename import renamed
 from tracediff.models.splice import spliced_model
 from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.naming.pairing import Group
@@ -63,6 +64,7 @@ class Command(Backend):
     """`place` is where the command dumps, if the user has fixed that."""
 
     provenance = Provenance.COMMAND
+    keeps_state = False
 
     def __init__(
         self,
@@ -160,7 +162,8 @@ class Command(Backend):
         child = Child(
             self.name,
             shell=True,
-            env=os.environ | variables,
+            # A backtrace would not be shown, and resolving one takes longer than a small run.
+            env=os.environ | variables | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
         )
@@ -193,7 +196,9 @@ class _CommandSession(Session):
 
     def run(self, feeds: Mapping[str, Value]) -> Outputs:
         command, model = self._command, self._model
-        names = misleading_names(model) | (plain_names(model) if command.needs_plain_names else {})
+        names = misleading_names(model)
+        if command.needs_plain_names:
+            names |= plain_tensor_names(model.nodes)
         run = command.execute(
             renamed(model, names), {names.get(name, name): value for name, value in feeds.items()}
         )

@@ -12,9 +12,11 @@ FailureKind = Literal["refused", "crashed", "hung"]
 _LONGEST_QUOTE = 600
 _LAST_LINES = 3
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-# The backtraces of Rust and of Python, each a heading and the indented lines under it.
+# The backtraces of Rust and of Python, each a heading and the indented lines under it, and
+# Rust's numbered frames where a library prints them bare.
 _BACKTRACE = re.compile(
     r"^[^\S\n]*(stack backtrace:|Traceback \(most recent call last\):)\r?\n(?:[ \t].*\n?)*"
+    r"|^(?: {3}\d| {2}\d\d| \d{3}): .*\n?(?: +at .*\n?)*"
     r"|^note: .*(RUST_BACKTRACE|verbose backtrace).*\n?",
     re.IGNORECASE | re.MULTILINE,
 )

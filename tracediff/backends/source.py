@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,10 +11,12 @@ from tracediff.backends.backend import Backend
 from tracediff.backends.outputs import Outputs
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
-from tracediff.core.graph import Node
+from tracediff.core.graph import Node, TensorInfo
 from tracediff.core.source import Resolution, Source
+from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.formats.memory import NamedEntries
 from tracediff.sources.dumps.open import open_dump
+from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 
 # A node, as its outputs, and an operand of it.
@@ -49,10 +52,15 @@ class LiveSource(Source):
                 f"{backend.name} returned none of the graph's outputs, such as "
                 f"{trace.outputs[0]!r}. Its run function must return them by name."
             )
+        provenance = backend.provenance
+        flat = [name for name, value in stored.items() if _is_flattened(value, trace.info(name))]
+        # One tensor that has lost its axes is a fault, unless the binding has no shapes at all.
+        if flat and backend.relu_answer.is_flat:
+            provenance = Provenance.STORED
         self._dump = Source({}, "")
         if stored:
             self._dump = open_dump(
-                stored, trace, provenance=backend.provenance, earlier=earlier, layout=backend.layout
+                stored, trace, provenance=provenance, earlier=earlier, layout=backend.layout
             )
         tensors: list[Any] = [given or {}, self._dump]
         super().__init__(ChainMap(*tensors), backend.name)
@@ -70,3 +78,11 @@ class LiveSource(Source):
 
     def as_read(self, node: Node, name: str, known: Value) -> Value:
         return self._trace[name] if self.was_fed(node, name) else known
+
+
+def _is_flattened(value: Value | Entry, right: TensorInfo) -> bool:
+    if len(right.shape) == 1 or not right.is_tensor:
+        return False
+    if isinstance(value, Entry):
+        value = value.form(right) if value.has_header else None
+    return getattr(value, "shape", None) == (math.prod(right.shape),)

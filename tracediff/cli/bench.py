@@ -109,7 +109,7 @@ def _digits(value: float) -> str:
 
 
 def _remarks(row: "Row") -> Iterator[str]:
-    from tracediff.workflows.live import describe_cause
+    from tracediff.workflows.live_judge import describe_cause
 
     yield from row.notes
     for found in (*map(describe_cause, row.report.causes[:1]), *row.report.failures):

@@ -14,11 +14,16 @@ if TYPE_CHECKING:
     from tracediff.workflows.bisect import Bisection
 
 _MOST_LISTED = 30
+_VERBS = {
+    "wrong": "goes wrong on",
+    "refused": "refuses",
+    "crashed": "crashes on",
+    "hung": "hangs on",
+}
 
 
 def bisect(
     *,
-    runtime: options.RequiredRuntimeFlag,
     expected: options.ExpectedArgument = None,
     output: Annotated[
         Path | None,
@@ -28,25 +33,26 @@ def bisect(
     json: Annotated[Path | None, option("--json", metavar="FILE", help="Write JSON.")] = None,
     model: options.TraceModelFlag = None,
     operators: options.OperatorsFlag = None,
+    backend: options.BackendFlags,
     verdicts: options.VerdictFlags,
     given: options.InputFlags,
 ) -> None:
-    """Find the smallest subgraph that a runtime gets wrong with nothing inside it exposed.
+    """Find the smallest subgraph that a backend fails on with nothing inside it exposed.
 
-    Exit status: 0 the untouched model is right, 1 it is wrong, 2 could not tell.
+    Exit status: 0 the untouched model is right, 1 it is wrong or does not run, 2 could not tell.
     """
-    from tracediff.backends.registry import find_runtime
     from tracediff.core.errors import TracediffError
-    from tracediff.models.model import Model
     from tracediff.models.places.export import write_model_folder
     from tracediff.reports.json_report import strict_json
-    from tracediff.workflows.bisect import bisect_runtime
+    from tracediff.workflows.bisect import bisect_backend
     from tracediff.workflows.expected import open_expected
 
     with ReportFiles(json=json).recording_errors():
         chosen = verdicts.chosen()
         options.register_operators(operators)
-        found_runtime = find_runtime(runtime)
+        live = backend.chosen(None).backend()
+        if live is None:
+            raise TracediffError("bisect runs a backend. Give --runtime or --exec.")
         wanted = given.chosen()
         with progress_bar("recording") as progress:
             opened = open_expected(expected, wanted, model=model, progress=progress)
@@ -55,47 +61,52 @@ def bisect(
                 f"{opened.trace.path} holds outputs only, and bisect needs every tensor. "
                 "Give the model in its place."
             )
-        found = bisect_runtime(opened.trace, found_runtime, chosen)
+        with live:
+            found = bisect_backend(opened.trace, live, chosen)
     for note in opened.notes:
         say(note)
-    for line in _lines(found, runtime):
+    for line in _lines(found, live.name):
         say(line)
     if json:
-        write_text(json, strict_json(_fields(found, runtime), indent=2) + "\n")
+        write_text(json, strict_json(_fields(found, live.name), indent=2) + "\n")
     if found.subgraph and output:
         part = found.subgraph
-        write_model_folder(output, Model.from_proto(part.proto), part.feeds, part.expected, force)
+        write_model_folder(output, part.model, part.feeds, part.expected, force)
         say(f"Saved it as the model folder {output}, with its inputs and right outputs.")
     elif found.subgraph:
         say("-o DIR saves it as a model folder.")
-    raise typer.Exit(1 if found.cause else 0)
+    raise typer.Exit(0 if found.symptom is None else 1)
 
 
 def _lines(found: "Bisection", runtime: str) -> list[str]:
     from tracediff.reports.text import counted, printable, told_apart
-    from tracediff.workflows.live import describe_cause
 
-    if found.cause is None:
+    if found.symptom is None:
         return [f"✓ {runtime} runs the untouched model correctly, so there is nothing to find."]
+    verb, wrong = _VERBS[found.fault.kind], printable(found.fault.words)
     if found.subgraph is None:
         return [
-            f"✗ {runtime} ran the untouched model wrongly: {describe_cause(found.cause)}.",
-            "No subgraph shows that again. If the fault comes and goes, try `compare --repeat`.",
+            f"✗ {runtime} {verb} the untouched model: {wrong}.",
+            f"It cannot run {counted(found.unjudged, 'subgraph')}, and no other shows that again."
+            if found.unjudged
+            else "No subgraph shows that again. If it comes and goes, try `compare --repeat`.",
         ]
     nodes = found.subgraph.nodes
     width = max(len(node.op) for node in nodes[:_MOST_LISTED])
     lines = [
-        f"✗ {runtime} goes wrong on {len(nodes):,} of {counted(found.node_count, 'node')} "
+        f"✗ {runtime} {verb} {len(nodes):,} of {counted(found.node_count, 'node')} "
         f"(found in {counted(found.runs, 'run')}):",
-        *(printable(f"  {node.op:{width}}  {node.label}") for node in nodes[:_MOST_LISTED]),
+        *(printable(f"  {n.op:{width}}  {n.scope}{n.label}") for n in nodes[:_MOST_LISTED]),
     ]
     if len(nodes) > _MOST_LISTED:
         lines.append(f"  and {len(nodes) - _MOST_LISTED:,} more")
-    wrong = describe_cause(found.cause)
-    if worst := found.cause.mismatch and found.cause.mismatch.worst:
+    if worst := found.cause and found.cause.mismatch and found.cause.mismatch.worst:
         expected, actual = told_apart(worst.expected, worst.actual)
         wrong += f"; worst at {list(worst.index)}: expected {expected}, actual {actual}"
     lines.append(f"{wrong}.")
+    if found.unjudged and len(nodes) > 1:
+        count = counted(found.unjudged, "subgraph")
+        lines.append(f"{count} could not be run, so a smaller one may be at fault.")
     if found.vanishes:
         lines.append("These nodes are right once their tensors are exposed: suspect a fusion.")
     if not found.smallest:
@@ -107,12 +118,14 @@ def _fields(found: "Bisection", runtime: str) -> dict[str, Any]:
     nodes = found.subgraph.nodes if found.subgraph else []
     return {
         "format": 1,
-        "passed": found.cause is None,
+        "passed": found.symptom is None,
+        "kind": None if found.symptom is None else found.fault.kind,
+        "words": None if found.symptom is None else found.fault.words,
         "runtime": runtime,
         "runs": found.runs,
         "nodes": [{"node": node.label, "op": node.op, "outputs": node.outputs} for node in nodes],
         "tensor": found.cause and found.cause.name,
         "mismatch": found.cause and found.cause.mismatch,
         "vanishes_when_exposed": found.vanishes,
-        "smallest": found.smallest,
+        "smallest": found.smallest and not found.unjudged,
     }

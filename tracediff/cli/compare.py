@@ -38,7 +38,7 @@ def compare(
         ),
     ] = "terminate",
     repeat: Annotated[
-        int, option("--repeat", metavar="N", help="Check N runs of --runtime.", panel="Backend")
+        int, option("--repeat", metavar="N", help="Check N runs of the backend.", panel="Backend")
     ] = 1,
     replay_all: Annotated[
         bool, option("--replay-all", help="Replay even what the scan clears.", panel="Verdicts")
@@ -88,7 +88,8 @@ def compare(
             replay_all=replay_all or html is not None,
             statistics=table,
         )
-        report = flags.run(chosen, repeat, max_drift)
+        with flags.opened(repeat) as comparison:
+            report = comparison.run(chosen, max_drift)
     report.repro_command = _repro_command(flags, report)
     text = format_report(
         report,

@@ -14,12 +14,18 @@ def export(
         Path | None,
         options.option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
     ] = None,
+    plain_names: Annotated[
+        bool,
+        options.option("--plain-names", help="Number the tensors, for file names that collide."),
+    ] = False,
     force: options.ForceFlag = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
     from tracediff.core.files import named_folder
+    from tracediff.core.graph import plain_tensor_names
     from tracediff.models.places.export import write_model_folder
     from tracediff.models.places.names import MODELS_FOLDER
+    from tracediff.models.rename import renamed
     from tracediff.reports.text import counted
     from tracediff.workflows.expected import open_named_trace
 
@@ -34,6 +40,10 @@ def export(
         outputs = {
             name: (found if name in found else model.weights)[name] for name in model.outputs
         }
+        if plain_names:
+            names = plain_tensor_names(model.nodes)
+            model = renamed(model, names)
+            outputs = {names.get(name, name): value for name, value in outputs.items()}
         write_model_folder(folder, model, inputs, outputs, force)
     contents = f"{counted(len(inputs), 'input')} and {counted(len(outputs), 'expected output')}"
     say(f"Exported {found.path} to {folder}: the model, {contents}.")

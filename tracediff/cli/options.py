@@ -1,5 +1,7 @@
 """Arguments and flags that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,9 +12,9 @@ from tracediff.cli.console import progress_bar
 from tracediff.cli.flag_groups import FlagGroup
 
 if TYPE_CHECKING:
-    from tracediff.core.report import Report
     from tracediff.verdict.options import Options, Selection
     from tracediff.workflows.actual import Actual
+    from tracediff.workflows.compare import Comparison
     from tracediff.workflows.record import Inputs
 
 
@@ -137,11 +139,11 @@ class BackendFlags(FlagGroup):
         _backend(
             "--exec",
             "COMMAND",
-            "Run this first, with TRACEDIFF_MODEL, TRACEDIFF_INPUTS and TRACEDIFF_DUMP set.",
+            "Run this, with TRACEDIFF_MODEL, TRACEDIFF_INPUTS and TRACEDIFF_DUMP set.",
         ),
     ] = None
     timeout: Annotated[
-        float | None, _backend("--timeout", "SECONDS", "Stop --exec after this long.")
+        float | None, _backend("--timeout", "SECONDS", "Stop a run of the backend after this long.")
     ] = None
     names: Annotated[
         Path | None,
@@ -186,23 +188,20 @@ class ComparisonFlags(FlagGroup):
         first, second = split_arguments(self.expected, self.actual, self.model is not None)
         return first, self.backend.chosen(second, repeat)
 
-    def run(self, options: "Options", repeat: int = 1, max_drift: float | None = None) -> "Report":
-        from tracediff.workflows.compare import run_comparison
+    @contextmanager
+    def opened(self, repeat: int = 1) -> Iterator["Comparison"]:
+        from tracediff.workflows.compare import open_comparison
 
         register_operators(self.operators)
         expected, actual = self.sides(repeat)
         inputs = self.given.chosen()
-        with progress_bar("recording") as progress:
-            return run_comparison(
-                expected,
-                actual,
-                options,
-                inputs,
-                model=self.model,
-                variant=self.variant,
-                progress=progress,
-                max_drift=max_drift,
-            )
+        with (
+            progress_bar("recording") as progress,
+            open_comparison(
+                expected, actual, inputs, model=self.model, variant=self.variant, progress=progress
+            ) as comparison,
+        ):
+            yield comparison
 
 
 def selection_of(op_types: list[str] | None, only: list[str] | None, every: int = 1) -> "Selection":

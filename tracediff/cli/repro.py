@@ -28,11 +28,13 @@ def repro(
     """
     from tracediff.workflows.repro import write_repros
 
-    report, repros = write_repros(flags.run, flags.options(), output, force)
+    chosen = flags.options()
+    with flags.opened() as comparison:
+        report, repros = write_repros(comparison, chosen, output, force)
     for entry in repros:
         say(_line(entry))
     for failure in report.failures:
-        say(failure)
+        say(printable(failure))
     written = sum(entry.folder is not None for entry in repros)
     if written:
         say(printable(f"Wrote {counted(written, 'repro')} to {output}."))
@@ -49,11 +51,20 @@ def repro(
 def _line(repro: "Repro") -> str:
     from tracediff.reports.findings import fused_ops
 
-    cause, *others = repro.causes
-    subject = f"{cause.name} ({fused_ops(cause)})"
-    if others:
-        subject += f" and {counted(len(others), 'more tensor')} of that node"
+    if fault := repro.fault:
+        subject = ", ".join(f"{node.scope}{node.label} ({node.op})" for node in fault.nodes)
+        why = f": {fault.kind}"
+    else:
+        cause, *others = repro.causes
+        subject = f"{cause.name} ({fused_ops(cause)})"
+        if others:
+            subject += f" and {counted(len(others), 'more tensor')} of that node"
+        why = f": {cause.explanation}" if cause.explanation else ""
     if repro.folder is None:
         return printable(f"No repro for {subject}: {repro.obstacle}.")
-    why = f": {cause.explanation}" if cause.explanation else ""
-    return printable(f"{repro.folder}  {subject}{why}")
+    outcome = ""
+    if repro.widened_to:
+        outcome = f" [right alone; the backend fails on these {repro.widened_to:,} nodes]"
+    elif repro.fails is not None:
+        outcome = " [fails on the backend]" if repro.fails else " [the backend does not fail on it]"
+    return printable(f"{repro.folder}  {subject}{why}{outcome}")

@@ -23,6 +23,9 @@ def named_type(attribute: str, value: Any) -> Any:
     return _TYPES[value] if is_type else value
 
 
+PLAIN_PREFIX = "tracediff"
+
+
 class Node(NamedTuple):
     """One execution of a node. A node in a loop body has one record for each iteration."""
 
@@ -69,7 +72,7 @@ class SourceLocation:
 def plain_tensor_names(nodes: Iterable[Node]) -> dict[str, str]:
     """What the main graph's tensors are called in a model with plain names: their numbers."""
     made = (name for node in nodes if not node.scope for name in node.outputs if name)
-    return {name: f"tracediff{number}" for number, name in enumerate(made)}
+    return {name: f"{PLAIN_PREFIX}{number}" for number, name in enumerate(made)}
 
 
 class TensorInfo(NamedTuple):

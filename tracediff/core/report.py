@@ -130,6 +130,20 @@ class Drift:
     agreement: float | None = None
 
 
+@dataclass(frozen=True)
+class BackendFault:
+    """A way in which a live backend fails that no tensor's verdict shows."""
+
+    # refused, crashed, hung or wrong.
+    kind: str
+    # alone, fused, untouched, repeated, second shape or second run. docs/runtimes.md has them.
+    when: str
+    # Empty if no node could be found.
+    nodes: tuple[Node, ...]
+    # The backend's last words, or what is wrong.
+    words: str
+
+
 @dataclass(repr=False)
 class Report:
     """Every verdict of one comparison. It is true only if it passed.
@@ -170,6 +184,8 @@ class Report:
     problems: list[str] = field(default_factory=list)
     # As problems, but each shows that the backend is wrong, where no tensor can be blamed.
     failures: list[str] = field(default_factory=list)
+    # Each is also told in `failures`, where nodes that fail alike share a sentence.
+    backend_faults: list[BackendFault] = field(default_factory=list)
     unpaired: list[str] = field(default_factory=list)
     # The command that cuts the causes out as test cases, where there is one.
     repro_command: str | None = None

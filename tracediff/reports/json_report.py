@@ -7,7 +7,7 @@ import math
 from dataclasses import is_dataclass
 from typing import Any
 
-from tracediff.core.report import Report, TensorResult
+from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.reports import summary
 from tracediff.version import __version__
 
@@ -35,6 +35,7 @@ def to_json(report: Report) -> str:
         },
         "causes": [cause.name for cause in report.causes],
         "failures": report.failures,
+        "backend_faults": list(map(_backend_fault, report.backend_faults)),
         "problems": report.problems,
         "notes": report.notes,
         "unpaired": report.unpaired,
@@ -54,6 +55,14 @@ def to_json(report: Report) -> str:
 
 def strict_json(value: Any, **options: Any) -> str:
     return json.dumps(_plain(value), allow_nan=False, **options)
+
+
+def _backend_fault(fault: BackendFault) -> dict[str, Any]:
+    nodes = [
+        {"node": node.label, "op": node.op, "scope": node.scope, "outputs": node.outputs}
+        for node in fault.nodes
+    ]
+    return {"kind": fault.kind, "when": fault.when, "nodes": nodes, "words": fault.words}
 
 
 def _tensor(tensor: TensorResult) -> dict[str, Any]:

@@ -28,6 +28,8 @@ def headline(report: Report) -> str:
         return counted(len(causes), "cause") + (" so far" if report.not_reached else "")
     if report.failures and report.is_conversion:
         return "no cause, but too much drift"
+    if failing := sum(len(fault.nodes) for fault in report.backend_faults):
+        return f"the backend fails on {counted(failing, 'node')}"
     if report.failures:
         return "the backend is wrong, though no tensor can be blamed"
     return (

@@ -15,7 +15,8 @@ from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 
 if TYPE_CHECKING:
-    from tracediff.backends.runtime import LoadFunction, Runtime
+    from tracediff.backends.backend import Backend
+    from tracediff.backends.plug_in import LoadFunction
     from tracediff.models.model import Model
 
 
@@ -44,10 +45,15 @@ class Actual:
             raise TracediffError("--exec and a converted model are two backends. Give one.")
         if (self.names or self.layout) and (self.runtime or self.is_model):
             raise TracediffError("--names and --layout describe a dump. Here, leave them out.")
-        if self.repeat != 1 and (not self.runtime or self.is_model):
-            raise TracediffError("--repeat runs a live runtime on the model. Give --runtime alone.")
-        if self.timeout is not None and not (self.command and 0 < self.timeout < float("inf")):
-            raise TracediffError("--timeout limits an --exec command. Give it seconds above zero.")
+        is_live = bool(self.runtime or self.command)
+        if self.repeat < 1:
+            raise TracediffError(f"--repeat is {self.repeat}. Give a number of 1 or more.")
+        if self.repeat != 1 and (not is_live or self.is_model):
+            raise TracediffError("--repeat runs the model again. Give --runtime or --exec alone.")
+        if self.timeout is not None and not (is_live and 0 < self.timeout < float("inf")):
+            raise TracediffError(
+                "--timeout limits --runtime or --exec. Give it seconds above zero."
+            )
 
     @property
     def is_model(self) -> bool:
@@ -63,12 +69,24 @@ class Actual:
 
         return locate_model(self.place).model
 
-    def live_runtime(self) -> Runtime | None:
-        if not self.runtime:
-            return None
-        from tracediff.backends.registry import find_runtime
+    def backend(self) -> Backend | None:
+        """The runtime or the command, if there is one."""
+        if self.runtime:
+            from tracediff.backends.registry import find_runtime
 
-        return find_runtime(self.runtime)
+            return find_runtime(self.runtime, self.timeout)
+        if self.command:
+            from tracediff.backends.command import Command
+
+            place = None if self.place is None else Path(self.place)
+            return Command(
+                self.command,
+                place=place,
+                timeout=self.timeout,
+                names=self.names,
+                layout=self.layout,
+            )
+        return None
 
     def open_dump(
         self, place: Any, trace: Trace, fresh: Callable[[Path], bool] | None = None

@@ -21,7 +21,7 @@ from tracediff.core.report import Report
 from tracediff.reference.recording import record_trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.batches import Batcher
-from tracediff.workflows.live import for_outputs, judge_with
+from tracediff.workflows.live_judge import LiveJudge
 from tracediff.workflows.repeat import Runs
 
 # Outputs are judged while the clock is stopped, whenever this many bytes of them have piled up.
@@ -87,7 +87,7 @@ def bench_runtime(
     batcher: Batcher, runtime: Runtime, plan: Plan, options: Options
 ) -> Iterator[Row]:
     """A row for each batch size, each from a fresh load, judged against the unconverted model."""
-    model, options = batcher.model, for_outputs(options)
+    model = batcher.model
     timed = convert_to_fp16(model) if plan.fp16 else model
     if plan.fp16 and options.precision != "bf16":
         options = replace(options, precision="fp16")
@@ -98,7 +98,7 @@ def bench_runtime(
             record_trace(model, feeds, Path(folder, "expected.h5"), outputs_only=True) as trace,
             runtime.load(timed) as session,
         ):
-            runs = Runs(judge_with(trace, runtime, options, model))
+            runs = Runs(LiveJudge(runtime, trace, options, model).for_outputs())
             size = sum(getattr(trace[name], "nbytes", 0) for name in trace)
             warmup = max(plan.warmup, runtime.warm_runs)
             yield _measure(session, batch, feeds, replace(plan, warmup=warmup), runs, size)
@@ -109,7 +109,7 @@ def _measure(
     batch: int,
     feeds: Mapping[str, Value],
     plan: Plan,
-    runs: Runs,
+    runs: Runs[Outputs],
     size: int,
 ) -> Row:
     notes = []

@@ -1,113 +1,152 @@
-"""Finding the smallest subgraph that a runtime gets wrong with nothing inside it exposed."""
+"""Finding the smallest subgraph that a backend fails on with nothing inside it exposed."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 
-import numpy as np
-from onnx import ModelProto, numpy_helper
-
-from tracediff.backends.expose import run_exposed
-from tracediff.backends.runtime import Runtime
-from tracediff.core.dtypes import Value
+from tracediff.backends.backend import Backend
+from tracediff.backends.failure import BackendFailure
+from tracediff.backends.flat import FlatGraph
+from tracediff.backends.follows import follows_model
+from tracediff.backends.outputs import Outputs
+from tracediff.backends.subgraph import CannotCut, Cutter, Subgraph, ancestors
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import Node
-from tracediff.core.report import TensorResult
-from tracediff.models.cut import cut_inputs, cut_model
-from tracediff.models.model import Model
+from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.live import for_outputs, judge_with
+from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_wrong
 
-# A set of nodes, as their positions in the main graph, in order.
+# A set of nodes, as their places in the list that is searched, in order.
 Part = tuple[int, ...]
+# How a run went wrong: a report with status 1, or a failure.
+Symptom = Report | BackendFailure
 
 # The search gives up shrinking after this many runs for each doubling of the graph.
-_RUNS_PER_DOUBLING = 10
-# Protobuf holds no more than 2 GiB in one message.
-_MOST_WEIGHT_BYTES = 2_000_000_000
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """Some nodes as a model of their own, with the trace's values at its edges."""
-
-    nodes: list[Node]
-    proto: ModelProto
-    feeds: dict[str, Value]
-    expected: dict[str, Value]
+_RUNS_PER_DOUBLING = 12
+# How many longer parts are tried in the place of one that shows nothing.
+_MOST_SKIPPED = 3
+# Two messages this alike are of one failure: they differ in numbers and temporary paths.
+_ALIKE = 0.6
 
 
 @dataclass(frozen=True)
 class Bisection:
     node_count: int
     runs: int
+    # None if the untouched model is right.
+    symptom: Symptom | None = None
     # None if no subgraph goes wrong, not even all the nodes when they are run again.
     subgraph: Subgraph | None = None
-    # None if the untouched model is right.
-    cause: TensorResult | None = None
     # Whether the subgraph is right once its inner tensors are exposed.
     vanishes: bool = False
     # False if the search ran out of runs.
     smallest: bool = True
+    # The parts that could not be cut out or run, and so showed nothing.
+    unjudged: int = 0
+
+    @property
+    def cause(self) -> TensorResult | None:
+        return next(iter(self.symptom.causes), None) if isinstance(self.symptom, Report) else None
+
+    @property
+    def fault(self) -> BackendFault:
+        nodes = tuple(self.subgraph.nodes) if self.subgraph else ()
+        return fault_of(self.symptom, nodes, "fused" if self.vanishes else "untouched")
 
 
-def bisect_runtime(trace: Trace, runtime: Runtime, options: Options) -> Bisection:
-    search = _Search(trace, runtime, replace(for_outputs(options), on_failure="continue"))
-    node_count = len(search.model.nodes)
-    whole = search.judge(run_exposed(runtime, search.model, trace.inputs, ()))
-    if not whole.causes:
-        if not whole.passed:
-            raise TracediffError(" ".join(whole.failures + whole.problems))
-        return Bisection(node_count, search.runs)
-    part = start = search.start(whole.causes[0])
-    while (smaller := search.shrink(part)) != part:
-        part = smaller
-    smallest = not search.spent
-    subgraph = search.cut(part)
-    if part == start and not search.fault_in(subgraph, exposed=()):
-        return Bisection(node_count, search.runs, cause=whole.causes[0])
+def fault_of(symptom: Symptom | None, nodes: tuple[Node, ...], when: str) -> BackendFault:
+    if isinstance(symptom, BackendFailure):
+        return BackendFault(symptom.kind, when, nodes, symptom.words)
+    assert symptom is not None
+    return BackendFault("wrong", when, nodes, describe_wrong(symptom))
+
+
+def bisect_backend(trace: Trace, backend: Backend, options: Options) -> Bisection:
+    """Run the untouched model, and search it if it goes wrong."""
+    judge = LiveJudge(backend, trace, options)
+    symptom: Symptom
     try:
-        vanishes = len(part) > 1 and search.fault_in(subgraph, exposed=None) is None
-    except TracediffError:
-        vanishes = False
-    return Bisection(node_count, search.runs, subgraph, search.faults[part], vanishes, smallest)
+        symptom = judge.for_outputs()(backend.run(trace.model, trace.inputs))
+    except BackendFailure as failure:
+        symptom = failure
+    if isinstance(symptom, Report) and symptom.exit_status != 1:
+        if not symptom.passed:
+            raise TracediffError(" ".join(symptom.problems))
+        return Bisection(len(trace.model.nodes), 1)
+    if not follows_model(backend, trace):
+        if isinstance(symptom, BackendFailure):
+            raise symptom
+        raise TracediffError(
+            f"{backend.name} is wrong, but runs no other model, so it cannot be bisected. "
+            "Have it load the model that it is handed, which for a command is $TRACEDIFF_MODEL."
+        )
+    found = search(judge, symptom)
+    return replace(found, runs=found.runs + 1)
+
+
+def search(judge: LiveJudge, symptom: Symptom, left_out: Collection[str] = ()) -> Bisection:
+    """Look for the untouched model's `symptom`, without the nodes that make `left_out`.
+
+    Branches and functions are searched from the inside first. If all is well there, the fault is
+    in how the backend enters or leaves them.
+    """
+    flat = FlatGraph(judge.trace)
+    runs = 0
+    for nodes in [flat.nodes] if flat.is_main_graph else [flat.nodes, judge.trace.model.nodes]:
+        kept = [node for node in nodes if not any(name in left_out for name in node.outputs)]
+        found = _Search(judge, kept, symptom).run()
+        runs += found.runs
+        if found.subgraph:
+            break
+    return replace(found, runs=runs)
 
 
 class _Search:
     """Every part that it settles on has been seen to go wrong."""
 
-    def __init__(self, trace: Trace, runtime: Runtime, options: Options) -> None:
-        self.trace, self.runtime, self.model = trace, runtime, trace.model
-        self.judge = judge_with(trace, runtime, options, self.model)
-        self.runs = 1
-        self.faults: dict[Part, TensorResult | None] = {}
-        self._most_runs = _RUNS_PER_DOUBLING * math.ceil(math.log2(len(self.model.nodes) + 2))
-        self._used = {name for node in self.model.nodes for name in node.reads}
-        self._used.update(self.model.outputs)
-        self._varying = _varying_tensors(self.model, trace.header.inputs)
+    def __init__(self, judge: LiveJudge, nodes: Sequence[Node], symptom: Symptom) -> None:
+        self._judge = judge.for_outputs().with_options(on_failure="continue")
+        self._explains = judge.options.explain
+        self._nodes, self._symptom = nodes, symptom
+        self._cutter = Cutter(judge.trace)
+        self._runs = 0
+        self._most_runs = _RUNS_PER_DOUBLING * math.ceil(math.log2(len(nodes) + 2))
+        self._symptoms: dict[Part, Symptom | None] = {}
+        self._unjudged: set[Part] = set()
+
+    def run(self) -> Bisection:
+        outputs = set(self._judge.trace.outputs)
+        part = tuple(
+            place
+            for place, node in enumerate(self._nodes)
+            if node.op != "Constant" or outputs.intersection(node.outputs)
+        )
+        # All the nodes may be too large to cut out, and the model has shown the symptom already.
+        start = part
+        if part and self._is_wrong(part) is not False:
+            while (smaller := self._shrink(part)) != part:
+                part = smaller
+        found = Bisection(len(self._nodes), self._runs, self._symptom, unjudged=len(self._unjudged))
+        if part == start and self._symptoms.get(part) is None:
+            return found
+        return self._conclude(part, replace(found, smallest=not self._is_spent))
 
     @property
-    def spent(self) -> bool:
-        return self.runs >= self._most_runs
+    def _is_spent(self) -> bool:
+        return self._runs >= self._most_runs
 
-    def start(self, cause: TensorResult) -> Part:
-        nodes = self.model.nodes
-        part = tuple(n.position for n in nodes if n.op != "Constant" or cause.name in n.outputs)
-        self.faults[part] = cause
-        return part
-
-    def shrink(self, part: Part) -> Part:
+    def _shrink(self, part: Part) -> Part:
         """Find the last node that is needed, then each needed node from the first onwards."""
         part = self._ancestors_only(part)
         part = self._ancestors_only(self._shortest(len(part), lambda count: part[:count]))
         needed: Part = ()
         rest, last = part[:-1], part[-1:]
         while rest and not (needed and self._is_wrong(needed + last)):
-            if self.spent:
+            if self._is_spent:
                 return needed + rest + last
             # The nodes of a fusion lie together, so the next one is likely to be needed too.
             if not needed or self._is_wrong(needed + rest[1:] + last):
@@ -116,72 +155,80 @@ class _Search:
             needed, rest = needed + rest[:1], rest[1:]
         return needed + last
 
-    def cut(self, part: Part) -> Subgraph:
-        nodes = [self.model.nodes[position] for position in part]
-        read = {name for node in nodes for name in node.reads}
-        weights = (self.model.weights[name] for name in read if name in self.model.weights)
-        if sum(weight.nbytes for weight in weights) > _MOST_WEIGHT_BYTES:
-            raise TracediffError(
-                f"the fault lies within {len(nodes):,} nodes, {nodes[0].label} to "
-                f"{nodes[-1].label}, whose weights pass the 2 GB that a subgraph can hold. "
-                "Bisect a smaller model of the same kind."
-            )
-        inner = read.difference(self.model.outputs)
-        made = (name for node in nodes for name in node.outputs if name in self._used)
-        expected = {name: self.trace[name] for name in made if name not in inner}
-        feeds = {name: self.trace[name] for name in cut_inputs(self.model, nodes)}
-        proto = cut_model(self.model, nodes, feeds, expected)
-        # A runtime fuses only around what it knows to be constant.
-        for value in list(proto.graph.input):
-            if value.name not in self._varying and isinstance(feeds[value.name], np.ndarray):
-                constant = numpy_helper.from_array(feeds.pop(value.name), value.name)
-                proto.graph.initializer.append(constant)
-                proto.graph.input.remove(value)
-        return Subgraph(nodes, proto, feeds, expected)
+    def _conclude(self, part: Part, found: Bisection) -> Bisection:
+        """Explain the symptom, and see whether it stays once every tensor is exposed."""
+        nodes, symptom = self._pick(part), self._symptoms[part]
+        subgraph, judge = self._cutter.cut(nodes), self._judge
+        fused, vanishes = Outputs({}), False
+        try:
+            if isinstance(symptom, Report):
+                fused = self._run(subgraph)
+                explained = judge.with_options(explain=self._explains)(fused, given=subgraph.given)
+                symptom = explained if explained.exit_status == 1 else symptom
+            if len(nodes) > 1:
+                every = [name for node in nodes for name in node.outputs if name]
+                exposed = self._run(self._cutter.cut(nodes, every))
+                vanishes = judge(exposed, given=subgraph.given).exit_status != 1
+                if vanishes and are_the_same(fused, exposed, subgraph.expected):
+                    return replace(found, runs=self._runs, symptom=None)
+        except (BackendFailure, CannotCut):
+            pass
+        return replace(
+            found, runs=self._runs, symptom=symptom, subgraph=subgraph, vanishes=vanishes
+        )
 
-    def fault_in(self, subgraph: Subgraph, exposed: Sequence[str] | None) -> TensorResult | None:
-        self.runs += 1
-        model = Model.from_proto(subgraph.proto, self.model.name)
-        tensors = run_exposed(self.runtime, model, subgraph.feeds, exposed)
-        # With the inputs known, the walk replays these nodes and no others.
-        given = {name: self.trace[name] for name in cut_inputs(self.model, subgraph.nodes)}
-        causes = self.judge(given | tensors).causes
-        return next((cause for cause in causes if cause.name in tensors), None)
+    def _pick(self, part: Part) -> list[Node]:
+        return [self._nodes[place] for place in part]
 
-    def _is_wrong(self, part: Part) -> bool:
-        if part not in self.faults and not self.spent:
+    def _run(self, subgraph: Subgraph) -> Outputs:
+        self._runs += 1
+        return self._judge.backend.run(subgraph.model, subgraph.feeds)
+
+    def _is_wrong(self, part: Part) -> bool | None:
+        """None if the part shows nothing, since it fails in another way than the model does."""
+        if part not in self._symptoms and not self._is_spent:
+            self._symptoms[part] = None
             try:
-                self.faults[part] = self.fault_in(self.cut(part), exposed=())
-            except TracediffError:  # A part that cannot be cut out or run shows nothing.
-                self.faults[part] = None
-        return self.faults.get(part) is not None
+                subgraph = self._cutter.cut(self._pick(part))
+                # With the inputs known, the walk replays these nodes and no others.
+                report = self._judge(self._run(subgraph), given=subgraph.given)
+                self._symptoms[part] = report if report.exit_status == 1 else None
+            except (BackendFailure, CannotCut) as error:
+                if isinstance(error, BackendFailure) and self._is_sought(error):
+                    self._symptoms[part] = error
+                else:
+                    self._unjudged.add(part)
+        return None if part in self._unjudged else self._symptoms.get(part) is not None
+
+    def _is_sought(self, failure: BackendFailure) -> bool:
+        sought = self._symptom
+        if not isinstance(sought, BackendFailure) or sought.kind != failure.kind:
+            return False
+        likeness = SequenceMatcher(None, sought.words, failure.words, autojunk=False).ratio()
+        return failure.kind != "refused" or likeness >= _ALIKE
 
     def _shortest(self, most: int, part_of: Callable[[int], Part]) -> Part:
         """The first of part_of(1) ... part_of(most) that goes wrong, as the last one does."""
-        count = bisect_left(range(most), True, 1, key=lambda count: self._is_wrong(part_of(count)))
-        return part_of(count)
+        low, high, best = 1, most, most
+        while low < high:
+            middle = (low + high) // 2
+            counts = range(middle, min(middle + 1 + _MOST_SKIPPED, high))
+            count = next((n for n in counts if self._is_wrong(part_of(n)) is not None), None)
+            if count and not self._is_wrong(part_of(count)):
+                low = count + 1
+            else:
+                high, best = middle, count or best
+        return part_of(best)
 
     def _ancestors_only(self, part: Part) -> Part:
         """Without the nodes that the wrong tensor does not depend on, if it stays wrong."""
-        fault = self.faults[part]
-        assert fault is not None
-        wanted, kept = {fault.name}, []
-        for node in (self.model.nodes[position] for position in reversed(part)):
-            if wanted.intersection(node.outputs):
-                wanted.update(node.reads)
-                kept.append(node.position)
-        ancestors = tuple(reversed(kept))
-        return ancestors if ancestors and self._is_wrong(ancestors) else part
+        symptom, nodes = self._symptoms.get(part), self._pick(part)
+        causes = symptom.causes if isinstance(symptom, Report) else []
+        names = [causes[0].name] if causes else nodes[-1].outputs
+        kept = {node.outputs for node in ancestors(nodes, names)}
+        fewer = tuple(place for place in part if self._nodes[place].outputs in kept)
+        return fewer if fewer and self._is_wrong(fewer) else part
 
 
 def _with_tail(head: Part, rest: Part) -> Callable[[int], Part]:
     return lambda count: head + rest[-count:]
-
-
-def _varying_tensors(model: Model, inputs: Iterable[str]) -> set[str]:
-    """Those that depend on the inputs' values, and not just on their shapes."""
-    varying = set(inputs)
-    for node in model.nodes:
-        if node.op not in ("Shape", "Size") and varying.intersection(node.reads):
-            varying.update(node.outputs)
-    return varying

@@ -1,11 +1,17 @@
-"""Comparing a trace with what an --exec command dumps."""
+"""Comparing a trace with an --exec command.
+
+It first runs on the untouched model. If it dumps its own inner tensors, that dump is judged, since
+it shows what really ran, fusions and all. Otherwise it is driven like any other live backend.
+"""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
-from tracediff.backends.command import Command
+from tracediff.backends.command import Command, CommandRun, is_alone, misleading_names
+from tracediff.backends.failure import BackendFailure
+from tracediff.backends.follows import follows_model
+from tracediff.backends.outputs import Outputs
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report, Verdict
 from tracediff.core.source import Source
@@ -14,33 +20,90 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.expected import Expected
-from tracediff.workflows.judging import compare_tensors
+from tracediff.workflows.live import FixedModel, LiveComparison
+from tracediff.workflows.live_judge import LiveJudge
+from tracediff.workflows.repeat import Runs
 
-if TYPE_CHECKING:
-    pass
+
+def compare_command(
+    expected: Expected, actual: Actual, command: Command, options: Options
+) -> Report:
+    trace, model = expected.trace, expected.model or expected.trace.model
+    judge = LiveJudge(command, trace, options, expected.model)
+    run = command.execute(model, trace.inputs, keep=True)
+    if trace.header.outputs_only:
+        return _judge_own_dump(judge, actual, command, run)
+    groups = command.pair(run)
+    made = {name for node in model.nodes for name in node.outputs}
+    collides = not all(is_alone(group) for name, group in groups.items() if name in made)
+    dumps_inner = any(name in made and name not in model.outputs for name in groups)
+    report = None
+    if not run.failure and not collides and (dumps_inner or not groups):
+        report = _judge_own_dump(judge, actual, command, run)
+        if not _blames_a_body(report, trace):
+            return report
+    command.needs_plain_names = collides
+    untouched: Outputs | BackendFailure | None = run.failure
+    entries, _ = command.outputs_of(run)
+    # With such names, the first run may have read or written the wrong file.
+    is_doubtful = collides or bool(misleading_names(model))
+    if not run.failure and not is_doubtful:
+        untouched = Outputs(entries, [run])
+    has_more = not made.issubset({"", *model.outputs}) or any(node.scope for node in trace.nodes)
+    # With nothing to expose, no later run would show whether it reads the model.
+    if (has_more and not is_doubtful) or follows_model(command, trace):
+        with suppress(FixedModel):
+            return LiveComparison(judge, actual.repeat, None if is_doubtful else untouched).run()
+    report = report or _judge_own_dump(judge, actual, command, run)
+    if has_more and not run.failure:
+        report.notes.append(
+            "The command does not run the model that TRACEDIFF_MODEL names, so it is judged on "
+            "the tensors that it gave."
+        )
+    return report
 
 
-def compare_command(expected: Expected, actual: Actual, command: str, options: Options) -> Report:
-    trace = expected.trace
-    dump = None if actual.place is None else Path(actual.place)
-    backend = Command(command, place=dump, timeout=actual.timeout)
-    run = backend.execute(expected.model or trace.model, trace.inputs, keep=True)
+def _judge_own_dump(judge: LiveJudge, actual: Actual, command: Command, run: CommandRun) -> Report:
+    trace, model = judge.trace, run.model
+    # A run's files last as long as the run is kept.
+    latest = [run]
+
+    def run_again() -> Source:
+        latest[0] = command.execute(model, trace.inputs, keep=True)
+        if latest[0].failure:
+            raise latest[0].failure
+        return _open(actual, latest[0], trace)
+
+    source, runs = _open(actual, run, trace), Runs(judge.verdict_on)
+    runs.add(source)
+    if run.failure:
+        stop = _where_it_stopped(trace, source, runs.report)
+        runs.report.problems.insert(0, f"{stop} {run.failure}")
+    else:
+        runs.add_runs(run_again, actual.repeat - 1)
+    return runs.concluded(trace)
+
+
+def _open(actual: Actual, run: CommandRun, trace: Trace) -> Source:
     failure = str(run.failure or "")
     try:
         source = actual.open_dump(run.dump, trace, run.is_fresh)
     except NoTensors as error:
-        place = dump or "$TRACEDIFF_DUMP"
         advice = "Have it dump there, or give the folder that it writes to as ACTUAL."
         raise TracediffError(
-            f"the backend wrote nothing to {place}. {failure or advice}"
+            f"the backend wrote nothing to {actual.place or '$TRACEDIFF_DUMP'}. {failure or advice}"
         ) from error
     except TracediffError as error:
-        raise TracediffError("\n".join(filter(None, (str(error), failure)))) from error
-    report = compare_tensors(trace, source, options, model=expected.model)
-    report.actual = command
-    if failure:
-        report.problems.insert(0, f"{_where_it_stopped(trace, source, report)} {failure}")
-    return report
+        raise TracediffError(f"{error}\n{failure}".rstrip()) from error
+    source.label, source.ran_on_given_inputs = actual.command or "", True
+    return source
+
+
+def _blames_a_body(report: Report, trace: Trace) -> bool:
+    """Whether a cause is a branch, a loop or a call of which no inner tensor was dumped."""
+    owners = {node.position for node in trace.nodes if node.scope}
+    seen_inside = {tensor.node.position for tensor in report.tensors if tensor.node.scope}
+    return any(c.node.position in owners - seen_inside for c in report.causes)
 
 
 def _where_it_stopped(trace: Trace, source: Source, report: Report) -> str:

@@ -6,6 +6,9 @@ Each kind of backend is imported only when it is used, to keep a small compariso
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,34 +22,49 @@ from tracediff.workflows.judging import compare_tensors
 from tracediff.workflows.record import Inputs
 
 if TYPE_CHECKING:
+    from tracediff.backends.backend import Backend
     from tracediff.models.model import Model
     from tracediff.reference.recording import Progress
 
 OUTPUTS = Path("outputs")
 
 
-def run_comparison(
+@dataclass(frozen=True)
+class Comparison:
+    """Both sides, opened."""
+
+    expected: Expected
+    actual: Actual
+    backend: Backend | None
+    converted: Model | None
+
+    def run(self, options: Options, max_drift: float | None = None) -> Report:
+        if max_drift is not None and not max_drift >= 0:
+            raise TracediffError(f"--max-drift is {max_drift}. Give a share, such as 0.05 for 5%.")
+        report = _compare(self.expected, self.actual, options, self.backend, self.converted)
+        report.notes[:0] = self.expected.notes
+        if max_drift is not None:
+            _limit_drift(report, self.expected, max_drift)
+        return report
+
+
+@contextmanager
+def open_comparison(
     expected: Any,
     actual: Actual,
-    options: Options,
     inputs: Inputs,
     *,
     model: str | None = None,
     variant: str | None = None,
     progress: Progress | None = None,
-    max_drift: float | None = None,
-) -> Report:
-    if max_drift is not None and not max_drift >= 0:
-        raise TracediffError(f"--max-drift is {max_drift}. Give a share, such as 0.05 for 5%.")
-    converted = actual.converted_model()
-    opened = open_expected(
-        expected, inputs, model=model, variant=variant, converted=converted, progress=progress
-    )
-    report = _compare(opened, actual, options, converted)
-    report.notes[:0] = opened.notes
-    if max_drift is not None:
-        _limit_drift(report, opened, max_drift)
-    return report
+) -> Iterator[Comparison]:
+    # First, so that a runtime is imported in its process while the trace is opened in this one.
+    with actual.backend() or nullcontext() as backend:
+        converted = actual.converted_model()
+        opened = open_expected(
+            expected, inputs, model=model, variant=variant, converted=converted, progress=progress
+        )
+        yield Comparison(opened, actual, backend, converted)
 
 
 def _limit_drift(report: Report, expected: Expected, most: float) -> None:
@@ -60,21 +78,25 @@ def _limit_drift(report: Report, expected: Expected, most: float) -> None:
 
 
 def _compare(
-    expected: Expected, actual: Actual, options: Options, converted: Model | None
+    expected: Expected,
+    actual: Actual,
+    options: Options,
+    backend: Backend | None,
+    converted: Model | None,
 ) -> Report:
-    trace, runtime = expected.trace, actual.live_runtime()
+    trace = expected.trace
     if converted:
         from tracediff.workflows.conversion import compare_conversion
 
-        return compare_conversion(trace, converted, options, runtime)
-    if runtime:
-        from tracediff.workflows.live import compare_runtime
-
-        return compare_runtime(trace, runtime, options, actual.repeat, model=expected.model)
-    if actual.command:
+        return compare_conversion(trace, converted, options, backend)
+    if backend:
+        from tracediff.backends.command import Command
         from tracediff.workflows.command import compare_command
+        from tracediff.workflows.live import compare_live
 
-        return compare_command(expected, actual, actual.command, options)
+        if isinstance(backend, Command):
+            return compare_command(expected, actual, backend, options)
+        return compare_live(trace, backend, options, actual.repeat, model=expected.model)
     place = named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place
     source = actual.open_dump(place, trace)
     report = compare_tensors(trace, source, options, model=expected.model)

@@ -1,141 +1,276 @@
-"""Comparing a trace with a live runtime: exposed, untouched and repeated."""
+"""Comparing a trace with a live backend: exposed, untouched, repeated and on a second shape."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from tracediff.backends.expose import exposed_outputs, tensor_names
+from tracediff.backends.backend import Backend
+from tracediff.backends.expose import exposed_outputs
 from tracediff.backends.failure import BackendFailure
+from tracediff.backends.flat import FlatGraph
+from tracediff.backends.follows import follows_model
 from tracediff.backends.outputs import Outputs
-from tracediff.backends.runtime import Runtime
-from tracediff.backends.source import LiveSource
-from tracediff.core.dtypes import Value
-from tracediff.core.errors import TracediffError
-from tracediff.core.report import Report, TensorResult
+from tracediff.backends.pieces import Pieces, lacks_most
+from tracediff.backends.subgraph import CannotCut, Cutter
+from tracediff.core.graph import Node
+from tracediff.core.report import Report
+from tracediff.core.source import Source
 from tracediff.models.model import Model
 from tracediff.trace.reader import Trace
-from tracediff.verdict.options import Options, Selection
-from tracediff.workflows.judging import compare_tensors
-from tracediff.workflows.repeat import RunJudge, Runs
+from tracediff.verdict.options import Options
+from tracediff.workflows.backend_faults import add_faults
+from tracediff.workflows.bisect import Symptom, fault_of, search
+from tracediff.workflows.live_judge import LiveJudge, are_the_same
+from tracediff.workflows.repeat import Runs
+from tracediff.workflows.second_shape import SecondRun, add_second_shape, run_second_shape
+
+# Under `continue`, how many groups of nodes that fail only together are searched for.
+_MOST_SEARCHES = 8
+_LOOPS = ("Loop", "Scan", "SequenceMap")
 
 
-def compare_runtime(
-    trace: Trace, runtime: Runtime, options: Options, repeat: int = 1, *, model: Model | None = None
+class FixedModel(Exception):
+    """The backend runs no other model than the trace's, if it runs any."""
+
+
+def compare_live(
+    trace: Trace, backend: Backend, options: Options, repeat: int = 1, *, model: Model | None = None
 ) -> Report:
-    """Judge the runtime with its tensors exposed, then on the untouched model.
+    """Judge the backend with its tensors exposed, then on the untouched model.
 
     Each runs `repeat` times. A golden trace needs `model`, and has only the untouched run.
     """
-    if repeat < 1:
-        raise TracediffError(f"--repeat is {repeat}. Give a number of 1 or more.")
-    golden = trace.header.outputs_only
-    if model is None or not golden:
-        model = trace.model
-    wanted = [] if golden else _wanted(trace, model, options.selection)
+    comparison = LiveComparison(LiveJudge(backend, trace, options, model), repeat)
+    if trace.header.outputs_only:
+        return comparison.judge_untouched()
+    try:
+        return comparison.run()
+    except FixedModel:
+        if isinstance(comparison.untouched, BackendFailure):
+            raise comparison.untouched from None
+        report = comparison.judge_untouched()
+        report.notes.append(
+            f"Only the outputs were compared: {backend.name} runs no other model than this one."
+        )
+        return report
 
-    def run(exposed: Sequence[str], options: Options) -> Runs:
-        runs = Runs(judge_with(trace, runtime, options, model))
-        feeds = trace.inputs
-        with runtime.load(model, exposed_outputs(model, exposed, trace)) as session:
-            runtime.warm_up(session, feeds)
-            for _ in range(repeat):
-                runs.add(session.run(feeds))
+
+@dataclass
+class _Exposed:
+    report: Report
+    # What the report is on.
+    source: Source
+    is_main_graph: bool
+
+
+class LiveComparison:
+    """`untouched` is the result of a first run of the untouched model, if there has been one."""
+
+    def __init__(
+        self, judge: LiveJudge, repeat: int, untouched: Outputs | BackendFailure | None = None
+    ) -> None:
+        self._judge, self._repeat = judge, repeat
+        self._trace, self._backend = judge.trace, judge.backend
+        self._model = judge.model or judge.trace.model
+        self._untouched = untouched
+        self._second: SecondRun | None = None
+
+    def run(self) -> Report:
+        """Raises FixedModel."""
+        graph = FlatGraph(self._trace)
+        # With nothing to expose, one run serves for both.
+        if graph.is_main_graph and self._wanted(graph).issubset(self._model.outputs):
+            try:
+                return self._finish(self.judge_untouched(with_second_shape=True))
+            except BackendFailure as failure:
+                self._untouched = failure
+        exposed = self._expose(graph)
+        at_fault = _nodes_at_fault(exposed.report)
+        if loops := {node.position for node in at_fault if node.op in _LOOPS and not node.domain}:
+            inside = self._expose(FlatGraph(self._trace, loops))
+            if any(n.scope and n.position in loops for n in _nodes_at_fault(inside.report)):
+                exposed = inside
+        report = exposed.report
+        if report.exit_status != 1:
+            self._add_untouched(exposed)
+        elif not exposed.is_main_graph and not report.backend_faults:
+            # The backend has yet to meet an If or a function.
+            untouched = self.untouched
+            if isinstance(untouched, BackendFailure):
+                self._add_search(report, untouched)
+        return self._finish(report)
+
+    @property
+    def untouched(self) -> Outputs | BackendFailure:
+        if self._untouched is None:
+            try:
+                self._untouched = self._backend.run(self._model, self._trace.inputs)
+            except BackendFailure as failure:
+                self._untouched = failure
+        return self._untouched
+
+    def judge_untouched(self, with_second_shape: bool = False) -> Report:
+        """The report on the graph's outputs alone. Raises BackendFailure."""
+        return self._run_untouched(Runs(self._judge), with_second_shape).concluded(self._trace)
+
+    def _finish(self, report: Report) -> Report:
+        # A known cause would show on the second shape too.
+        if self._second and report.exit_status != 1 and not report.causes:
+            add_second_shape(report, self._second, self._judge)
+        return report
+
+    def _wanted(self, graph: FlatGraph) -> set[str]:
+        """The tensors to get: the graph's outputs, those selected, and what their nodes read."""
+        trace, selection = self._trace, self._judge.options.selection
+        made = {name for node in graph.nodes for name in node.outputs if name}
+        if not selection:
+            return made
+        picked = {graph.aliases.get(name, name) for name in selection.pick(trace)}
+        nodes = (node for node in graph.nodes if picked.intersection(node.outputs))
+        return made & {name for node in nodes for name in (*node.reads, *node.outputs)}
+
+    def _expose(self, graph: FlatGraph) -> _Exposed:
+        trace, backend, wanted = self._trace, self._backend, self._wanted(graph)
+        names = [name for node in graph.nodes for name in node.outputs if name in wanted]
+        sources: list[Source] = []
+
+        def judge(outputs: Outputs) -> Report:
+            whole = Pieces(backend, trace, graph, wanted)
+            if not graph.is_main_graph:
+                whole.take(graph.nodes, outputs)
+                outputs = whole.outputs
+            sources[1:] = [self._judge.source(outputs, fed=whole.fed)]
+            return self._judge.verdict_on(sources[-1])
+
+        runs, failure = Runs(judge), None
+        try:
+            if isinstance(self._untouched, BackendFailure) and self._untouched.kind == "hung":
+                raise self._untouched  # It is not worth waiting for twice.
+            if graph.is_main_graph:
+                model, feeds = self._model, trace.inputs
+                added = exposed_outputs(model, names, trace)
+            else:
+                part = Cutter(trace).cut(graph.nodes, names)
+                model, feeds, added = part.model, part.feeds, []
+            with backend.load(model, added) as session:
+                backend.warm_up(session, feeds)
+                first = session.run(feeds)
+                inner = [name for name in names if name not in trace.outputs]
+                if not lacks_most(first, inner or names):
+                    runs.add(first)
+                    runs.add_runs(lambda: session.run(feeds), self._repeat - 1)
+        except BackendFailure as error:
+            failure = error
+        except CannotCut:
+            pass
+        if runs.count:
+            report = runs.concluded(trace, " with tensors exposed")
+            exposed = _Exposed(report, sources[0], graph.is_main_graph)
+        else:
+            exposed = self._expose_in_pieces(graph, wanted, failure)
+        self._judge.earlier = exposed.source
+        return exposed
+
+    def _expose_in_pieces(
+        self, graph: FlatGraph, wanted: Collection[str], failure: BackendFailure | None
+    ) -> _Exposed:
+        if not self._follows_model:
+            raise FixedModel
+        pieces = Pieces(self._backend, self._trace, graph, wanted)
+        pieces.gather(failure, runs_untouched=isinstance(self.untouched, Outputs))
+        source = self._judge.source(pieces.outputs, fed=pieces.fed)
+        if pieces.failed:
+            # The run has gone on past a failure, which also says why an output is missing.
+            judge = self._judge.with_options(on_failure="continue", allow_partial=True)
+            report = judge.verdict_on(source)
+            if not source:
+                report.problems.clear()
+            add_faults(report, (fault_of(how, (node,), "alone") for node, how in pieces.failed))
+            if source:
+                report.notes.append(
+                    "The nodes that read a failing one were fed the trace's values."
+                )
+        else:
+            report = self._judge.verdict_on(source)
+            how = f"in {pieces.count:,} pieces" if pieces.count > 1 else "with some hidden"
+            why = f"it fails ({failure.words})" if failure else "it gives few of them"
+            report.notes.append(f"With every tensor exposed {why}, so the model was run {how}.")
+        return _Exposed(report, source, graph.is_main_graph)
+
+    @cached_property
+    def _follows_model(self) -> bool:
+        return follows_model(self._backend, self._trace)
+
+    def _run_untouched(self, runs: Runs[Outputs], with_second_shape: bool) -> Runs[Outputs]:
+        """Raises BackendFailure if the first run fails."""
+        backend, model, feeds = self._backend, self._model, self._trace.inputs
+        if isinstance(self._untouched, BackendFailure):
+            raise self._untouched
+        with backend.load(model) as session:
+            backend.warm_up(session, feeds)
+            is_done = self._untouched is not None and not backend.keeps_state
+            runs.add(self._untouched if is_done and self._untouched else session.run(feeds))
+            runs.add_runs(lambda: session.run(feeds), self._repeat - 1)
+            # A JIT is captured for one shape.
+            if with_second_shape and not (runs.wrong or runs.failure or backend.warm_runs):
+                self._second = run_second_shape(session, model, feeds)
         return runs
 
-    if not wanted:
-        return _report_of(run((), options), trace)
-    try:
-        report = _report_of(run(wanted, options), trace, " with tensors exposed")
-    except BackendFailure as failure:
-        report = _report_of(run((), options), trace)
-        report.notes.append(f"Only the outputs were compared. With its tensors exposed, {failure}")
-        return report
-    if report.exit_status != 1:
+    def _add_untouched(self, exposed: _Exposed) -> None:
+        report, judge = exposed.report, self._judge.for_outputs()
+
+        def judge_unless_same(outputs: Outputs) -> Report:
+            source = judge.source(outputs)
+            is_same = are_the_same(source, exposed.source, self._trace.outputs)
+            return report if is_same else judge.verdict_on(source)
+
         try:
-            _add_untouched(report, run((), for_outputs(options)), runtime)
+            runs = self._run_untouched(Runs(judge_unless_same), with_second_shape=True)
         except BackendFailure as failure:
-            report.failures.append(f"The model runs only with its tensors exposed: {failure}")
-    return report
+            self._add_search(report, failure)
+            return
+        untouched = runs.report
+        if exposed.source.is_cut:  # A piece has only its own share of the drift.
+            report.drift = untouched.drift
+        if runs.wrong:
+            if runs.wrong < runs.count:  # A search needs a fault that shows in every run.
+                fault = fault_of(untouched, (), "untouched")
+                add_faults(report, [replace(fault, words=f"{fault.words}. {runs.tally}")])
+            elif not self._add_search(report, untouched):
+                return
+            report.drift = untouched.drift
+        elif runs.failure:
+            add_faults(report, [runs.fault])
+        elif untouched is not report and (why := [t.reason for t in untouched.tensors if t.reason]):
+            # As with a random model, whose every other node the exposed run has judged.
+            report.notes.append(f"The untouched model ran, but is unchecked: {why[0]}.")
+        elif unseen := [
+            problem for problem in untouched.problems if problem not in report.problems
+        ]:
+            report.problems += [f"In the untouched model: {problem}" for problem in unseen]
+        elif not untouched.problems:
+            every = f" in all {runs.count:,} runs" if runs.count > 1 else ""
+            report.notes.append(f"The untouched model, with nothing exposed, is right too{every}.")
+
+    def _add_search(self, report: Report, symptom: Symptom) -> bool:
+        """Name the nodes that make the untouched model go wrong. False if it is right after all."""
+        # The causes in the report would show in any subgraph that has them.
+        known = {name for cause in report.causes for name in cause.node.outputs}
+        left_out, faults = set(known), []
+        for _ in range(_MOST_SEARCHES if self._judge.options.on_failure == "continue" else 1):
+            found = search(self._judge, symptom, left_out)
+            if not found.subgraph:
+                if found.symptom is not None and not left_out:
+                    faults.append(found.fault)
+                break
+            faults.append(found.fault)
+            left_out.update(name for node in found.subgraph.nodes for name in node.outputs if name)
+        add_faults(report, faults)
+        return bool(faults)
 
 
-def judge_with(trace: Trace, runtime: Runtime, options: Options, model: Model) -> RunJudge:
-    def judge(tensors: Mapping[str, Value]) -> Report:
-        source = LiveSource(runtime, Outputs(tensors), trace)
-        return compare_tensors(trace, source, options, model=model)
-
-    return judge
-
-
-def for_outputs(options: Options) -> Options:
-    """The same rule, for a run of which only the verdict on its outputs is wanted."""
-    return replace(
-        options, selection=Selection(), replay_all=False, statistics=False, explain=False
-    )
-
-
-def describe_cause(cause: TensorResult) -> str:
-    """Such as `'logits' is wrong in 3 of 1,000 elements`."""
-    mismatch = cause.mismatch
-    if mismatch is None or mismatch.form:
-        return f"{cause.name!r} is wrong" + (f" ({mismatch.form})" if mismatch else "")
-    return f"{cause.name!r} is wrong in {mismatch.wrong:,} of {mismatch.total:,} elements"
-
-
-def _wanted(trace: Trace, model: Model, selection: Selection) -> list[str]:
-    """The inner tensors to expose: those selected, and what their nodes read."""
-    names = tensor_names(model)
-    if selection:
-        nodes = [model.nodes[p] for p in _positions(trace, selection)]
-        needed = {name for node in nodes for name in (*node.reads, *node.outputs)}
-        names = [name for name in names if name in needed]
-    outputs = set(model.outputs)
-    return [name for name in names if name not in outputs]
-
-
-def _positions(trace: Trace, selection: Selection) -> set[int]:
-    producers = trace.producers
-    return {producers[name].position for name in selection.pick(trace) if name in producers}
-
-
-def _report_of(runs: Runs, trace: Trace, how: str = "") -> Report:
-    report = runs.report
-    if runs.count == 1:
-        return report
-    earliest = next((name for name in trace if name in runs.varying), None)
-    if earliest is None:
-        variation = "All were identical, bit for bit."
-    else:
-        node = trace.producers[earliest]
-        variation = f"The earliest tensor that varies is {earliest!r}, from {node.label}."
-    if runs.wrong:
-        report.failures.append(f"{_tally(runs)}, which this report shows. {variation}")
-    else:
-        report.notes.append(f"None of {runs.count:,} runs went wrong{how}. {variation}")
-    return report
-
-
-def _tally(runs: Runs) -> str:
-    return f"{runs.wrong:,} of {runs.count:,} runs went wrong; the first is run {runs.first_wrong}"
-
-
-def _add_untouched(report: Report, runs: Runs, runtime: Runtime) -> None:
-    untouched = runs.report
-    if runs.wrong:
-        report.drift = untouched.drift
-        found = "; ".join([*map(describe_cause, untouched.causes[:1]), *untouched.failures])
-        report.failures.append(
-            f"The untouched model goes wrong, though it is right with its tensors exposed: {found}."
-            + (f" {_tally(runs)}." if runs.count > 1 else "")
-            + " Exposing tensors turns fusions off."
-            f" `tracediff bisect --runtime {runtime.name}` finds the nodes at fault."
-        )
-    elif reasons := [tensor.reason for tensor in untouched.tensors if tensor.reason]:
-        # As with a random model, whose every other node the exposed run has judged.
-        report.notes.append(f"The untouched model ran, but is unchecked: {reasons[0]}.")
-    elif untouched.problems:
-        unseen = [problem for problem in untouched.problems if problem not in report.problems]
-        report.problems += [f"In the untouched model: {problem}" for problem in unseen]
-    else:
-        every = f" in all {runs.count:,} runs" if runs.count > 1 else ""
-        report.notes.append(f"The untouched model, with nothing exposed, is right too{every}.")
+def _nodes_at_fault(report: Report) -> list[Node]:
+    failing = (node for fault in report.backend_faults for node in fault.nodes)
+    return [*(cause.node for cause in report.causes), *failing]

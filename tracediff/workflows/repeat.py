@@ -4,55 +4,108 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from tracediff.backends.failure import BackendFailure
 from tracediff.core.dtypes import Value, describe, is_string
-from tracediff.core.report import Report
+from tracediff.core.report import BackendFault, Report
+from tracediff.core.source import Unjudgeable
+from tracediff.trace.reader import Trace
+from tracediff.workflows.backend_faults import add_faults
 
-RunJudge = Callable[[Mapping[str, Value]], Report]
+Tensors = TypeVar("Tensors", bound=Mapping[str, Value])
 
 
-@dataclass
-class Runs:
+class Runs(Generic[Tensors]):
     """The verdicts of the runs of one model on one set of inputs. Runs are numbered from 1."""
 
-    judge: RunJudge
-    count: int = 0
-    wrong: int = 0
-    first_wrong: int | None = None
-    # The tensors that were not the same, bit for bit, in every run.
-    varying: set[str] = field(default_factory=set)
-    _worst: Report | None = None
-    _first: dict[str, bytes] = field(default_factory=dict)
-    _statuses: dict[bytes, int] = field(default_factory=dict)
+    def __init__(self, judge: Callable[[Tensors], Report]) -> None:
+        self._judge = judge
+        self.count = self.wrong = 0
+        self.first_wrong: int | None = None
+        # What ended the runs before their time.
+        self.failure: BackendFailure | None = None
+        # The tensors that were not the same, bit for bit, in every run.
+        self._varying: set[str] = set()
+        self._statuses: dict[bytes, int] = {}
 
-    @property
-    def report(self) -> Report:
-        """That of the first wrong run, else the first that could not be judged, else the first."""
-        assert self._worst is not None
-        return self._worst
-
-    def add(self, tensors: Mapping[str, Value]) -> None:
+    def add(self, tensors: Tensors) -> None:
         self.count += 1
-        digests = _digests(tensors)
         if self.count == 1:
-            self._first = digests
-        self.varying.update(name for name, _ in digests.items() ^ self._first.items())
-        key = _key(digests)
-        if key not in self._statuses:
-            report = self.judge(tensors)
-            self._statuses[key] = report.exit_status
-            if self._worst is None or _gravity(report) > _gravity(self._worst):
-                self._worst = report
-        if self._statuses[key] == 1:
+            # That of the first wrong run, else the first that could not be judged, else the first.
+            self.report = self._judge(tensors)
+            self._first, status = tensors, self.report.exit_status
+            self._first_status = status
+        else:
+            status = self._status_of_later(tensors)
+        if status == 1:
             self.wrong += 1
             self.first_wrong = self.first_wrong or self.count
 
-    def repeats(self, tensors: Mapping[str, Value]) -> bool:
+    def add_runs(self, run: Callable[[], Tensors], count: int) -> None:
+        if count:
+            _ = self._first_digests  # The next run may overwrite the files of the first.
+        try:
+            for _ in range(count):
+                self.add(run())
+        except BackendFailure as failure:
+            self.failure = failure
+
+    def repeats(self, tensors: Tensors) -> bool:
         """Whether a wrong run gave these very tensors."""
-        return self._statuses.get(_key(_digests(tensors))) == 1
+        return self._known_status(_digests(tensors)) == 1
+
+    @property
+    def tally(self) -> str:
+        return (
+            f"{self.wrong:,} of {self.count:,} runs went wrong; the first is run {self.first_wrong}"
+        )
+
+    @property
+    def fault(self) -> BackendFault:
+        assert self.failure
+        words = f"in run {self.count + 1:,}, {self.failure.words}"
+        return BackendFault(self.failure.kind, "repeated", (), words)
+
+    def concluded(self, trace: Trace, how: str = "") -> Report:
+        """The report, with what the runs show together."""
+        report = self.report
+        if self.failure:
+            add_faults(report, [self.fault])
+        elif self.count > 1:
+            earliest = next((name for name in trace if name in self._varying), None)
+            variation = "All were identical, bit for bit."
+            if earliest is not None:
+                node = trace.producers[earliest]
+                variation = f"The earliest tensor that varies is {earliest!r}, from {node.label}."
+            if self.wrong:
+                report.failures.append(f"{self.tally}, which this report shows. {variation}")
+            else:
+                report.notes.append(f"None of {self.count:,} runs went wrong{how}. {variation}")
+        return report
+
+    @cached_property
+    def _first_digests(self) -> dict[str, bytes]:
+        """A single run needs none, and hashing takes longer than judging."""
+        return _digests(self._first)
+
+    def _known_status(self, digests: Mapping[str, bytes]) -> int | None:
+        is_first = digests == self._first_digests
+        return self._first_status if is_first else self._statuses.get(_key(digests))
+
+    def _status_of_later(self, tensors: Tensors) -> int:
+        digests = _digests(tensors)
+        self._varying.update(name for name, _ in digests.items() ^ self._first_digests.items())
+        if (status := self._known_status(digests)) is None:
+            report = self._judge(tensors)
+            status = self._statuses[_key(digests)] = report.exit_status
+            if _gravity(report) > _gravity(self.report):
+                self.report = report
+        return status
 
 
 def _key(digests: Mapping[str, bytes]) -> bytes:
@@ -60,7 +113,11 @@ def _key(digests: Mapping[str, bytes]) -> bytes:
 
 
 def _digests(tensors: Mapping[str, Value]) -> dict[str, bytes]:
-    return {name: _digest(value) for name, value in tensors.items()}
+    digests = {}
+    for name in tensors:
+        with suppress(Unjudgeable):
+            digests[name] = _digest(tensors[name])
+    return digests
 
 
 def _digest(value: Value) -> bytes:

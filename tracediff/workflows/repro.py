@@ -4,43 +4,59 @@ from __future__ import annotations
 
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from google.protobuf.message import EncodeError
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
+from tracediff.backends.flat import standing_alone
+from tracediff.backends.follows import follows_model
+from tracediff.backends.subgraph import CannotCut, Cutter, Subgraph
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import FileContents, map_file, write_files
 from tracediff.core.graph import Node
-from tracediff.core.report import Report, TensorResult
+from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.models.cut import cut_inputs, cut_model
 from tracediff.models.model import Model
-from tracediff.models.nodes import captures, given_names, subgraphs
 from tracediff.models.places.export import DATA_SET, write_model_folder
 from tracediff.models.places.folder import numbered
+from tracediff.models.places.locate import locate_model
 from tracediff.reference.evaluator import Reference
+from tracediff.trace.reader import Trace
 from tracediff.verdict.case import Case
 from tracediff.verdict.options import Options
+from tracediff.workflows.compare import Comparison
+from tracediff.workflows.live_judge import LiveJudge
+from tracediff.workflows.widen import fails_on_backend, widened
 
 _LONGEST_NAME = 80
 
 
 @dataclass
 class Repro:
-    """The causes of one node: its several outputs, or its iterations in a loop."""
+    """The causes of one node (its several outputs, or its iterations in a loop), or a fault."""
 
     causes: list[TensorResult] = field(default_factory=list)
+    fault: BackendFault | None = None
     # Where the first of them was written, or else why it was not.
     folder: Path | None = None
     obstacle: str | None = None
+    # Whether the live backend fails on it. None if it could not be tried.
+    fails: bool | None = None
+    # How many nodes it has, if the cause alone did not fail.
+    widened_to: int | None = None
+
+    @property
+    def node(self) -> Node:
+        return self.fault.nodes[-1] if self.fault else self.causes[0].node
 
 
 def write_repros(
-    compare: Callable[[Options], Report], options: Options, folder: Path, force: bool = False
+    comparison: Comparison, options: Options, folder: Path, force: bool = False
 ) -> tuple[Report, list[Repro]]:
     """Run a comparison, and write all of its repros under `folder` or none.
 
@@ -51,24 +67,29 @@ def write_repros(
         raise TracediffError(f"{folder} is a file. Give -o a folder.")
     with tempfile.TemporaryDirectory(prefix="tracediff-") as temporary:
         staging = _Staging(Path(temporary))
-        report = compare(replace(options, on_failure="continue", on_cause=staging.add))
+        report = comparison.run(replace(options, on_failure="continue", on_cause=staging.add))
         if report.is_golden and report.causes:
             raise TracediffError(
                 f"{report.expected} holds outputs only, so no node can be cut out. "
                 "Give a full trace, or the model, as EXPECTED."
             )
-        repros: dict[object, Repro] = {}
+        by_node: dict[object, Repro] = {}
         for cause in report.causes:
-            repros.setdefault(_identity(cause.node), Repro()).causes.append(cause)
+            by_node.setdefault(_identity(cause.node), Repro()).causes.append(cause)
+        repros = [*by_node.values()]
+        repros += (Repro(fault=fault) for fault in report.backend_faults if fault.nodes)
+        judge = _live_judge(comparison, options) if repros else None
         files: dict[str, FileContents] = {}
         taken: set[str] = set()
         obsolete = []
-        for repro in repros.values():
-            staged = staging.find(repro.causes)
+        for repro in repros:
+            staged = _stage(repro, staging, comparison.expected.trace)
             if not isinstance(staged, Path):
                 repro.obstacle = staged
                 continue
-            name = _folder_name(repro.causes[0].node, taken)
+            if judge and repro.causes:
+                staged = _tried(repro, staged, staging, judge, [each.node for each in repros])
+            name = _folder_name(repro.node, taken)
             repro.folder = folder / name
             for path in sorted(filter(Path.is_file, staged.rglob("*")), reverse=True):
                 files[f"{name}/{path.relative_to(staged).as_posix()}"] = partial(_bytes_of, path)
@@ -79,7 +100,39 @@ def write_repros(
                 if f"{name}/{DATA_SET}/{path.name}" not in files
             ]
         write_files(folder, files, force, obsolete)
-    return report, list(repros.values())
+    return report, repros
+
+
+def _live_judge(comparison: Comparison, options: Options) -> LiveJudge | None:
+    """None unless there is a backend that can be handed a repro."""
+    backend, trace = comparison.backend, comparison.expected.trace
+    if backend is None or comparison.converted or not follows_model(backend, trace):
+        return None
+    return LiveJudge(backend, trace, replace(options, on_failure="continue")).for_outputs()
+
+
+def _stage(repro: Repro, staging: _Staging, trace: Trace) -> Path | str:
+    if not repro.fault:
+        return staging.find(repro.causes)
+    if repro.fault.when not in ("alone", "fused", "untouched"):
+        return "it shows on a second shape. Record that shape, with --shape, and compare again"
+    repro.fails = True  # This very subgraph is what was seen to fail.
+    try:
+        return staging.add_subgraph(Cutter(trace).cut(repro.fault.nodes))
+    except CannotCut as error:
+        return str(error).rstrip(".")
+
+
+def _tried(
+    repro: Repro, staged: Path, staging: _Staging, judge: LiveJudge, faulty: Sequence[Node]
+) -> Path:
+    """The staged folder if the backend fails on it, and else a wider one that it fails on."""
+    located = locate_model(staged)
+    repro.fails = fails_on_backend(judge, located.model, located.inputs or {})
+    if not repro.fails and (wider := widened(judge, repro.causes[0], faulty)):
+        repro.fails, repro.widened_to = True, len(wider.nodes)
+        return staging.add_subgraph(wider)
+    return staged
 
 
 class _Staging:
@@ -97,6 +150,11 @@ class _Staging:
         if key not in self._by_node:
             self._by_node[key] = self._write(result, case)
         self._staged[id(result)] = result, self._by_node[key]
+
+    def add_subgraph(self, subgraph: Subgraph) -> Path:
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        write_model_folder(folder, subgraph.model, subgraph.feeds, subgraph.expected)
+        return folder
 
     def find(self, causes: Sequence[TensorResult]) -> Path | str:
         """The staged folder, or why there is none."""
@@ -124,9 +182,12 @@ def _cut(case: Case) -> tuple[ModelProto, dict[str, Value]]:
     """The cause's region as a model, and the backend's values of its inputs."""
     replay, backend = case.replay, case.replay.backend
     records = [replay.nodes[index] for index in (*replay.region(case.index), case.index)]
-    nodes = [_standing_alone(node) for node in records]
+    nodes = [standing_alone(backend.model, node, {}) for node in records]
+    fed = {name for node in records for name in node.reads if backend.source.was_fed(node, name)}
     inputs = {
-        name: (backend.find(name) or backend.given(name)).value
+        name: backend.trace[name]
+        if name in fed
+        else (backend.find(name) or backend.given(name)).value
         for name in cut_inputs(backend.model, nodes)
     }
     outputs = dict(zip(case.run.node.outputs, case.run.outputs, strict=True))
@@ -141,31 +202,6 @@ def _cut(case: Case) -> tuple[ModelProto, dict[str, Value]]:
     del proto.opset_import[:]
     proto.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
     return proto, inputs
-
-
-def _standing_alone(node: Node) -> Node:
-    """A node from a body or a function, under the names that its tensors have in the trace."""
-    if not node.definition:
-        return node
-    proto = NodeProto.FromString(node.definition)
-    outer = dict(zip(captures(proto), node.captures, strict=True))
-    for graph in subgraphs(proto):
-        _rename(graph, outer)
-    proto.name = proto.name and node.scope + proto.name
-    proto.input[:], proto.output[:] = node.inputs, node.outputs
-    del proto.metadata_props[:]
-    return node._replace(definition=proto.SerializeToString())
-
-
-def _rename(graph: GraphProto, outer: Mapping[str, str]) -> None:
-    local = given_names(graph).union(*(node.output for node in graph.node))
-    names = {name: new for name, new in outer.items() if name not in local}
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        for inner in subgraphs(node):
-            _rename(inner, names)
-    for output in graph.output:
-        output.name = names.get(output.name, output.name)
 
 
 def _folder_name(node: Node, taken: set[str]) -> str:

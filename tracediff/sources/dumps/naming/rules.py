@@ -11,6 +11,7 @@ from itertools import combinations, product
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from tracediff.core.graph import PLAIN_PREFIX
 from tracediff.sources.dumps.naming.targets import Subject, Targets
 
 
@@ -66,6 +67,7 @@ _READINGS = (
 
 _SUBJECTS = (
     Subject(),
+    Subject(is_plain=True),
     Subject(by_node=True),
     *(Subject(True, separator, first_is_numbered=False) for separator in ":_.-"),
     *(Subject(by_node, separator) for by_node in (False, True) for separator in "_:.-"),
@@ -108,6 +110,8 @@ def find_rule(entry_names: Sequence[str], targets: Targets, *, lossy: bool) -> N
     entries = len(set(entry_names))
     best = _Candidate(NamingRule(), 0, 0)
     for subject in _SUBJECTS:
+        if subject.is_plain and not any(PLAIN_PREFIX in name for name in entry_names):
+            continue
         if subject.separator and not _any_numbered(entry_names, subject.separator):
             continue
         winner = _Candidate(NamingRule(), 0, 0)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tracediff.core.graph import Node
+from tracediff.core.graph import Node, plain_tensor_names
 
 
 class Subject(NamedTuple):
@@ -17,9 +17,13 @@ class Subject(NamedTuple):
     # What stands before the output's number, if there is one.
     separator: str = ""
     first_is_numbered: bool = True
+    # The names that `export --plain-names` gives.
+    is_plain: bool = False
 
     @property
     def words(self) -> str:
+        if self.is_plain:
+            return "plain names"
         which = "the output's number" if self.first_is_numbered else "later outputs' numbers"
         behind = f", `{self.separator}` and {which} behind" if self.separator else ""
         return ("node names" if self.by_node else "tensor names") + behind
@@ -46,6 +50,8 @@ class Targets:
         named = [(name, name) for name in (*self.weights, *self.inputs)]
         if subject == Subject():
             named += [(name, name) for name in self.made]
+        elif subject.is_plain:
+            named += [(plain, name) for name, plain in plain_tensor_names(self.nodes).items()]
         else:
             named += (pair for node in self.nodes for pair in _output_names(node, subject))
         return named + self._inner_names(named, subject)

@@ -1,4 +1,4 @@
-"""The same model with tensor names that no file name can mangle."""
+"""The same model with other names for its tensors."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from onnx import GraphProto, NodeProto
 
-from tracediff.core.graph import plain_tensor_names
 from tracediff.models.model import Model
 from tracediff.models.nodes import given_names, subgraphs
 from tracediff.models.splice import spliced_model
@@ -17,11 +16,6 @@ _NAMED_FIELDS = (
     GraphProto.OUTPUT_FIELD_NUMBER,
     GraphProto.VALUE_INFO_FIELD_NUMBER,
 )
-
-
-def plain_names(model: Model) -> dict[str, str]:
-    """A new name for each output of the main graph's nodes. Inputs and weights keep theirs."""
-    return plain_tensor_names(model.nodes)
 
 
 def renamed(model: Model, names: Mapping[str, str]) -> Model:

@@ -1,0 +1,51 @@
+"""Whether a backend runs the model that it is handed.
+
+Generated code does not, and nor does a backend that cannot start. Their failures on a part of a
+model say nothing about its nodes.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from tracediff.backends.backend import Backend
+from tracediff.backends.flat import FlatGraph
+from tracediff.backends.source import LiveSource
+from tracediff.backends.subgraph import Cutter
+from tracediff.core.dtypes import Value, is_floats
+from tracediff.core.errors import TracediffError
+from tracediff.core.source import Unjudgeable
+from tracediff.trace.reader import Trace
+
+# A young backend may lack the Relu that is tried first, and a few of the model's operators.
+_MOST_OPERATORS = 3
+# Far past any rounding, and far short of another model's result.
+_NEAR = 0.05
+
+
+def follows_model(backend: Backend, trace: Trace) -> bool:
+    """True if it gets one small model right."""
+    if backend.relu_answer.is_right or backend.relu_answer.has_hung:
+        return backend.relu_answer.is_right
+    # A backend with a fixed model does give the graph's outputs.
+    inner = [node for node in FlatGraph(trace).nodes if node.outputs[0] not in trace.outputs]
+    by_operator = {node.op: node for node in inner if node.reads and node.outputs[0]}
+    for node in list(by_operator.values())[:_MOST_OPERATORS]:
+        name = node.outputs[0]
+        with suppress(TracediffError, Unjudgeable):
+            part = Cutter(trace).cut([node], [name])
+            source = LiveSource(backend, backend.run(part.model, part.feeds), trace)
+            if _is_near(source.get(name), trace[name]):
+                return True
+    return False
+
+
+def _is_near(found: Value, right: Value) -> bool:
+    if not isinstance(found, np.ndarray) or not isinstance(right, np.ndarray):
+        return False
+    if found.size != right.size or not is_floats(right):
+        return np.array_equal(found.ravel(), right.ravel())
+    found, right = (array.astype(np.float64).ravel() for array in (found, right))
+    return bool(np.linalg.norm(found - right) <= _NEAR * np.linalg.norm(right))

@@ -1,0 +1,55 @@
+"""Adding findings about the backend itself to a report: as data, and as its sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from tracediff.core.graph import Node
+from tracediff.core.report import BackendFault, Report
+
+_MOST_NAMED = 60
+_VERBS = {"refused": "refuses", "crashed": "crashes on", "hung": "hangs on", "wrong": "is wrong on"}
+_CIRCUMSTANCES = {
+    "alone": "",
+    "fused": " in the untouched model, but not with tensors exposed, which turns fusions off",
+    "untouched": " with nothing exposed",
+    "repeated": " in a later run, after a first that went well",
+    "second shape": " with inputs of another shape",
+    "second run": " in a run that follows one with inputs of another shape",
+}
+
+
+def add_faults(report: Report, faults: Iterable[BackendFault]) -> None:
+    """Single nodes of one operator that fail alike share a sentence."""
+    alike: dict[object, list[BackendFault]] = {}
+    for fault in faults:
+        report.backend_faults.append(fault)
+        is_single = len(fault.nodes) == 1
+        key = (fault.kind, fault.when, fault.nodes[0].op) if is_single else id(fault)
+        alike.setdefault(key, []).append(fault)
+    report.failures += [describe_faults(group) for group in alike.values()]
+
+
+def describe_faults(faults: Sequence[BackendFault]) -> str:
+    first = faults[0]
+    nodes = [node for fault in faults for node in fault.nodes]
+    if not nodes:
+        subject = "the model"
+    elif len(faults) > 1:
+        subject = f"{len(nodes):,} {nodes[0].op} nodes ({_listed(map(_label, nodes))})"
+    else:
+        together = f"{len(nodes):,} nodes together, " if len(nodes) > 1 else ""
+        subject = together + _listed(f"{_label(node)} ({node.op})" for node in nodes)
+        subject += "," * (len(nodes) > 1 and first.when != "alone")
+    sentence = f"The backend {_VERBS[first.kind]} {subject}{_CIRCUMSTANCES[first.when]}"
+    return f"{sentence}: {first.words.rstrip('.')}."
+
+
+def _label(node: Node) -> str:
+    return node.scope + node.label if node.name or not node.scope else node.outputs[0]
+
+
+def _listed(names: Iterable[str]) -> str:
+    every = list(names)
+    rest = len(every) - _MOST_NAMED
+    return ", ".join(every[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,105 @@
+"""Judging what a live backend gives for a trace's model, or for a part of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracediff.backends.backend import Backend
+from tracediff.backends.outputs import Outputs
+from tracediff.backends.source import Edge, LiveSource
+from tracediff.core.dtypes import Value
+from tracediff.core.report import Report, TensorResult
+from tracediff.core.source import Source, Unjudgeable
+from tracediff.models.model import Model
+from tracediff.trace.reader import Trace
+from tracediff.verdict.options import Options, Selection
+from tracediff.workflows.judging import compare_tensors
+
+# Results this many eps apart are the same result, but for the order of a last few operations.
+_SAME = 8
+
+
+@dataclass
+class LiveJudge:
+    backend: Backend
+    trace: Trace
+    options: Options
+    # That of a golden trace.
+    model: Model | None = None
+    # A source with many tensors, which has shown the conventions of a command's files.
+    earlier: Source | None = None
+
+    def __call__(
+        self,
+        outputs: Outputs,
+        *,
+        fed: Collection[Edge] = (),
+        given: Mapping[str, Value] | None = None,
+    ) -> Report:
+        return self.verdict_on(self.source(outputs, fed=fed, given=given))
+
+    def source(
+        self,
+        outputs: Outputs,
+        *,
+        fed: Collection[Edge] = (),
+        given: Mapping[str, Value] | None = None,
+    ) -> Source:
+        return LiveSource(
+            self.backend, outputs, self.trace, earlier=self.earlier, fed=fed, given=given
+        )
+
+    def verdict_on(self, source: Source) -> Report:
+        return compare_tensors(self.trace, source, self.options, model=self.model)
+
+    def with_options(self, **changes: object) -> LiveJudge:
+        return replace(self, options=replace(self.options, **changes))  # type: ignore[arg-type]
+
+    def for_outputs(self) -> LiveJudge:
+        """The same rules, for a run of which only the verdict on its outputs is wanted."""
+        return self.with_options(
+            selection=Selection(), replay_all=False, statistics=False, explain=False, on_cause=None
+        )
+
+
+def are_the_same(
+    one: Mapping[str, Value], other: Mapping[str, Value], names: Iterable[str]
+) -> bool:
+    """Whether two runs gave the same values, so that one verdict must serve for both."""
+    try:
+        return all(
+            name in one and name in other and _same(one[name], other[name]) for name in names
+        )
+    except Unjudgeable:
+        return False
+
+
+def _same(one: Value, other: Value) -> bool:
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if not isinstance(one, np.ndarray) or not isinstance(other, np.ndarray):
+        return type(one) is type(other) and one == other
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if one.dtype in (np.float32, np.float64):
+        return np.allclose(one, other, _SAME * np.finfo(one.dtype).eps, 0, equal_nan=True)
+    return np.array_equal(one, other)
+
+
+def describe_cause(cause: TensorResult) -> str:
+    """Such as `'logits' is wrong in 3 of 1,000 elements`."""
+    mismatch = cause.mismatch
+    if mismatch is None or mismatch.form:
+        text = f"{cause.name!r} is wrong" + (f" ({mismatch.form})" if mismatch else "")
+    else:
+        text = f"{cause.name!r} is wrong in {mismatch.wrong:,} of {mismatch.total:,} elements"
+    return f"{text}: {cause.explanation}" if cause.explanation else text
+
+
+def describe_wrong(report: Report) -> str:
+    """What a report with status 1 has found first."""
+    found = [*map(describe_cause, report.causes[:1]), *report.failures]
+    return "; ".join(text.rstrip(".") for text in found)

@@ -1,0 +1,224 @@
+"""Running a loaded model again on inputs of another shape, where the model leaves sizes open."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tracediff.backends.backend import Session
+from tracediff.backends.decoys import decoy_feeds
+from tracediff.backends.expose import exposed_outputs, tensor_names
+from tracediff.backends.failure import BackendFailure
+from tracediff.backends.outputs import Outputs
+from tracediff.core.dtypes import Value, format_shape, is_floats
+from tracediff.core.errors import TracediffError
+from tracediff.core.report import BackendFault, Report
+from tracediff.core.source import Unjudgeable
+from tracediff.models.model import Model
+from tracediff.reference.evaluator import Reference
+from tracediff.reference.recording import record_trace
+from tracediff.workflows.backend_faults import add_faults
+from tracediff.workflows.bisect import fault_of, search
+from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_cause
+
+# An output this near to the reference's, in eps of |expected| + its rms, needs no closer look.
+_PLAINLY_RIGHT = 64 * float(np.finfo(np.float32).eps)
+# Smaller sizes keep the reference quick, and a power of two keeps them divisible by strides.
+_SHRINK, _SMALLEST_SHRUNK = 4, 16
+
+# For each input, its open axes with their symbols.
+_OpenAxes = dict[str, dict[int, str]]
+# By symbol.
+_Sizes = dict[str, int]
+
+
+@dataclass(frozen=True)
+class SecondRun:
+    feeds: dict[str, Value]
+    expected: dict[str, Value]
+    result: Outputs | BackendFailure
+
+    @property
+    def is_refused(self) -> bool:
+        return isinstance(self.result, BackendFailure) and self.result.kind == "refused"
+
+    @property
+    def is_plainly_right(self) -> bool:
+        return isinstance(self.result, Outputs) and _is_plainly_right(self.result, self.expected)
+
+    @property
+    def shapes(self) -> str:
+        arrays = [(name, feed) for name, feed in self.feeds.items() if hasattr(feed, "shape")]
+        listed = ", ".join(f"{name}{format_shape(feed.shape)}" for name, feed in arrays[:3])
+        return listed + ", ..." * (len(arrays) > 3)
+
+
+def run_second_shape(
+    session: Session, model: Model, feeds: Mapping[str, Value]
+) -> SecondRun | None:
+    """None if the model, as the reference runs it, takes none of the shapes that are tried."""
+    axes = _open_axes(model, feeds)
+    sizes = {s: feeds[name].shape[axis] for name in axes for axis, s in axes[name].items()}
+    leading = {symbols[0] for symbols in axes.values() if 0 in symbols}
+
+    def run(choices: Iterable[_Sizes]) -> SecondRun | None:
+        for chosen in choices:
+            other = dict(feeds)
+            for name, symbols in axes.items():
+                other[name] = _resized(
+                    feeds[name], {axis: chosen[s] for axis, s in symbols.items()}
+                )
+            try:
+                expected = Reference(model).run(other)
+            except TracediffError:
+                continue
+            try:
+                return SecondRun(other, expected, session.run(other))
+            except BackendFailure as failure:
+                return SecondRun(other, expected, failure)
+        return None
+
+    first = run(_other_sizes(sizes, leading))
+    if first and first.is_refused:
+        # A backend that keeps the first run's shapes goes wrong in silence where the count fits.
+        again = run(_same_count(sizes))
+        if again and not again.is_refused and not again.is_plainly_right:
+            return again
+    return first
+
+
+def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
+    """A refusal is no fault: many backends compile a model for the first shape that they meet."""
+    if isinstance(run.result, BackendFailure) and run.is_refused:
+        report.notes.append(f"The backend refuses a second shape, {run.shapes}: {run.result.words}")
+        return
+    faults: list[BackendFault] = []
+    if not run.is_plainly_right:
+        with (
+            tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder,
+            record_trace(judge.trace.model, run.feeds, Path(folder, "second.h5")) as trace,
+        ):
+            second = replace(judge.for_outputs(), trace=trace)
+            explained = second.with_options(explain=judge.options.explain)
+            faults = _faults(run, judge.trace.inputs, explained)
+    add_faults(report, (replace(f, words=f"for {run.shapes}, {f.words}") for f in faults))
+    if not faults:
+        report.notes.append(f"No fault shows on a second shape, {run.shapes}.")
+
+
+def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> list[BackendFault]:
+    backend, model = judge.backend, judge.trace.model
+    symptom = run.result if isinstance(run.result, BackendFailure) else judge(run.result)
+    if isinstance(symptom, Report) and symptom.exit_status != 1:
+        return []
+    try:
+        fresh = backend.run(model, run.feeds)
+    except BackendFailure as failure:
+        return [replace(search(judge, failure).fault, when="second shape")]
+    is_stale = not isinstance(run.result, Outputs) or (
+        not are_the_same(fresh, run.result, model.outputs) and judge(fresh).exit_status != 1
+    )
+    when = "second run" if is_stale else "second shape"
+    exposed = exposed_outputs(model, tensor_names(model), judge.trace)
+    for value in exposed:
+        for size in value.type.tensor_type.shape.dim:
+            size.Clear()
+    with suppress(BackendFailure), backend.load(model, exposed) as session:
+        session.run(first)
+        outputs = session.run(run.feeds)
+        report = judge(outputs)
+        if report.exit_status == 1 and report.causes:
+            return [
+                BackendFault("wrong", when, (*cause.region, cause.node), describe_cause(cause))
+                for cause in report.causes
+            ]
+        is_same = isinstance(run.result, Outputs) and are_the_same(
+            outputs, run.result, model.outputs
+        )
+        if report.exit_status != 1 and is_same:
+            return []
+    if is_stale:
+        return [fault_of(symptom, (), when)]
+    found = search(judge, symptom)
+    return [] if found.symptom is None else [replace(found.fault, when=when)]
+
+
+def _is_plainly_right(outputs: Outputs, expected: Mapping[str, Value]) -> bool:
+    try:
+        pairs = [(outputs.get(name), right) for name, right in expected.items()]
+    except Unjudgeable:
+        return False
+    for found, right in pairs:
+        if not isinstance(found, np.ndarray) or not isinstance(right, np.ndarray):
+            return False
+        if found.shape != right.shape or is_floats(found) != is_floats(right):
+            return False
+        if is_floats(right) and right.size:
+            rms = np.sqrt(np.mean(np.square(right, dtype=np.float64)))
+            if not np.isfinite(rms) or not np.allclose(
+                found, right, _PLAINLY_RIGHT, _PLAINLY_RIGHT * rms
+            ):
+                return False
+        elif not np.array_equal(found, right):
+            return False
+    return True
+
+
+def _other_sizes(sizes: _Sizes, leading: set[str]) -> Iterator[_Sizes]:
+    """The most changed first. Models call sizes open that are not."""
+    choices: list[Callable[[str], bool]] = [
+        lambda symbol: True,
+        # Not the colour channels, say.
+        lambda symbol: symbol in leading or sizes[symbol] >= _SMALLEST_SHRUNK,
+        lambda symbol: symbol in leading,
+        lambda symbol: symbol not in leading,
+    ]
+    tried = [sizes]
+    for changes in choices:
+        other = {s: _other_size(size) if changes(s) else size for s, size in sizes.items()}
+        if other not in tried:
+            tried.append(other)
+            yield other
+
+
+def _same_count(sizes: _Sizes) -> Iterator[_Sizes]:
+    """The last two sizes exchanged, or one doubled and the other halved."""
+    if len(sizes) > 1 and all(sizes.values()):
+        *_, (one, a), (other, b) = sizes.items()
+        if a != b:
+            yield sizes | {one: b, other: a}
+        elif a % 2 == 0:
+            yield sizes | {one: a * 2, other: b // 2}
+
+
+def _open_axes(model: Model, feeds: Mapping[str, Value]) -> _OpenAxes:
+    """Unnamed axes of one place and size are taken for one, as those of ids and their mask are."""
+    return {
+        value.name: {
+            axis: dim.dim_param or f"{axis}:{size}"
+            for axis, (dim, size) in enumerate(
+                zip(value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=False)
+            )
+            if not dim.HasField("dim_value") or dim.dim_value < 0
+        }
+        for value in model.inputs
+        if isinstance(feeds[value.name], np.ndarray)
+    }
+
+
+def _other_size(size: int) -> int:
+    return size // _SHRINK if size >= _SMALLEST_SHRUNK else size + (size > 0)
+
+
+def _resized(value: Value, sizes: Mapping[int, int]) -> Value:
+    """Cut short, or lengthened with other values: equal samples would hide their being mixed up."""
+    for axis, size in sizes.items():
+        while size > value.shape[axis] > 0:
+            value = np.concatenate([value, decoy_feeds({"": value})[""]], axis)
+        value = value.take(range(size), axis) if size else value
+    return value
