@@ -62,7 +62,7 @@ def test_pad_reads_its_input_as_pairs():
 def test_reflect_pad_has_the_wrong_period():
     pad = Operator("Pad", IMAGE, ints(0, 0, 2, 3, 0, 0, 2, 3), mode="reflect")
     symmetric = np.pad(IMAGE, [(0, 0), (0, 0), (2, 2), (3, 3)], "symmetric")
-    assert pad.pattern(lambda *_: symmetric) == "only the border is wrong"
+    assert pad.hypothesis(lambda *_: symmetric).endswith("mirrors the input, edge included")
 
 
 def test_resize_extrapolates_at_the_top_and_left():
@@ -97,10 +97,12 @@ def test_mod_takes_the_dividends_sign():
 
 def test_pow_breaks_on_negative_bases():
     power = Operator("Pow", normal(6, 10), floats(3))
-    assert power.pattern(lambda y, x, p: np.abs(x) ** p) == "only negative inputs are wrong"
     assert (
-        power.pattern(lambda y, x, p: np.where(x < 0, np.nan, y))
-        == "first NaN; only negative inputs are wrong"
+        power.hypothesis(lambda y, x, p: np.abs(x) ** p)
+        == "only negative inputs are wrong: their sign is dropped"
+    )
+    assert power.hypothesis(lambda y, x, p: np.where(x < 0, np.nan, y)).startswith(
+        "first NaN; only negative inputs are wrong; computed as exp(y * log(x))"
     )
 
 
@@ -138,8 +140,8 @@ def test_a_square_overflows_in_an_undumped_node():
 
 def test_tanh_gives_nan_for_large_inputs():
     tanh = Operator("Tanh", np.linspace(-60, 60, 241, dtype=np.float32))
-    explanation = tanh.pattern(lambda y, x: np.where(x > 44.3, np.nan, y))
-    assert explanation == "first NaN; only inputs above 44 are wrong"
+    explanation = tanh.hypothesis(lambda y, x: np.where(x > 44.3, np.nan, y))
+    assert explanation.startswith("first NaN; only inputs above 44 are wrong; computed as (exp")
 
 
 def test_leftover_channels_are_wrong():

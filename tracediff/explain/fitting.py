@@ -8,13 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from tracediff.core.dtypes import Value, is_float
-from tracediff.explain.hypothesis import Hypothesis, shown
+from tracediff.core.dtypes import Array, Value, computable, is_float
+from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import ROUNDING_FLOOR, Target
+from tracediff.explain.wording import shown
 
 _MOST_WIDENINGS = 5
 _MOST_STEPS = 12
+_MOST_OPERANDS = 5
 # The cosine between the error and the effect of a number, below which it is not to blame.
 _LEAST_LIKENESS = 0.3
 _FLOAT32_DIGITS = 9
@@ -42,10 +44,33 @@ def fitted_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         text = f"behaves as if {noun} were {{}}, not {shown(value)}"
         # No slope leads to another index, nor to another power of negative bases.
         if not is_real or (step.node.op == "Pow" and position):
-            for other in (value - 1, value + 1):
+            for other in (value - 1, value + 1, -value):
                 yield Hypothesis(text.replace("{}", shown(other)), partial(variant, other), noun)
         if is_real:
             yield from _fitted(target, variant, value, text, noun)
+
+
+def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """A factor on a whole operand, as for a bias that is added twice, or a clamp on it."""
+    for position, value in step.data_operands(_MOST_OPERANDS):
+        if value.size == 1 or not is_float(value.dtype):
+            continue
+        subject, x = step.subject(position), computable(value)
+        scaled = partial(_with_operand, step, position, partial(np.multiply, x))
+        yield from _fitted(target, scaled, 1, f"{subject} is multiplied by {{}}")
+        clamped = partial(_with_operand, step, position, partial(_clamped, x))
+        largest = float(np.abs(x[np.isfinite(x)]).max(initial=0))
+        yield from _fitted(target, clamped, largest, f"{subject} is clamped to ±{{}}", way=-1)
+
+
+def _clamped(x: Array, limit: float) -> Array:
+    return np.clip(x, -limit, limit)
+
+
+def _with_operand(
+    step: Suspect, position: int, operand: Callable[[float], Array], value: float
+) -> Value:
+    return step.reading(position, partial(operand, value))()
 
 
 def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
@@ -65,16 +90,16 @@ def _with_scalar(step: Suspect, position: int, value: float) -> Value:
 
 
 def _fitted(
-    target: Target, variant: Variant, right: float, text: str, group: str = ""
+    target: Target, variant: Variant, right: float, text: str, group: str = "", way: int = 1
 ) -> Iterator[Hypothesis]:
     if not target.can_be_fitted or not math.isfinite(right):
         return
-    found = _least_squares(target, variant, right)
+    found = _least_squares(target, variant, right, way)
     if found is None:
         return
     value, misfit = found
     # The shortest number that does as well.
-    floor = ROUNDING_FLOOR * math.sqrt(min(target.wrong.size, target.probes.size))
+    floor = ROUNDING_FLOOR * math.sqrt(target.probes.size)
     for short in (0.0, *(float(f"{value:.{digits}e}") for digits in range(_FLOAT32_DIGITS))):
         gaps = target.gaps(variant(short))
         if gaps is not None and np.linalg.norm(gaps) <= 1.2 * misfit + floor:
@@ -82,14 +107,16 @@ def _fitted(
             return
 
 
-def _least_squares(target: Target, variant: Variant, right: float) -> tuple[float, float] | None:
+def _least_squares(
+    target: Target, variant: Variant, right: float, way: int
+) -> tuple[float, float] | None:
     """The best number and the misfit left, by secant steps; None if it is nowhere near."""
     error = target.gaps(target.expected)
     if error is None:
         return None
     size = float(np.linalg.norm(error))
     # An epsilon of 1e-12 must move a long way before it shows.
-    stride = abs(right) / 8 or 1e-3
+    stride = way * (abs(right) / 8 or 1e-3)
     for _ in range(_MOST_WIDENINGS):
         gaps = target.gaps(variant(right + stride))
         if gaps is None:

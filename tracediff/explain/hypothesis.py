@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
+from tracediff.core.dtypes import Value
 
-from tracediff.core.dtypes import Value, format_shape
+
+# What numpy raises where a guess does not fit a node's shapes or types. The backend's tensors may
+# have any, and a guess that fails must not cost the verdict.
+MISFITS = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
 class Hypothesis(NamedTuple):
     text: str
-    # The output that it implies; None if it cannot run.
+    # What it implies: a tuple of all the node's outputs, or a value for the wrong output alone.
+    # None if it cannot run.
     output: Callable[[], Value]
     # Hypotheses of one group say the same thing, so only one of them is ever stated.
     group: str = ""
     # Whether a number in it was fitted to the backend's output, which takes more evidence.
     is_fitted: bool = False
+    # For one that was picked from many, the bits of evidence that the choice uses up.
+    choice_bits: float = 0
+    # Whether it only says what the values are, so that no coincidence can make it false.
+    is_literal: bool = False
+    # Whether it is a loss of precision, not a slip.
+    is_rounding: bool = False
 
 
 class OutOfTime(Exception):
@@ -39,13 +49,3 @@ class Budget:
     def check(self) -> None:
         if self.spent >= self._seconds:
             raise OutOfTime
-
-
-def shown(value: Any) -> str:
-    """A setting as explanations write it."""
-    if isinstance(value, list):
-        return format_shape(map(shown, value))
-    if isinstance(value, float | np.floating):
-        # The fewest digits that name the float32.
-        return repr(float(str(np.float32(value)))).removesuffix(".0")
-    return str(value)

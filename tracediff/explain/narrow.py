@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, format_shape, is_float
 from tracediff.core.precision import FP16, Precision, precision_of
 from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.normalisations import rows_in_order
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
 from tracediff.verdict.rules import rule_for
@@ -43,8 +44,12 @@ _TF32: dict[str, Rounding] = {
 
 
 def lower_precision(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    if target.actual.dtype.kind != "f" or not target.relative_error < _LARGEST_ERROR:
-        return
+    if target.actual.dtype.kind == "f" and target.relative_error < _LARGEST_ERROR:
+        for hypothesis in (*_narrow_types(step, target), *_fewer_bits(step, target)):
+            yield hypothesis._replace(is_rounding=True)
+
+
+def _narrow_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     floats = {at: value for at, value in step.operands.items() if is_float(value.dtype)}
     weights = {at: value for at, value in floats.items() if step.is_weight(at)}
     probed = target.actual.flat[target.probes]
@@ -61,9 +66,44 @@ def lower_precision(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             yield Hypothesis(text, partial(stored, on_operands), "result")
             continue
         yield Hypothesis(f"lower precision: the operands are {how}", on_operands, how)
-        if 0 < len(weights) < len(floats) and how.startswith("rounded to") and how in _STORED:
+        is_stored = how.startswith("rounded to") and how in _STORED
+        if is_stored and 0 < len(weights) < len(floats) and _are_telling(weights, rounding):
             on_weights = partial(_on_rounded, step, weights, rounding)
             yield Hypothesis(f"lower precision: the weights are {how}", on_weights, how)
+
+
+def _are_telling(weights: dict[int, Array], rounding: Rounding) -> bool:
+    """A constant of 1.00009 that acts as 1 was more likely taken for 1 than rounded to fp16."""
+    rounded = [rounding(value) for value in weights.values()]
+    return any(value.size > 1 or float(f"{value.item():.3g}") != value.item() for value in rounded)
+
+
+def _fewer_bits(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """The backend's values may all end in zeros, as those of a table or an estimate do."""
+    if target.actual.dtype != np.float32 or not step.is_last:
+        return
+    used = int(np.bitwise_or.reduce(target.actual.flat[target.probes].view(np.uint32)))
+    if 0 < (dropped := (used & -used).bit_length() - 1) < 20:
+        for how, rounds in ("rounded", True), ("truncated", False):
+            text = f"lower precision: the result is {how} to {24 - dropped} bits"
+            rounding = partial(_shortened, dropped, rounds)
+            yield Hypothesis(
+                text, partial(_stored, target, rounding, target.expected.view), "result"
+            )
+
+
+def long_sums(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    x, op = step.operands.get(0), step.node.op
+    if x is None or op not in ("ReduceSum", "ReduceMean", "GlobalAveragePool"):
+        return
+    if not is_float(x.dtype) or not step.axes:
+        return
+    count = x.size // step.outputs[0].size
+    rows = np.moveaxis(x, step.axes, range(-len(step.axes), 0)).reshape(-1, count)
+    for name, dtype in ("float32", np.float32), ("fp16", np.float16), ("bf16", BFLOAT16):
+        sums = computable(rows_in_order(rows.astype(dtype))) / (1 if op == "ReduceSum" else count)
+        text = f"lower precision: its {count:,} terms are accumulated one by one in {name}"
+        yield Hypothesis(text, step.giving(sums.view), "sums", is_rounding=True)
 
 
 def _on_rounded(step: Suspect, operands: dict[int, Array], rounding: Rounding) -> Value:
@@ -72,7 +112,7 @@ def _on_rounded(step: Suspect, operands: dict[int, Array], rounding: Rounding) -
 
 def _stored(target: Target, rounding: Rounding, result: Callable[[], Value]) -> Value:
     """A result that lies near a tie may be rounded to either side."""
-    exact, actual = result(), target.actual
+    exact, actual = target.own(result()), target.actual
     if not isinstance(exact, np.ndarray) or exact.shape != actual.shape:
         return None
     exact, values = computable(exact).ravel(), actual.ravel()

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, format_shape, is_float
+from tracediff.core.dtypes import Array, format_shape, is_float
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
@@ -31,7 +31,9 @@ def skipped_node(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if not isinstance(output, np.ndarray):
         return
     for position, value in list(step.operands.items())[:_MOST_OPERANDS]:
-        if value.size != output.size or value.dtype != output.dtype:
+        # Where the shape is right, the input can only have been copied into it.
+        keeps_shape = target.residual is None or not step.is_last
+        if value.dtype != output.dtype or not (keeps_shape or value.size == output.size):
             continue
         name = f" {step.formal_name(position)}" if len(step.inputs) > 1 else ""
         text = f"the output holds the node's own input{name}, unchanged"
@@ -40,7 +42,9 @@ def skipped_node(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             is_bias = step.node.op == "Add" and step.is_weight(other)
             lost = "the bias" if is_bias else f"input {step.formal_name(other)}"
             text = f"{lost} is left out: {text}"
-        yield Hypothesis(text, step.giving(partial(value.reshape, output.shape)), "contents")
+        yield Hypothesis(text, step.giving(value.view), "contents")
+        if keeps_shape and value.shape != output.shape and not step.is_setting(position):
+            yield Hypothesis(text, partial(step.carried_on, [value, *step.outputs[1:]]), "contents")
 
 
 def swapped_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
@@ -57,7 +61,7 @@ def dropped_inputs(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     for position, value in list(step.operands.items())[1:_MOST_OPERANDS]:
         name = step.formal_name(position)
         is_bias = name in _BIAS_NAMES and position > 1
-        text = f"{f'the bias (input {name})' if is_bias else f'input {name}'} is left out"
+        text = f"{step.subject(position)} is left out"
         if step.may_omit(position):
             yield Hypothesis(text, step.variant({position: None}))
         elif is_bias and is_float(value.dtype):
@@ -78,12 +82,8 @@ def reordered_weights(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             continue
         subject = f"{'weight' if is_weight else 'input'} {step.formal_name(position)}"
         for how, view in _readings(value, any_shape=target.residual is None):
-            variant = partial(_with_reading, step, position, view)
+            variant = step.reading(position, view)
             yield Hypothesis(f"{subject} is read {how}", variant, subject)
-
-
-def _with_reading(step: Suspect, position: int, reading: Callable[[], Array]) -> Value:
-    return step.variant({position: reading()})()
 
 
 def _readings(weight: Array, any_shape: bool) -> Iterator[tuple[str, Callable[[], Array]]]:

@@ -27,11 +27,6 @@ _MOST_NEIGHBOURS = 48
 _NEARER = 10
 
 
-def all_zeros(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    if target.residual is not None and isinstance(target.case.actual, np.ndarray):
-        yield Hypothesis("the output is all zeros", partial(np.zeros_like, target.case.actual))
-
-
 def other_layouts(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     right, actual = step.outputs[target.case.output], target.case.actual
     if not _are_tensors(right, actual) or right.size != actual.size:
@@ -46,9 +41,6 @@ def other_layouts(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     for text, view in _layouts(right, actual.shape):
         if target.may_be(view):
             yield Hypothesis(text, partial(view.reshape, actual.shape), "layout")
-    if target.residual is not None and target.expected.dtype.kind in "fi":
-        text = "negative results are set to zero, as by a Relu"
-        yield Hypothesis(text, partial(np.maximum, target.expected, 0))
 
 
 def _layouts(right: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
@@ -87,7 +79,7 @@ class Neighbours:
         probed = target.actual.flat[target.probes]
         # Many tensors hold one value throughout, or the same few sizes.
         is_distinctive = (probed != probed[0]).any() and (target.is_float or probed.size >= _FEWEST)
-        if not isinstance(case.actual, np.ndarray) or not is_distinctive:
+        if not isinstance(case.actual, np.ndarray) or not is_distinctive or target.is_part:
             return
         for index, name in self._nearest(case.actual.size, case.index):
             if name != own:

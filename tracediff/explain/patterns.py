@@ -1,4 +1,4 @@
-"""Describing which elements are wrong, when no hypothesis says why."""
+"""True statements about the wrong elements, for when no hypothesis says why they are wrong."""
 
 from __future__ import annotations
 
@@ -9,44 +9,75 @@ import numpy as np
 from tracediff.core.dtypes import BFLOAT16, Array, computable
 from tracediff.core.forms import as_array
 from tracediff.core.precision import FP16, precision_of
-from tracediff.core.scan import scan
-from tracediff.explain import zones
+from tracediff.core.scan import scan, typical_size
 from tracediff.explain.narrow import first_value, past
+from tracediff.explain.operators import ELEMENTWISE, FUNCTIONS
+from tracediff.explain.suspect import known_inputs
+from tracediff.explain.target import Target
+from tracediff.explain.wording import axis_noun, axis_remark, shown
+from tracediff.explain.zones import NATURAL, Zone, by_place
 from tracediff.verdict.case import Case
 from tracediff.verdict.judgement import Explanation
-from tracediff.verdict.residual import Residual
+from tracediff.verdict.residual import Residual, distance
 
 _FEWEST_ELEMENTS = 8
 _SAMPLE = 4093
 _CONTRAST = 4
 _FEW_EPS = 8
-_FITTED_HANDICAP = 1.25
-# A few elements that happen to lie in a large zone would send the reader the wrong way.
-_LEAST_DENSITY = 0.05
+_MOST_EXAMPLES = 3
+# An approximation is off at many inputs, and by little.
+_LEAST_SHARE = 0.5
+_FEWEST_BITS = 7
+_APPROXIMATED = FUNCTIONS | {"Softmax", "LogSoftmax"}
 
 
-def pattern(case: Case) -> Explanation | None:
-    residual = case.residual
-    if residual is None:
-        return None
-    parts = [_first_non_finite(case, residual)]
-    if isinstance(case.actual, np.ndarray):
-        parts.append(_where(case, residual))
+def pattern(target: Target) -> Explanation | None:
+    if target.residual is None:
+        parts = [_extra_results(target)]
+    elif target.has_right_form:
+        where = _where(target.zones, target.residual.wrong) if _stand_out(target) else None
+        how = _examples(target) or _reordered(target) or _by_slice(target) or _values(target, where)
+        parts = [_first_non_finite(target), where, how]
+    else:
+        parts = [_first_non_finite(target)]
     if any(parts):
         return Explanation("; ".join(filter(None, parts)), is_reproduced=False)
-    text = _narrow_values(residual)
+    text = target.has_right_form and (_narrow_values(target) or _good_bits(target))
     return Explanation(text, is_reproduced=False, is_rounding=True) if text else None
 
 
-def _first_non_finite(case: Case, residual: Residual) -> str | None:
-    if not residual.is_float:
+def with_symptom(found: Explanation, target: Target) -> Explanation:
+    """A new NaN or Inf is what the user saw, so it is named before the hypothesis."""
+    if (
+        not target.has_right_form
+        or found.text.startswith("only ")
+        or "first overflow" in found.text
+    ):
+        return found
+    assert target.residual is not None
+    if not (symptom := _first_non_finite(target)):
+        return found
+    where = _where(target.zones, target.residual.wrong)
+    return found._replace(text="; ".join(filter(None, [symptom, where, found.text])))
+
+
+def pattern_of_huge(case: Case, residual: Residual) -> Explanation | None:
+    """From the places of the wrong elements alone."""
+    zones = sorted(by_place(case, residual.wrong), key=lambda zone: zone.vagueness)
+    text = _where(zones, residual.wrong)
+    return Explanation(text, is_reproduced=False) if text else None
+
+
+def _first_non_finite(target: Target) -> str | None:
+    if not target.is_float:
         return None
-    expected, actual = residual.expected, residual.actual
-    if np.isnan(actual[residual.wrong]).any():
-        inputs = (computable(as_array(value)) for value in case.run.inputs)
-        came_in = any(value.dtype.kind == "f" and np.isnan(value).any() for value in inputs)
+    expected, actual, case = target.expected, target.actual, target.case
+    if np.isnan(actual.flat[target.wrong]).any():
+        inputs = (*case.run.inputs, *known_inputs(case).values())
+        values = (computable(as_array(value)) for value in inputs)
+        came_in = any(value.dtype.kind == "f" and np.isnan(value).any() for value in values)
         return "NaN where a number belongs" if came_in else "first NaN"
-    infinite = residual.wrong & np.isinf(actual) & np.isfinite(expected)
+    infinite = np.isinf(actual) & np.isfinite(expected) & (target.error > 0).reshape(actual.shape)
     if not infinite.any():
         return None
     for precision in (FP16, case.bound.precision):
@@ -55,58 +86,141 @@ def _first_non_finite(case: Case, residual: Residual) -> str | None:
     return "first Inf"
 
 
-def _where(case: Case, residual: Residual) -> str | None:
-    wrong = residual.wrong
+def _where(zones: list[Zone], wrong: Array) -> str | None:
     count = int(np.count_nonzero(wrong))
-    if count == wrong.size or not _stand_out(residual):
+    if count == wrong.size:
         return None
-    is_number = residual.expected.dtype.kind in "fiu"
-    live = (residual.expected != 0) | wrong if is_number else np.ones_like(wrong)
-    candidates = [*zones.by_input(case, wrong, live), *zones.places(case, wrong)]
-    telling = [zone for zone in candidates if _is_telling(zone, count)]
-    best = min(telling, key=_vagueness, default=None)
-    if count == 1 and not (best and best.needed_bits == zones.NATURAL):
+    best = next((zone for zone in zones if zone.is_telling(count)), None)
+    if count == 1 and not (best and best.needed_bits == NATURAL):
         return "only one element is wrong" if wrong.size >= _FEWEST_ELEMENTS else None
-    if best and is_number and not residual.actual[wrong].any():
-        return f"{best.text}, and the wrong values are all zero"
     return best.text if best else None
 
 
-def _stand_out(residual: Residual) -> bool:
+def _stand_out(target: Target) -> bool:
     """Whether the wrong elements are a kind of their own, not the tip of an error all over."""
-    if not residual.is_float:
+    assert target.residual is not None
+    if not target.is_float:
         return True
-    shares = np.fmax(residual.error / residual.allowed, 0)
-    others = shares[~residual.wrong & (shares <= 1)]
+    wrong = target.residual.wrong
+    shares = np.fmax(distance(target.expected, target.actual) / target.residual.allowed, 0)
+    others = shares[~wrong & (shares <= 1)]
     usual = np.quantile(others[:: others.size // _SAMPLE | 1], 0.9) if others.size else 0
-    return bool(np.mean(shares[residual.wrong] > _CONTRAST * usual) >= 0.5)
+    return bool(np.mean(shares[wrong] > _CONTRAST * usual) >= 0.5)
 
 
-def _vagueness(zone: zones.Zone) -> float:
-    """The smallest zone says the most, but one with a fitted extent must be clearly smaller."""
-    if zone.needed_bits == zones.NATURAL:
-        return 0
-    return zone.size * (_FITTED_HANDICAP if zone.needed_bits == zones.FITTED else 1)
+def _examples(target: Target) -> str | None:
+    """Such as "Pow(0, 0) gives 0, not 1", where a few special inputs are all that goes wrong."""
+    node, known = target.case.run.node, known_inputs(target.case)
+    names = list(filter(None, node.inputs))
+    if node.op not in ELEMENTWISE or len(names) > 3 or not known.keys() >= set(names):
+        return None
+    tensors = [*(computable(known[name]) for name in names), target.actual, target.expected]
+    if any(tensor.dtype.kind not in "fiub" for tensor in tensors):
+        return None
+    examples: dict[str, None] = {}
+    columns = (
+        np.broadcast_to(t, target.actual.shape).flat[target.wrong[:_SAMPLE]] for t in tensors
+    )
+    for *inputs, given, right in zip(*columns, strict=True):
+        is_special = any(x.dtype.kind != "f" or not x * 2 % 1 > 0 or abs(x) < 1e-37 for x in inputs)
+        text = (
+            f"{node.op}({', '.join(map(shown, inputs))}) gives {shown(given)}, not {shown(right)}"
+        )
+        examples[text] = None
+        if not is_special or len(examples) > _MOST_EXAMPLES or shown(given) == shown(right):
+            return None
+    return "; ".join(examples)
 
 
-def _is_telling(zone: zones.Zone, count: int) -> bool:
-    """Whether `count` elements scattered at random would hardly ever all fall in the zone."""
-    bits = _log_ways(zone.among, count) - _log_ways(zone.size, count)
-    is_dense = count >= zone.size * _LEAST_DENSITY or zone.needed_bits == zones.NATURAL
-    return bits >= zone.needed_bits and is_dense
+def _reordered(target: Target) -> str | None:
+    expected, actual, run = target.expected, target.actual, target.case.run
+    if expected.dtype.kind not in "fiu" or not actual.ndim:
+        return None
+    if run.node.op == "TopK" and target.case.output == 1:
+        x, axis = run.inputs[0], run.node.attributes.get("axis", -1)
+        if actual.min() >= 0 and actual.max() < x.shape[axis]:  # noqa: SIM102
+            if np.array_equal(np.take_along_axis(x, actual, axis), run.outputs[0]):
+                return "the indices point at the right values, but break ties in another way"
+    if np.unique(actual.flat[target.probes]).size < 2:
+        return None
+    slack = target.tolerance[target.wrong].max()
+    for axis in (*range(actual.ndim), None):
+        if np.all(distance(np.sort(expected, axis), np.sort(actual, axis)) <= slack):
+            along = "" if axis is None or actual.ndim == 1 else f" along axis {axis}"
+            is_clear = np.median(target.error[target.wrong]) > 100 or not target.is_float
+            return f"the values are the right ones, in another order{along}" if is_clear else None
+    return None
 
 
-def _log_ways(total: int, count: int) -> float:
-    return (math.lgamma(total + 1) - math.lgamma(total - count + 1)) / math.log(2)
+def _by_slice(target: Target) -> str | None:
+    """One factor or offset for each row or channel points at a divisor, a scale or a bias."""
+    assert target.residual is not None
+    right, given, rank = target.expected, target.actual, target.actual.ndim
+    if right.dtype.kind != "f" or np.median(target.error[target.wrong]) < 10:
+        return None
+    every = set(range(rank))
+    op = target.case.run.node.op
+    groups = {
+        axis_noun(op, axis, rank) + axis_remark(axis, rank): tuple(every - {axis}) for axis in every
+    }
+    groups |= {
+        f"line along axis {axis}": (axis,) for axis in sorted(every, reverse=True) if rank > 2
+    }
+    if rank > 3:
+        groups["channel of each sample"] = tuple(range(2, rank))
+    for noun, axes in groups.items():
+        hit = target.residual.wrong.any(axes, keepdims=True)
+        if not axes or target.wrong.size < _CONTRAST * np.count_nonzero(hit):
+            continue
+        offsets = (given - right).mean(axes, np.float64, keepdims=True)
+        factors = (given * right).sum(axes, np.float64, keepdims=True)
+        factors = np.where(hit, factors / (right * right).sum(axes, np.float64, keepdims=True), 1)
+        for kind, sizes in ("an offset", offsets), ("a factor", factors):
+            fitted = right + sizes if sizes is offsets else right * sizes
+            if target.in_units(distance(fitted, given).ravel()).max() <= 1:
+                low, high = (f"{size:.4g}" for size in (sizes[hit].min(), sizes[hit].max()))
+                span = low if low == high else f"from {low} to {high}"
+                return f"each wrong {noun} is off by {kind} of its own: {span}"
+    return None
 
 
-def _narrow_values(residual: Residual) -> str | None:
+def _values(target: Target, where: str | None) -> str | None:
+    if target.actual.dtype.kind not in "fiu" or (target.wrong.size < 2 and not where):
+        return None
+    right, given = target.expected.flat[target.wrong], target.actual.flat[target.wrong]
+    if np.isfinite(given[0]) and np.all(given == given[0]) and (given.size > 1 or not given[0]):
+        return f"the wrong values are all {shown(given[0]) if given[0] else 'zero'}"
+    if target.is_float:
+        return "a number where NaN belongs" if np.isnan(right).all() else None
+    steps = np.unique(given.astype(np.int64) - right.astype(np.int64))
+    if given.size > 2 and steps.size == 1:
+        return f"the wrong values are all {abs(steps[0]):,} too {'high' if steps[0] > 0 else 'low'}"
+    return "the wrong values are off by one" if given.size > 2 and set(steps) == {-1, 1} else None
+
+
+def _extra_results(target: Target) -> str | None:
+    right, given = target.expected, target.actual
+    if right.ndim != given.ndim or right.dtype != given.dtype or right.size < 2:
+        return None
+    extra = np.subtract(given.shape, right.shape)
+    if right.dtype.kind not in "fiu" or extra.min() < 0 or not extra.any():
+        return None
+    tolerance = target.tolerance.reshape(given.shape)
+    for end, cut in ("end", slice), ("start", lambda size: slice(-size, None)):
+        shared = tuple(map(cut, right.shape))
+        if np.all(distance(right, given[shared]) <= tolerance[shared]):
+            axes = " and ".join(f"{extra[axis]} along axis {axis}" for axis in extra.nonzero()[0])
+            return f"the results are right, but there are more at the {end}: {axes}"
+    return None
+
+
+def _narrow_values(target: Target) -> str | None:
     """For an operator that works in a narrow type throughout, which no replay matches."""
-    if residual.actual.dtype != np.float32 or residual.actual.size < _FEWEST_ELEMENTS:
+    if target.actual.dtype != np.float32 or target.actual.size < _FEWEST_ELEMENTS:
         return None
     for name, dtype in ("bf16", BFLOAT16), ("fp16", np.dtype(np.float16)):
-        if _fits(residual.actual, dtype) and not _fits(residual.expected, dtype):
-            if scan(residual.expected, residual.actual).peak > _FEW_EPS * precision_of(dtype).eps:
+        if _fits(target.actual, dtype) and not _fits(target.expected, dtype):
+            if scan(target.expected, target.actual).peak > _FEW_EPS * precision_of(dtype).eps:
                 return None
             return f"lower precision: every value is one that {name} holds, a few roundings off"
     return None
@@ -114,3 +228,23 @@ def _narrow_values(residual: Residual) -> str | None:
 
 def _fits(values: Array, dtype: np.dtype) -> bool:
     return np.array_equal(values.astype(dtype).astype(values.dtype), values)
+
+
+def _good_bits(target: Target) -> str | None:
+    case, right = target.case, target.expected
+    nodes = (case.run.node, *(case.replay.nodes[at] for at in case.replay.region(case.index)))
+    if right.dtype.kind != "f" or not any(node.op in _APPROXIMATED for node in nodes):
+        return None
+    if target.wrong.size < max(_FEWEST_ELEMENTS, _LEAST_SHARE * np.count_nonzero(right)):
+        return None
+    error = distance(right, target.actual)
+    relative = float(np.fmax(error / np.abs(right), 0).max())
+    absolute = float(error.max()) / (typical_size(right) or math.nan)
+    # An approximation aims at one or the other.
+    if relative <= _CONTRAST * absolute:
+        share, size = relative, f"a relative error of up to {relative:.2g}"
+    else:
+        share, size = absolute, f"an absolute error of up to {error.max():.2g}"
+    if not 0 < share <= 2.0**-_FEWEST_BITS:
+        return None
+    return f"lower precision: the function is good to about {round(-math.log2(share))} bits, with {size}"

@@ -7,24 +7,35 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-import numpy as np
-
 from tracediff.core.errors import OperatorError
-from tracediff.explain import fitting, narrow, operands, outputs, settings, siblings
-from tracediff.explain.hypothesis import Budget, Hypothesis, OutOfTime
+from tracediff.explain import (
+    awkward,
+    fitting,
+    formulas,
+    integers,
+    misreadings,
+    moves,
+    narrow,
+    normalisations,
+    operands,
+    outputs,
+    settings,
+    siblings,
+    sums,
+    values,
+    windows,
+)
+from tracediff.explain.hypothesis import MISFITS, Budget, Hypothesis, OutOfTime
 from tracediff.explain.suspect import Suspect, SuspectRegion
-from tracediff.explain.target import ROUNDING_FLOOR, Fit, Target
-from tracediff.verdict.case import Case
+from tracediff.explain.target import ROUNDING_FLOOR, Extent, Fit, Target
 from tracediff.verdict.judgement import Explanation
 from tracediff.verdict.replay import Replay
-from tracediff.verdict.rules import rule_for
 
-# With operands of this size, a node is worth running only until the cause is explained.
-_HEAVY_PRODUCT = 1 << 17
-_HEAVY_OTHER = 1 << 22
 # Hypotheses whose misfits are within this factor cannot be told apart.
 _ALIKE = 1.5
 _MOST_STATED = 2
+# A broad kind has some dozens of hypotheses for a node.
+_BROAD_BITS = 6
 
 
 class Cost(Enum):
@@ -33,6 +44,8 @@ class Cost(Enum):
     PLAIN = auto()
     # Not tried once something simpler has explained the cause.
     FALLBACK = auto()
+    # A fallback that guesses widely. It needs more evidence, and is never stated as a rival.
+    BROAD = auto()
 
 
 class HypothesisKind(NamedTuple):
@@ -40,14 +53,13 @@ class HypothesisKind(NamedTuple):
     cost: Cost = Cost.PLAIN
     # Whether it is about one node of a region, rather than the region's output.
     names_node: bool = True
-    is_rounding: bool = False
 
 
 class _Found(NamedTuple):
     # The kind's place in the order of preference, and the node's from the region's end.
     rank: tuple[int, int]
+    hypothesis: Hypothesis
     text: str
-    group: str
     fit: Fit
 
 
@@ -55,44 +67,72 @@ class Search:
     """Finds hypotheses for the causes of one comparison."""
 
     def __init__(self, replay: Replay) -> None:
-        self.replay = replay
         # The simplest and most specific first.
         self._kinds = [
             HypothesisKind(narrow.overflows, Cost.CHEAP),
-            HypothesisKind(outputs.all_zeros, Cost.CHEAP, names_node=False),
+            HypothesisKind(values.all_zeros, Cost.CHEAP, names_node=False),
+            HypothesisKind(siblings.other_control_flow),
             HypothesisKind(siblings.other_opsets),
             HypothesisKind(operands.dropped_inputs),
             HypothesisKind(settings.other_settings),
             HypothesisKind(operands.skipped_node, Cost.CHEAP),
             HypothesisKind(operands.swapped_operands),
             HypothesisKind(siblings.other_operators),
+            HypothesisKind(formulas.other_formulas),
+            HypothesisKind(normalisations.other_statistics),
             HypothesisKind(operands.reordered_weights),
             HypothesisKind(outputs.other_layouts, Cost.CHEAP, names_node=False),
-            HypothesisKind(narrow.lower_precision, Cost.FALLBACK, is_rounding=True),
+            HypothesisKind(awkward.other_end_of_ties, Cost.FALLBACK),
+            HypothesisKind(awkward.skipped_nan, Cost.FALLBACK),
+            HypothesisKind(awkward.misread_negative_indices, Cost.FALLBACK),
+            HypothesisKind(integers.other_roundings, Cost.FALLBACK),
+            HypothesisKind(integers.other_integer_types, Cost.FALLBACK),
+            HypothesisKind(settings.other_sizes, Cost.FALLBACK),
+            HypothesisKind(windows.other_padding, Cost.FALLBACK),
+            HypothesisKind(misreadings.other_gate_orders, Cost.FALLBACK),
+            HypothesisKind(narrow.lower_precision, Cost.FALLBACK),
+            HypothesisKind(narrow.long_sums, Cost.FALLBACK),
             HypothesisKind(fitting.fitted_settings, Cost.FALLBACK),
             HypothesisKind(fitting.factor_or_offset, Cost.CHEAP, names_node=False),
+            HypothesisKind(values.changed_results, Cost.FALLBACK, names_node=False),
+            HypothesisKind(values.one_value, Cost.FALLBACK, names_node=False),
+            HypothesisKind(sums.miscounted_terms, Cost.BROAD),
+            HypothesisKind(misreadings.earlier_tensors, Cost.FALLBACK),
             HypothesisKind(outputs.Neighbours(replay).contents, Cost.FALLBACK, names_node=False),
+            HypothesisKind(moves.moved_inputs, Cost.BROAD, names_node=False),
+            HypothesisKind(moves.moved_results, Cost.BROAD, names_node=False),
+            HypothesisKind(values.uncleared_accumulator, Cost.BROAD, names_node=False),
+            HypothesisKind(misreadings.changed_operands, Cost.BROAD),
+            HypothesisKind(fitting.fitted_operands, Cost.BROAD),
+            HypothesisKind(misreadings.misindexed_operands, Cost.BROAD),
         ]
         self._last_success: dict[tuple[str, ...], tuple[int, int]] = {}
 
-    def hypothesis(self, case: Case, budget: Budget) -> Explanation | None:
+    def explanation(self, target: Target, budget: Budget) -> Explanation | None:
         found: list[_Found] = []
         ops: tuple[str, ...] = ()
         with suppress(OutOfTime, OperatorError):
-            region, target = SuspectRegion(case, budget), Target(case)
+            region = SuspectRegion(target.case, budget, alone=target.is_part)
             ops = tuple(step.node.op for step in region.steps)
-            is_heavy = any(map(_is_heavy, region.steps))
+            is_heavy = any(step.is_heavy for step in region.steps)
             # Light nodes get the whole search, so that earlier causes do not change its result.
             last = self._last_success.get(ops) if is_heavy else None
             for rank in self._order(region, target, last):
                 if self._is_worth_trying(rank[0], found, is_heavy):
-                    found.extend(self._try(rank, region, target))
+                    with suppress(*MISFITS):
+                        found.extend(self._try(rank, region, target))
+                if rank == last and found and found[-1].rank == last:
+                    break
         if not found:
             return None
-        stated = _best(found)
-        self._last_success[ops] = stated[0].rank
-        text = "; or, alike on these inputs, ".join(entry.text for entry in stated)
-        return Explanation(text, True, all(self._kinds[e.rank[0]].is_rounding for e in stated))
+        best, *rivals = stated = self._best(found)
+        self._last_success[ops] = best.rank
+        text = best.text + "".join(f"; or, alike on these inputs, {one.text}" for one in rivals)
+        return Explanation(
+            best.fit.where + text,
+            is_reproduced=best.fit.extent < Extent.SCATTERED,
+            is_rounding=all(entry.hypothesis.is_rounding for entry in stated),
+        )
 
     def _is_worth_trying(self, place: int, found: list[_Found], is_heavy: bool) -> bool:
         cost = self._kinds[place].cost
@@ -123,25 +163,32 @@ class Search:
         settled = set()
         for hypothesis in kind.hypotheses(step, target):
             region.budget.check()
-            group = hypothesis.group or hypothesis.text
-            if group not in settled and (
-                fit := target.fit(hypothesis.output(), hypothesis.is_fitted)
-            ):
-                yield _Found(rank, place + hypothesis.text, group, fit)
-                if fit.misfit <= ROUNDING_FLOOR:
-                    settled.add(group)
+            hypothesis = hypothesis._replace(group=hypothesis.group or hypothesis.text)
+            if kind.cost is Cost.BROAD and not hypothesis.choice_bits:
+                hypothesis = hypothesis._replace(choice_bits=_BROAD_BITS)
+            if hypothesis.group not in settled and (fit := target.fit(hypothesis)):
+                cut = ", and the result is cut to the right shape" * (fit.extent is Extent.CROPPED)
+                yield _Found(rank, hypothesis, place + hypothesis.text + cut, fit)
+                if fit.is_decisive and kind.cost is Cost.BROAD:
+                    return
+                if fit.misfit <= ROUNDING_FLOOR and fit.extent is Extent.WHOLE:
+                    settled.add(hypothesis.group)
 
-
-def _best(found: list[_Found]) -> list[_Found]:
-    """The simplest of those that fit best, and its rival if it has one."""
-    limit = _ALIKE * min(entry.fit.misfit for entry in found) + ROUNDING_FLOOR
-    groups: dict[tuple[str, int], _Found] = {}
-    for entry in sorted(found, key=lambda entry: entry.rank):
-        if entry.fit.misfit <= limit:
-            groups.setdefault((entry.group, entry.rank[1]), entry)
-    return list(groups.values())[:_MOST_STATED]
-
-
-def _is_heavy(step: Suspect) -> bool:
-    size = sum(value.size for value in step.inputs if isinstance(value, np.ndarray))
-    return size > (_HEAVY_PRODUCT if rule_for(step.node).is_product else _HEAVY_OTHER)
+    def _best(self, found: list[_Found]) -> list[_Found]:
+        """The simplest of those that explain the most and fit best, and its rival if it has one."""
+        extent = min(entry.fit.extent for entry in found)
+        found = [entry for entry in found if entry.fit.extent == extent]
+        limit = _ALIKE * min(entry.fit.misfit for entry in found) + ROUNDING_FLOOR
+        groups: dict[tuple[str, int], _Found] = {}
+        for entry in sorted(found, key=lambda entry: entry.rank):
+            if entry.fit.misfit <= limit:
+                groups.setdefault((entry.hypothesis.group, entry.rank[1]), entry)
+        best, *others = groups.values()
+        rivals = [
+            entry
+            for entry in others
+            if self._kinds[entry.rank[0]].cost is not Cost.BROAD
+            and entry.fit.where == best.fit.where
+            and not best.hypothesis.is_literal
+        ]
+        return [best, *rivals][:_MOST_STATED]

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, permutations
 from typing import Any
 
 import numpy as np
 
+from tracediff.core.graph import named_type
 from tracediff.explain.choices import string_choices
-from tracediff.explain.hypothesis import Hypothesis, shown
+from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
+from tracediff.explain.wording import shown
 from tracediff.reference.schemas import attribute_values, default_attributes
 
 _LONGEST_LIST = 16
@@ -28,11 +31,13 @@ def other_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     # Explicit pads say more than the auto_pad that equals them.
     for name, value in sorted(step.attributes.items(), key=lambda item: item[0] == "auto_pad"):
         # Other strides give another shape, often a far larger one.
-        if name == "strides" and target.residual is not None:
+        if name == "strides" and target.residual is not None and step.is_heavy:
             continue
         default = defaults.get(name)
         if name in node.attributes and _can_be_ignored(step, name, value, default):
-            effect = "" if default is None else f": behaves as {name}={shown(default)}"
+            effect = (
+                "" if default is None else f": behaves as {name}={shown(named_type(name, default))}"
+            )
             text = f"attribute {name} ignored{effect}"
             yield Hypothesis(text, step.variant(attributes={name: None}), _group(name))
         for other, text in _alternatives(step, name, value, default):
@@ -43,10 +48,58 @@ def other_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             for other, text in _alternatives(step, name, operand.tolist(), None):
                 variant = step.variant({position: np.array(other, operand.dtype)})
                 yield Hypothesis(text, variant, _group(name))
+    if (kernel := step.attributes.get("kernel_shape")) and "strides" not in node.attributes:
+        text = f"the strides default to the kernel's shape, not to 1: behaves as strides={shown(kernel)}"
+        yield Hypothesis(text, step.variant(attributes={"strides": kernel}))
     alpha, beta = (step.attributes.get(name, 1) for name in ("alpha", "beta"))
     if node.op in ("Gemm", "FusedGemm") and alpha != 1:
         text = f"alpha also scales the bias: behaves as beta={shown(alpha * beta)}"
         yield Hypothesis(text, step.variant(attributes={"beta": float(alpha * beta)}))
+
+
+def other_sizes(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """Lengths, bounds and scales that the backend worked out for itself."""
+    op, x, y = step.node.op, step.operands.get(0), step.outputs[0]
+    if x is None:
+        return
+    if op == "Split" and step.is_last:
+        yield from _other_split(step, target)
+    if op == "Slice":
+        for position in step.operands.keys() & {1, 2}:
+            for change, how in (1, "late"), (-1, "early"):
+                text = f"the slice {step.formal_name(position)} one element too {how}"
+                yield Hypothesis(text, step.variant({position: step.operands[position] + change}))
+    if op == "Resize" and step.opset >= 11 and "axes" not in step.attributes:
+        scales, sizes = step.operands.get(2), np.array(y.shape)
+        if scales is not None:
+            ratios = shown(list(sizes / x.shape))
+            text = f"the scales are recomputed from the sizes: behaves as scales={ratios}"
+            yield Hypothesis(text, step.variant({2: None, 3: sizes}), "sizes")
+            for how, rounded in ("up", np.ceil), ("to nearest", lambda v: np.floor(v + 0.5)):
+                text = f"the output's sizes are rounded {how}, not down"
+                other = rounded(x.shape * scales).astype(np.int64)
+                yield Hypothesis(text, step.variant({2: None, 3: other}), "sizes")
+        whole = np.maximum(sizes // x.shape, 1).astype(np.float32)
+        text = f"the scales are cut to whole numbers: behaves as scales={shown(list(whole))}"
+        yield Hypothesis(text, step.variant({2: whole, 3: None}), "sizes")
+
+
+def _other_split(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    x, axis, count = step.operands[0], step.attributes["axis"], len(step.outputs)
+    right = [part.shape[axis] for part in step.outputs if part is not None]
+    size, rest = divmod(x.shape[axis], count)
+    ways = {
+        "the remainder goes to the last part": [size] * (count - 1) + [size + rest],
+        "the remainder goes to the first part": [size + rest] + [size] * (count - 1),
+        "the remainder is spread over the first parts": [size + (k < rest) for k in range(count)],
+        "the remainder is dropped": [size] * count,
+        "the sizes are reversed": right[::-1],
+    }
+    for how, sizes in ways.items() if len(right) == count else ():
+        text = f"{how if rest or 'rem' not in how else 'the parts are equal'}: "
+        text += f"behaves as split={shown(sizes)}, not {shown(right)}"
+        parts = np.split(x, np.cumsum(sizes), axis)[:count]
+        yield Hypothesis(text, partial(step.carried_on, parts), "sizes")
 
 
 def _group(name: str) -> str:
@@ -73,13 +126,16 @@ def _alternatives(step: Suspect, name: str, value: Any, default: Any) -> Iterato
     elif isinstance(value, int) and name.endswith("axis"):
         known = {axis % rank for axis in (value, default) if axis is not None and rank}
         others = [axis for axis in range(rank) if axis not in known and not _grows(step, axis)]
-    elif isinstance(value, int):
+    elif isinstance(value, int) and named_type(name, value) == value:
         others = [1 - value] if value in (0, 1) else [value - 1, value + 1]
     elif _is_short_list(value):
         if name == "axes":
             own = sorted(axis % rank for axis in value) if rank else []
             shifted = ([axis + shift for axis in own] for shift in range(-rank, rank))
             others = [axes for axes in shifted if axes != own and set(axes) <= set(range(rank))]
+            others += [own[:1], own[-1:]] if len(own) > 1 else []
+        elif name in ("strides", "dilations"):
+            others = [value[:1] * len(value), value[-1:] * len(value)]
         for order in _without_repeats(_orders(name, value), value):
             yield order, f"{name} in another order: behaves as {name}={shown(order)}"
         if name == "pads":

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,27 @@ from tracediff.core.dtypes import Array, Value
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.explain.hypothesis import Budget
+from tracediff.explain.operators import ELEMENTWISE, axes_worked_over
 from tracediff.reference.region import run_region
 from tracediff.reference.schemas import attributes_of, find_schema
 from tracediff.reference.scopes import has_bodies
 from tracediff.verdict.case import Case
+from tracediff.verdict.rules import rule_for
 
 _OPTIONS = OpSchema.FormalParameterOption
 # Past this, a region is no fused kernel but a stretch of the model that went undumped.
 _LARGEST_REGION = 24
+# With operands of this size, a node is worth running only until the cause is explained.
+_HEAVY_PRODUCT = 1 << 17
+_HEAVY_OTHER = 1 << 22
+_MOST_GROWTH = 16
+# The inputs that say how to work, rather than what to work on.
+_SETTINGS = frozenset(
+    """
+    axes axis ends K k pads roi scales sequence_lens shape sizes split starts steps
+    max_output_boxes_per_class total_sequence_length seqlens_k
+    """.split()  # noqa: SIM905
+)
 # A changed input of these could ask for any amount of memory or time.
 _SIZED_BY_INPUTS = frozenset(
     """
@@ -55,6 +70,41 @@ class Suspect:
         inputs = enumerate(self.inputs)
         return {at: value for at, value in inputs if isinstance(value, np.ndarray) and value.size}
 
+    @cached_property
+    def axes(self) -> tuple[int, ...]:
+        return axes_worked_over(self.node.op, self.opset, self.attributes, self.inputs)
+
+    @property
+    def is_last(self) -> bool:
+        return self is self._region.steps[0]
+
+    @property
+    def is_heavy(self) -> bool:
+        size = sum(value.size for value in self.inputs if isinstance(value, np.ndarray))
+        return size > (_HEAVY_PRODUCT if rule_for(self.node).is_product else _HEAVY_OTHER)
+
+    def is_setting(self, position: int) -> bool:
+        return self.formal_name(position) in _SETTINGS
+
+    def data_operands(self, most: int) -> list[tuple[int, Array]]:
+        return [item for item in self.operands.items() if not self.is_setting(item[0])][:most]
+
+    def subject(self, position: int) -> str:
+        """An input as a sentence names it."""
+        name = self.formal_name(position)
+        if name in ("B", "C", "bias") and position > 1:
+            return f"the bias (input {name})"
+        return "the input" if len(self.inputs) == 1 else f"input {name}"
+
+    def forerunners(self, position: int, most: int) -> Iterator[tuple[Node, Value]]:
+        """The nodes that an input came through, the nearest first, each with its first input."""
+        replay, name = self._region.case.replay, self.node.inputs[position]
+        for _ in range(most):
+            node = replay.nodes[replay.producer[name]] if name in replay.producer else None
+            if node is None or not node.inputs or not (name := node.inputs[0]):
+                return
+            yield node, self._region.value_of(name)
+
     def formal_name(self, position: int) -> str:
         """The schema's name for an input. Unlike a tensor's, it is the same at every node."""
         formals = self.schema.inputs if self.schema else []
@@ -69,10 +119,8 @@ class Suspect:
         return position < len(formals) and formals[position].option == _OPTIONS.Optional
 
     def is_weight(self, position: int) -> bool:
-        replay, name = self._region.case.replay, self.node.inputs[position]
-        if name in replay.producer:
-            return replay.nodes[replay.producer[name]].op == "Constant"
-        return name in replay.backend.model.weights
+        case, name = self._region.case, self.node.inputs[position]
+        return _is_constant(case, name) or name in case.replay.backend.model.weights
 
     def variant(
         self,
@@ -84,11 +132,19 @@ class Suspect:
         """The cause's tensor with these changes. None drops an input or an attribute."""
         return lambda: self.carried_on(self.run(inputs, attributes, op, opset))
 
+    def reading(self, position: int, operand: Callable[[], Array]) -> Callable[[], Value]:
+        """The cause's tensor, if one input were this. It is made only when it is needed."""
+        dtype = self.inputs[position].dtype
+        return lambda: self.variant({position: np.asarray(operand()).astype(dtype, copy=False)})()
+
     def giving(self, output: Callable[[], Value]) -> Callable[[], Value]:
-        """The cause's tensor, if the node's first output were this."""
+        """The cause's tensor, if the node's first output held these values."""
 
         def carry_on() -> Value:
-            value = np.asarray(output()).astype(self.outputs[0].dtype, copy=False)
+            right, value = self.outputs[0], np.asarray(output())
+            if value.size != right.size:
+                return None
+            value = value.astype(right.dtype, copy=False).reshape(right.shape)
             return self.carried_on([value, *self.outputs[1:]])
 
         return carry_on
@@ -102,12 +158,18 @@ class Suspect:
     ) -> list[Value] | None:
         """The node's own outputs with these changes; None if the reference refuses them."""
         self._region.budget.check()
-        values = [(inputs or {}).get(at, value) for at, value in enumerate(self.inputs)]
-        dropped = [at for at, value in (inputs or {}).items() if value is None]
+        changed = dict(enumerate(self.inputs)) | dict(inputs or {})
+        values = [changed.get(at) for at in range(max(changed, default=-1) + 1)]
+        while values and values[-1] is None and inputs:
+            del values[-1]
+        # An empty optional is None too, but keeps its name.
+        names = [*self.node.inputs, *[""] * len(values)][: len(values)]
+        for at, value in (inputs or {}).items():
+            if at < len(names):
+                names[at] = "" if value is None else names[at] or f"input {at}"
         definition = None
-        if attributes or op or dropped:
-            definition = self._changed(attributes or {}, op, dropped)
-            del values[len(definition.input) :]
+        if attributes or op or tuple(names) != self.node.inputs:
+            definition = self._changed(attributes or {}, op, names)
         try:
             return self._reference.run_node(
                 self.node, values, self._captured, definition=definition, opset=opset
@@ -118,7 +180,7 @@ class Suspect:
     def carried_on(self, outputs: Sequence[Value] | None) -> Value:
         return None if outputs is None else self._region.carry_on(self.node, outputs)
 
-    def _changed(self, attributes: Mapping[str, Any], op: str | None, dropped: list[int]) -> Any:
+    def _changed(self, attributes: Mapping[str, Any], op: str | None, inputs: list[str]) -> Any:
         proto = NodeProto()
         proto.CopyFrom(self.definition)
         proto.op_type = op or proto.op_type
@@ -129,24 +191,21 @@ class Suspect:
             for name, value in attributes.items()
             if value is not None
         )
-        for position in dropped:
-            proto.input[position] = ""
-        while proto.input and not proto.input[-1]:
-            del proto.input[-1]
+        proto.input[:] = inputs
         return proto
 
 
 class SuspectRegion:
     """The cause's node, after the undumped nodes that share its blame if those are few."""
 
-    def __init__(self, case: Case, budget: Budget) -> None:
+    def __init__(self, case: Case, budget: Budget, alone: bool) -> None:
         self.case, self.budget = case, budget
         replay, run = case.replay, case.run
         before = [replay.nodes[index] for index in replay.region(case.index)]
         suspects = [node for node in before if node.op != "Constant"]
         self.is_fused = bool(suspects)
         self._values: dict[str, Value] = {}
-        if 0 < len(suspects) <= _LARGEST_REGION:
+        if 0 < len(suspects) <= _LARGEST_REGION and not alone:
             run_region(before, self._run, self._known, self._values)
         else:
             suspects = []
@@ -156,7 +215,7 @@ class SuspectRegion:
         self.steps = [Suspect(self, node, self._values) for node in reversed(self._nodes)]
 
     def carry_on(self, start: Node, outputs: Sequence[Value]) -> Value:
-        """The cause's tensor, given other outputs of one node."""
+        """The outputs of the cause's node, as a tuple, given other outputs of one node."""
         changed = dict(zip(start.outputs, outputs, strict=True))
         for node in self._nodes[self._nodes.index(start) + 1 :]:
             if changed.keys().isdisjoint(node.reads):
@@ -167,19 +226,33 @@ class SuspectRegion:
                 run_region([node], self._run, self._values.__getitem__, changed)
             except OperatorError:
                 return None
-        return changed.get(self.case.run.node.outputs[self.case.output])
+        return tuple(map(changed.get, self.case.run.node.outputs))
+
+    def value_of(self, name: str) -> Value:
+        """As the backend held it, or as the region computes it; None if neither is known."""
+        is_known = name in self._values or _is_known(self.case, name)
+        return self._known(name) if is_known else None
 
     def _could_blow_up(self, node: Node, changed: Mapping[str, Value]) -> bool:
-        """Whether the node would read other sizes, or broadcast other shapes."""
-        if _is_sized_by_inputs(node):
+        """Whether the node would read other sizes, or broadcast to a far larger shape."""
+        reads_others = not changed.keys().isdisjoint(node.reads[1:])
+        if node.op in ("Expand", "Tile", "Pad", "Resize", "Upsample"):
+            if reads_others:
+                return True
+        elif _is_sized_by_inputs(node):
             return True
-        if node.op in ("Pad", "Resize", "Upsample") and changed.keys() & node.reads[1:]:
-            return True
-        return len(node.reads) > 1 and any(
-            changed[name].shape != self._values[name].shape
-            for name in node.reads
-            if isinstance(changed.get(name), np.ndarray)
+        values = [changed.get(name, self._values[name]) for name in node.reads]
+        shapes = [value.shape for value in values if isinstance(value, np.ndarray)]
+        before = [self._values.get(name) for name in (*node.reads, *node.outputs)]
+        tensors = (value for value in (*before, self.case.actual) if isinstance(value, np.ndarray))
+        largest = max((value.size for value in tensors), default=0)
+        lengths = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+        size = (
+            math.prod(map(max, lengths))
+            if node.op in ELEMENTWISE
+            else max(map(math.prod, shapes), default=0)
         )
+        return size > _MOST_GROWTH * largest
 
     def _known(self, name: str) -> Value:
         if name not in self._values:
@@ -194,3 +267,27 @@ class SuspectRegion:
 
 def _is_sized_by_inputs(node: Node) -> bool:
     return node.op in _SIZED_BY_INPUTS or has_bodies(node.domain, node.op)
+
+
+def known_inputs(case: Case) -> dict[str, Array]:
+    """The tensors that enter the cause's node or its region, as the backend held them."""
+    replay, run = case.replay, case.run
+    own = dict(zip(run.node.inputs, run.inputs, strict=True))
+    region = [replay.nodes[index] for index in replay.region(case.index)]
+    found = {}
+    for node in (run.node, *region[:_LARGEST_REGION]):
+        for name in filter(None, node.inputs):
+            if name in own and (_is_known(case, name) or _is_constant(case, name)):
+                found[name] = own[name]
+            elif _is_known(case, name):
+                found[name] = (replay.backend.find(name) or replay.backend.given(name)).value
+    return {name: value for name, value in found.items() if isinstance(value, np.ndarray)}
+
+
+def _is_known(case: Case, name: str) -> bool:
+    return name not in case.replay.producer or case.replay.backend.find(name) is not None
+
+
+def _is_constant(case: Case, name: str) -> bool:
+    replay = case.replay
+    return name in replay.producer and replay.nodes[replay.producer[name]].op == "Constant"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,10 +12,14 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, computable, is_float
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.precision import FLOAT32
-from tracediff.core.scan import typical_size
+from tracediff.core.scan import scan, typical_size
+from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.input_zones import by_input
+from tracediff.explain.zones import Zone, by_place
 from tracediff.verdict.bounds import finite_or_zero
 from tracediff.verdict.case import Case
 from tracediff.verdict.residual import distance
+from tracediff.verdict.rules import rule_for
 
 _PROBES = 512
 # In eps: what a variant may round by, even where the node itself is exact.
@@ -27,10 +32,35 @@ _DECISIVE_GAIN = 200
 # The agreement must be as unlikely by chance as this many coin tosses.
 _LEAST_BITS = 8
 _FEWEST_FITTED = 3
+# What the choice of a zone uses up of the evidence, and the different values that it must hold.
+_ZONE_BITS = 12
+_FEWEST_IN_ZONE = 3
+# How far the node's other outputs may lie from a variant's, in units of their size.
+_OTHER_OUTPUTS = 1e-4
 # In units of the tolerance. Misfits below the first are all just rounding.
 ROUNDING_FLOOR = 0.02
 _NOTABLE_CHANGE = 0.15
 _FARTHEST = 1e6
+
+
+class Errors(NamedTuple):
+    """What the verdict found of a tensor whose form is right."""
+
+    wrong: Array
+    # None where it would take too much memory to work out.
+    allowed: Array | None
+
+
+class Extent(IntEnum):
+    """How much a hypothesis accounts for, the best first."""
+
+    WHOLE = auto()
+    # The whole, once its result is cut to the right shape.
+    CROPPED = auto()
+    # It holds in a zone that has a name, and the rest is right.
+    ZONE = auto()
+    # It gives every wrong element, but not why those are the wrong ones, or not the other outputs.
+    SCATTERED = auto()
 
 
 class Fit(NamedTuple):
@@ -38,23 +68,40 @@ class Fit(NamedTuple):
     misfit: float
     # Whether no other hypothesis could fit much better.
     is_decisive: bool
+    extent: Extent = Extent.WHOLE
+    # The words that go before the hypothesis's own.
+    where: str = ""
 
 
 class Target:
-    def __init__(self, case: Case) -> None:
-        self.case, self.residual = case, case.residual
+    def __init__(self, case: Case, residual: Errors | None, is_part: bool = False) -> None:
+        self.case, self.residual, self.is_part = case, residual, is_part
         self.expected = computable(as_array(case.run.outputs[case.output]))
         self.actual = computable(as_array(case.actual))
         self.is_float = is_float(self.actual.dtype) or self.actual.dtype.kind == "c"
-        size = self.actual.size
+        self.has_right_form = residual is not None and isinstance(case.actual, np.ndarray)
         self.wrong = (
-            np.arange(size) if case.residual is None else np.flatnonzero(case.residual.wrong)
+            np.arange(self.actual.size) if residual is None else np.flatnonzero(residual.wrong)
         )
-        # A few elements, wrong ones among them, that turn most hypotheses down quickly.
-        anywhere = np.random.default_rng(0).integers(size, size=_PROBES)
-        self.probes = np.union1d(self.wrong[:: self.wrong.size // _PROBES + 1], anywhere)
+        # A few wrong elements, which turn most hypotheses down quickly.
+        count = min(self.wrong.size, _PROBES)
+        self.probes = np.sort(np.random.default_rng(0).choice(self.wrong, count, replace=False))
         self._probed = self.actual.flat[self.probes]
         self._probed_tolerance = self._tolerance_at(self.probes)
+
+    @cached_property
+    def zones(self) -> list[Zone]:
+        """Those that hold every wrong element, the most telling first."""
+        if self.residual is None or not self.has_right_form or self.is_part:
+            return []
+        wrong = self.residual.wrong
+        found = [*by_input(self.case, wrong, self.expected), *by_place(self.case, wrong)]
+        return sorted(found, key=lambda zone: zone.vagueness)
+
+    @cached_property
+    def error(self) -> Array:
+        """In units of the tolerance, in memory order."""
+        return self.in_units(distance(self.expected, self.actual).ravel())
 
     @cached_property
     def tolerance(self) -> Array:
@@ -65,15 +112,19 @@ class Target:
     def relative_error(self) -> float:
         if self.residual is None or not self.is_float:
             return math.inf
-        error = np.linalg.norm(self.residual.error.flat[self.probes].astype(np.float64))
-        return float(error / np.linalg.norm(finite_or_zero(self.expected.flat[self.probes])))
+        return scan(self.expected, self.actual).relative
 
     @cached_property
     def can_be_fitted(self) -> bool:
         """Many constants fit a tensor that holds only a value or two."""
         if self.residual is None or self.actual.dtype.kind != "f":
             return False
-        return np.unique(self.expected.flat[self.probes]).size >= _FEWEST_FITTED
+        sample = self.expected.flat[:: self.expected.size // _PROBES | 1]
+        return np.union1d(sample, self.expected.flat[self.probes]).size >= _FEWEST_FITTED
+
+    def own(self, variant: Value) -> Value:
+        """Of what a hypothesis implies, the wrong output."""
+        return variant[self.case.output] if isinstance(variant, tuple) else variant
 
     def may_be(self, variant: Array) -> bool:
         """Whether the probed elements agree. `variant` has the output's size, in any shape."""
@@ -82,6 +133,7 @@ class Target:
 
     def gaps(self, variant: Value) -> Array | None:
         """Actual less variant at the probed elements, in units of the tolerance."""
+        variant = self.own(variant)
         if not isinstance(variant, np.ndarray) or variant.shape != self.actual.shape:
             return None
         probed = computable(variant.flat[self.probes]).astype(np.float64)
@@ -89,47 +141,112 @@ class Target:
         gaps /= self._probed_tolerance
         return gaps if np.isfinite(gaps).all() else None
 
-    def fit(self, variant: Value, is_fitted: bool) -> Fit | None:
-        """None unless the variant is the backend's whole output, and not by chance."""
+    def in_gap_units(self, values: Array | None) -> Array | None:
+        """`values` has a row for each probed element."""
+        return None if values is None else values / self._probed_tolerance[:, None]
+
+    def in_units(self, error: Array) -> Array:
+        # An infinite error where any is tolerated gives NaN, which counts as none.
+        return np.minimum(np.fmax(error / self.tolerance, 0), _FARTHEST)
+
+    def fit(self, hypothesis: Hypothesis) -> Fit | None:
+        """None unless it gives every wrong element, and not by chance."""
+        implied = hypothesis.output()
+        variant, extent = self._cropped(self.own(implied))
         if variant is None or form_difference(variant, self.case.actual):
             return None
         if not self.may_be(as_array(variant)):
             return None
         values = computable(as_array(variant)).ravel()
-        left = self._in_units(distance(values, self.actual.ravel()))
+        left = self.in_units(distance(values, self.actual.ravel()))
+        if left[self.wrong].max() > 1:
+            return None
+        where, inside = "", np.ones(left.size, bool)
         if left.max() > 1:
+            if extent is Extent.CROPPED or not (part := self._part(left, hypothesis)):
+                return None
+            extent, where, inside = part
+        if not self._gives_other_outputs(implied):
+            if isinstance(implied, tuple):
+                return None
+            extent = Extent.SCATTERED
+        gain = math.inf
+        if self.residual is not None:
+            # Where the hypothesis changes something, it must be right about that too.
+            at_stake = self.in_units(distance(values, self.expected.ravel())) > _NOTABLE_CHANGE
+            at_stake[self.wrong] = True
+            gain = self._gain(hypothesis, at_stake & inside, left, int(np.count_nonzero(inside)))
+        elif hypothesis.choice_bits and np.unique(self._probed).size < _FEWEST_IN_ZONE:
             return None
-        misfit = _rms(left[self.wrong])
-        if self.residual is None:
-            return Fit(misfit, True)
-        before = self._error
-        # Where the hypothesis changes something, it must be right about that too.
-        at_stake = self._in_units(distance(values, self.expected.ravel())) > _NOTABLE_CHANGE
-        at_stake[self.wrong] = True
-        if is_fitted and np.count_nonzero(at_stake) < _FEWEST_FITTED:
-            return None
-        gain = _rms(before[at_stake]) / max(_rms(left[at_stake]), ROUNDING_FLOOR)
-        if gain < (_LEAST_FITTED_GAIN if is_fitted else _LEAST_GAIN):
-            return None
-        if self._bits(before[at_stake], left[at_stake]) < _LEAST_BITS:
-            return None
-        return Fit(misfit, gain > _DECISIVE_GAIN or not self.is_float)
+        is_decisive = extent is Extent.WHOLE and (gain > _DECISIVE_GAIN or not self.is_float)
+        return Fit(_rms(left[self.wrong]), is_decisive, extent, where) if gain else None
 
-    @cached_property
-    def _error(self) -> Array:
-        assert self.residual is not None
-        return self._in_units(self.residual.error.ravel())
+    def _cropped(self, variant: Value) -> tuple[Value, Extent]:
+        """A kernel that ignores a stride still fills just the buffer that it was given."""
+        shape = self.actual.shape
+        if self.has_right_form and isinstance(variant, np.ndarray) and variant.ndim == len(shape):
+            cropped = np.asarray(variant[tuple(map(slice, shape))])
+            if cropped.shape == shape != variant.shape:
+                return cropped, Extent.CROPPED
+        return variant, Extent.WHOLE
 
-    def _bits(self, before: Array, left: Array) -> float:
-        """How much a hypothesis predicted: the digits of floats, the places of other values."""
-        if self.is_float:
-            return float(np.log2(np.maximum(before / np.maximum(left, ROUNDING_FLOOR), 1)).sum())
-        places = before.size * math.log2(self.actual.size / before.size)
-        return places + float(np.log2(np.maximum(before, 1)).sum())
+    def _part(self, left: Array, hypothesis: Hypothesis) -> tuple[Extent, str, Array] | None:
+        """A zone throughout which the hypothesis holds; failing that, the wrong elements."""
+        if self.residual is None or not self.has_right_form or self.is_part:
+            return None
+        count = self.wrong.size
+        # Zeros, NaN and a flipped boolean follow from all sorts of hypotheses.
+        is_varied = np.unique(self._probed).size >= _FEWEST_IN_ZONE + hypothesis.is_fitted
+        if not (is_varied or hypothesis.is_literal):
+            return None
+        for zone in self.zones:
+            if zone.is_telling(count):
+                inside = np.broadcast_to(zone.mask(), self.actual.shape).ravel()
+                if left[inside].max() <= 1:
+                    return Extent.ZONE, f"{zone.text}; there, ", inside
+        if hypothesis.is_literal:
+            return None
+        return Extent.SCATTERED, f"at the {count:,} wrong elements, ", self.residual.wrong.ravel()
 
-    def _in_units(self, error: Array) -> Array:
-        # An infinite error where any is tolerated gives NaN, which counts as none.
-        return np.minimum(np.fmax(error / self.tolerance, 0), _FARTHEST)
+    def _gives_other_outputs(self, implied: Value) -> bool:
+        run = self.case.run
+        outputs = implied if isinstance(implied, tuple) else run.outputs
+        for position, name in enumerate(run.node.outputs):
+            given = self.case.replay.backend.find(name) if position != self.case.output else None
+            if given is None:
+                continue
+            if position >= len(outputs) or form_difference(outputs[position], given.value):
+                return False
+            values = as_array(outputs[position]), as_array(given.value)
+            limit = max(_OTHER_OUTPUTS, 4 * given.precision.eps) * is_float(values[0].dtype)
+            if scan(*values).peak > limit:
+                return False
+        return True
+
+    def _gain(self, hypothesis: Hypothesis, at_stake: Array, left: Array, among: int) -> float:
+        """How many times closer than the right output it comes; 0 if that could be chance."""
+        before, left = self.error[at_stake], left[at_stake]
+        if hypothesis.is_fitted and before.size < _FEWEST_FITTED:
+            return 0
+        gain = _rms(before) / max(_rms(left), ROUNDING_FLOOR)
+        if gain < (_LEAST_FITTED_GAIN if hypothesis.is_fitted else _LEAST_GAIN):
+            return 0
+        is_zoned = among < self.actual.size and not hypothesis.is_literal
+        choice_bits = hypothesis.choice_bits + _ZONE_BITS * is_zoned
+        among = self.actual.size if hypothesis.is_literal else among
+        # How much it predicted: the places of the wrong elements, and the digits of their values.
+        places = before.size * math.log2(among / before.size)
+        digits = np.log2(
+            np.maximum(before / np.maximum(left, ROUNDING_FLOOR if self.is_float else 1), 1)
+        )
+        if self.is_float and not choice_bits:
+            places = 0
+        elif self.is_float:
+            # Among many guesses, a value counts once, and a moved one is one of few.
+            digits = digits[np.unique(self.actual.ravel()[at_stake], return_index=True)[1]]
+            if rule_for(self.case.run.node).is_exact:
+                digits = np.minimum(digits, math.log2(self.actual.size) + 1)
+        return gain if places + digits.sum() >= _LEAST_BITS + choice_bits else 0
 
     def _tolerance_at(self, places: Array | None) -> Array:
         def picked(values: Array | float) -> Array:
@@ -138,7 +255,9 @@ class Target:
 
         residual = self.residual
         if not self.is_float:
-            return picked(0.5 if residual is None else residual.allowed + 0.5)
+            return picked(
+                0.5 if residual is None or residual.allowed is None else residual.allowed + 0.5
+            )
         # A variant's rounding follows its own size, which is the backend's.
         case, precision = self.case, self.case.bound.precision
         resolution = case.replay.backend.source.resolution(case.run.node.outputs[case.output])
@@ -146,7 +265,7 @@ class Target:
         relative = eps * _WIDE_LIMIT + precision.is_narrow * precision.eps * _NARROW_LIMIT
         size = finite_or_zero(np.abs(picked(self.actual)))
         typical, right_typical = self._typical_sizes
-        if residual is None:
+        if residual is None or residual.allowed is None:
             relative += 2 * case.bound.least_peak
             absolute = float(np.max(resolution.absolute)) + FLOAT32.tiny
             return (relative + resolution.relative) * size + relative * typical + absolute
@@ -155,7 +274,8 @@ class Target:
         tolerance += picked(resolution.absolute)
         tolerance += allowed * (typical / right_typical if right_typical else 1)
         # What the verdict excused, such as a NaN that came in, says nothing either way.
-        tolerance[(picked(residual.error) > allowed) & ~picked(residual.wrong)] = np.inf
+        error = distance(picked(self.expected), picked(self.actual))
+        tolerance[(error > allowed) & ~picked(residual.wrong)] = np.inf
         return tolerance
 
     @cached_property

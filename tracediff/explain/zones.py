@@ -1,50 +1,93 @@
-"""Sets of elements that can be named: by their place, or by the input that they come from."""
+"""Sets of elements that hold all the wrong ones, and that can be named by their place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable
+from tracediff.core.dtypes import Array
+from tracediff.explain.wording import axis_noun, axis_remark, stretch, verb
 from tracediff.verdict.case import Case
 
 # The evidence, in bits, that a zone needs: one that the operator suggests, one that was
 # fixed beforehand, and one whose extent was fitted to the wrong elements.
 NATURAL, FIXED, FITTED = 3, 8, 12
-_ROW_WISE = ("MatMul", "Gemm", "Gather", "Softmax", "LogSoftmax", "LayerNormalization")
-_LONGEST_PERIOD = 16
-# Any error that grows with the input spares the smallest inputs, so that tells nothing.
-_WIDEST_RANGE = 0.5
+_FITTED_HANDICAP = 1.25
+# A few elements that happen to lie in a large zone would send the reader the wrong way.
+_LEAST_DENSITY = 0.05
+_LARGEST_BORDER = 1 << 20
 
 
 class Zone(NamedTuple):
-    """Holds every wrong element."""
-
     text: str
     size: int
     # How many elements could have been wrong.
     among: int
     needed_bits: int
+    # Which elements it holds, in a shape that broadcasts to the tensor's.
+    mask: Callable[[], Array]
+
+    @property
+    def vagueness(self) -> float:
+        """The smallest zone says the most, but a fitted one must be clearly smaller."""
+        if self.needed_bits == NATURAL:
+            return 0
+        return self.size * (_FITTED_HANDICAP if self.needed_bits >= FITTED else 1)
+
+    def is_telling(self, count: int) -> bool:
+        """Whether `count` elements scattered at random would hardly ever all fall in the zone."""
+        bits = log_ways(self.among, count) - log_ways(self.size, count)
+        is_dense = count >= self.size * _LEAST_DENSITY or self.needed_bits == NATURAL
+        return bits >= self.needed_bits and is_dense
 
 
-def places(case: Case, wrong: Array) -> Iterator[Zone]:
-    op, rank = case.run.node.op, wrong.ndim
+def log_ways(total: int, count: int) -> float:
+    """In bits, the number of ways to choose `count` of `total`."""
+    ways = math.lgamma(total + 1) - math.lgamma(total - count + 1) - math.lgamma(count + 1)
+    return ways / math.log(2)
+
+
+def by_place(case: Case, wrong: Array) -> Iterator[Zone]:
+    """Takes little memory beside `wrong`, however large that is."""
+    op, rank, total = case.run.node.op, wrong.ndim, wrong.size
     if op == "Pad" and (inside := _unpadded(case)) and not wrong[inside].any():
-        yield Zone("only the border is wrong", wrong.size - wrong[inside].size, wrong.size, NATURAL)
+        mask = partial(_outside, wrong.shape, inside)
+        yield Zone("only the border is wrong", total - wrong[inside].size, total, NATURAL, mask)
     if rank > 2:
-        yield from _borders(np.asarray(wrong.any((0, 1))), wrong.size, rank)
+        yield from _borders(np.asarray(wrong.any((0, 1))), total, rank)
+    stretches = []
     for axis, length in enumerate(wrong.shape):
-        hit = np.flatnonzero(wrong.any(tuple(other for other in range(rank) if other != axis)))
-        if hit.size < length and (text := _along(hit, length, _noun(op, axis, rank))):
-            where = "" if rank == 1 or (rank in (2, 4) and axis >= rank - 3) else f" (axis {axis})"
-            yield Zone(text + where, wrong.size // length * hit.size, wrong.size, FITTED)
-    if rank > 1:
-        tail = wrong.size - int(np.argmax(wrong))
-        if np.count_nonzero(wrong) > 0.9 * tail:
-            yield Zone(f"only the last {tail:,} elements are wrong", tail, wrong.size, FITTED)
+        hit = wrong.any(tuple(other for other in range(rank) if other != axis), keepdims=True)
+        count = int(np.count_nonzero(hit))
+        noun = axis_noun(op, axis, rank)
+        if count < length and (text := stretch(np.flatnonzero(hit), length, noun)):
+            remark = axis_remark(axis, rank)
+            stretches.append((text + remark, hit))
+            text = f"only {text} {verb(count)} wrong{remark}"
+            yield Zone(text, total // length * count, total, FITTED, partial(np.asarray, hit))
+    for (outer, outer_hit), (inner, inner_hit) in combinations(stretches, 2):
+        size = int(total * outer_hit.mean() * inner_hit.mean() + 0.5)
+        text = f"the wrong elements lie only in {inner} of {outer}"
+        yield Zone(text, size, total, 2 * FITTED, partial(np.logical_and, outer_hit, inner_hit))
+    tail = total - int(np.argmax(wrong))
+    if rank > 1 and 1 < tail < total and np.count_nonzero(wrong) > 0.9 * tail:
+        text, mask = f"only the last {tail:,} elements are wrong", partial(_last, wrong.shape, tail)
+        yield Zone(text, tail, total, FITTED, mask)
+
+
+def _outside(shape: tuple[int, ...], inside: tuple[slice, ...]) -> Array:
+    mask = np.ones(shape, bool)
+    mask[inside] = False
+    return mask
+
+
+def _last(shape: tuple[int, ...], count: int) -> Array:
+    return _outside((math.prod(shape),), (slice(-count),)).reshape(shape)
 
 
 def _unpadded(case: Case) -> tuple[slice, ...] | None:
@@ -64,15 +107,18 @@ def _borders(hit: Array, total: int, rank: int) -> Iterator[Zone]:
     axes = [axis for axis, length in enumerate(hit.shape) if length > 2]
 
     def zone(text: str, before: int, after: int, needed_bits: int) -> Iterator[Zone]:
-        cuts = (slice(before, n - after) if n > 2 else slice(None) for n in hit.shape)
-        inside = hit[tuple(cuts)]
-        if not inside.any():
-            yield Zone(text, total - total // hit.size * inside.size, total, needed_bits)
+        cuts = tuple(slice(before, n - after) if n > 2 else slice(None) for n in hit.shape)
+        if not hit[cuts].any():
+            size, mask = (
+                total - total // hit.size * hit[cuts].size,
+                partial(_outside, hit.shape, cuts),
+            )
+            yield Zone(text, size, total, needed_bits, mask)
 
     if rank == 4 and len(axes) == 2:
         yield from zone("only the first row and column are wrong", 1, 0, FIXED)
         yield from zone("only the last row and column are wrong", 0, 1, FIXED)
-    if axes:
+    if axes and np.count_nonzero(hit) <= _LARGEST_BORDER:
         found = np.nonzero(hit)
         depths = [np.minimum(found[axis], hit.shape[axis] - 1 - found[axis]) for axis in axes]
         width = int(np.min(depths, axis=0).max()) + 1
@@ -80,84 +126,3 @@ def _borders(hit: Array, total: int, rank: int) -> Iterator[Zone]:
             yield from zone("only the border is wrong", 1, 1, FIXED)
         elif 3 * width <= min(hit.shape[axis] for axis in axes):
             yield from zone(f"only the border is wrong, {width} deep", width, width, FITTED)
-
-
-def _noun(op: str, axis: int, rank: int) -> str:
-    if rank == 1:
-        return "element"
-    if axis == rank - 1:
-        return "column"
-    if axis == 1 and not (rank == 3 and op in _ROW_WISE):
-        return "channel"
-    return "row" if axis == rank - 2 else "slice"
-
-
-def _along(hit: Array, length: int, noun: str) -> str | None:
-    first, last, count = int(hit[0]), int(hit[-1]), hit.size
-    if last - first + 1 == count:
-        some = f"{noun} is" if count == 1 else f"{count:,} {noun}s are"
-        if last == length - 1 or first == 0:
-            return f"only the {'last' if first else 'first'} {some} wrong"
-        return (
-            f"only {noun} {first} is wrong"
-            if count == 1
-            else f"only {noun}s {first} to {last} are wrong"
-        )
-    period = int(hit[1] - first)
-    if count > 2 and first < period <= _LONGEST_PERIOD:  # noqa: SIM102
-        if np.array_equal(hit, np.arange(first, length, period)):
-            return f"only {noun}s {first}, {first + period}, {first + 2 * period}, ... are wrong"
-    return None
-
-
-def by_input(case: Case, wrong: Array, live: Array) -> Iterator[Zone]:
-    """`live` leaves out the elements that most faults would leave right, such as Relu's zeros."""
-    operands = {
-        position: computable(value)
-        for position, value in enumerate(case.run.inputs[:3])
-        if isinstance(value, np.ndarray) and value.shape == wrong.shape
-    }
-    among = int(np.count_nonzero(live))
-    for position, x in operands.items():
-        if x.dtype.kind not in "fiu":
-            continue
-        which = f" (in input {position})" if position or len(operands) > 1 else ""
-        for text, zone, needed_bits in _value_zones(x, x[wrong], case.run.node.op):
-            size = int(np.count_nonzero(zone & live))
-            if needed_bits != FITTED or size <= among * _WIDEST_RANGE:
-                yield Zone(f"only {text} are wrong{which}", size, among, needed_bits)
-
-
-def _value_zones(x: Array, failed: Array, op: str) -> Iterator[tuple[str, Array, int]]:
-    low, high, least = failed.min(), failed.max(), np.abs(failed).min()
-    if x.dtype.kind == "f" and np.all(np.abs(failed) % 1 == 0.5):
-        yield "inputs at x.5", np.abs(x) % 1 == 0.5, NATURAL if op == "Round" else FIXED
-    if np.isnan(failed).all():
-        yield "NaN inputs", np.isnan(x), FIXED
-    if low == high == 0:
-        yield "inputs of zero", x == 0, FIXED
-    if high < 0:
-        yield "negative inputs", x < 0, NATURAL if op in ("Pow", "Mod") else FIXED
-    if low > 0:
-        yield "positive inputs", x > 0, FIXED
-    if not np.isfinite(least):
-        return
-    if low > 0 and (bound := _bound_below(x, low)):
-        yield f"inputs above {bound:g}", x > bound, FITTED
-    elif high < 0 and (bound := _bound_below(-x, -high)):
-        yield f"inputs below {-bound:g}", x < -bound, FITTED
-    elif low < 0 < high and least and (bound := _bound_below(np.abs(x), least)):
-        yield f"inputs above {bound:g} or below {-bound:g}", np.abs(x) > bound, FITTED
-
-
-def _bound_below(x: Array, least_wrong: float) -> float | None:
-    """A short number between the least wrong input and the positive inputs below it."""
-    below = float(x.max(where=x < least_wrong, initial=0))
-    if not below:
-        return None
-    for digits in range(3):
-        unit = 10.0 ** (math.floor(math.log10(least_wrong)) - digits)
-        bound = float(f"{(math.ceil(least_wrong / unit) - 1) * unit:g}")
-        if below <= bound:
-            break
-    return bound if bound < least_wrong else None

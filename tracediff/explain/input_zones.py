@@ -1,0 +1,140 @@
+"""Sets of elements that hold all the wrong ones, and that can be named by what they come from.
+
+Only tensors that the backend is known to have held count as inputs: a tensor that was not dumped
+may be the very one that is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, computable
+from tracediff.core.errors import OperatorError
+from tracediff.explain.operators import ELEMENTWISE
+from tracediff.explain.suspect import known_inputs
+from tracediff.explain.zones import FITTED, FIXED, NATURAL, Zone
+from tracediff.verdict.case import Case
+from tracediff.verdict.residual import distance
+
+# Any error that grows with the input spares the smallest inputs, so that tells nothing.
+_WIDEST_RANGE = 0.5
+_LARGEST_RERUN = 1 << 20
+
+
+def by_input(case: Case, wrong: Array, expected: Array) -> Iterator[Zone]:
+    # Leaves out the elements that most faults would leave right, such as Relu's zeros.
+    live = (expected != 0) | wrong if expected.dtype.kind in "fiu" else np.ones_like(wrong)
+    among = int(np.count_nonzero(live))
+    for text, mask, needed_bits in _by_same_place(case, wrong):
+        size = int(np.count_nonzero(mask & live))
+        if needed_bits != FITTED or size <= among * _WIDEST_RANGE:
+            yield Zone(text, size, among, needed_bits, mask.view)
+    for text, mask in _by_reach(case, expected):
+        if mask[wrong].all() and not mask.all():
+            yield Zone(text, int(np.count_nonzero(mask)), wrong.size, NATURAL, mask.view)
+
+
+def _by_same_place(case: Case, wrong: Array) -> Iterator[tuple[str, Array, int]]:
+    node, operands = case.run.node, {}
+    for name, value in list(known_inputs(case).items())[:3]:
+        is_broadcast = node.op in ELEMENTWISE and name in node.inputs and value.size > 1
+        if computable(value).dtype.kind in "fiu" and (value.shape == wrong.shape or is_broadcast):
+            operands[name] = np.broadcast_to(computable(value), wrong.shape)
+    for name, x in operands.items():
+        which = f" (in {name})"
+        if name in node.inputs:
+            position = node.inputs.index(name)
+            which = f" (in input {position})" if position or len(operands) > 1 else ""
+        for text, mask, needed_bits in _value_zones(x, x[wrong], node.op):
+            yield f"only {text} are wrong{which}", np.asarray(mask), needed_bits
+    if node.op in ELEMENTWISE and len(node.inputs) == 2 and operands.keys() == set(node.inputs):
+        a, b = (operands[name] for name in node.inputs)
+        for text, mask in ("equal inputs", a == b), ("inputs of unlike sign", (a < 0) != (b < 0)):
+            if np.asarray(mask)[wrong].all():
+                yield f"only {text} are wrong", np.asarray(mask), FIXED
+
+
+def _value_zones(x: Array, failed: Array, op: str) -> Iterator[tuple[str, Array, int]]:
+    low, high = float(failed.min()), float(failed.max())
+    sizes, failed_sizes = np.abs(x, dtype=np.float64), np.abs(failed, dtype=np.float64)
+    least = failed_sizes.min()
+    if np.all(failed_sizes % 1 == 0.5):
+        yield "inputs at x.5", sizes % 1 == 0.5, NATURAL if op == "Round" else FIXED
+    if np.isnan(failed).all():
+        yield "NaN inputs", np.isnan(x), NATURAL
+    elif np.isinf(failed).all():
+        yield "infinite inputs", np.isinf(x), NATURAL
+    elif not np.isfinite(failed).any():
+        yield "NaN and infinite inputs", ~np.isfinite(x), NATURAL
+    if low == high == 0:
+        yield "inputs of zero", x == 0, NATURAL
+    if high < 0:
+        yield "negative inputs", x < 0, NATURAL if op in ("Pow", "Mod") else FIXED
+    if low > 0:
+        yield "positive inputs", x > 0, FIXED
+    if not np.isfinite(least):
+        return
+    if low > 0 and (bound := _bound_below(sizes * (x > 0), low)):
+        yield f"inputs above {bound:g}", x > bound, FITTED
+    elif high < 0 and (bound := _bound_below(sizes * (x < 0), -high)):
+        yield f"inputs below {-bound:g}", x < -bound, FITTED
+    elif low < 0 < high and least and (bound := _bound_below(sizes, least)):
+        yield f"inputs above {bound:g} or below {-bound:g}", sizes > bound, FITTED
+    if 0 < (most := failed_sizes.max()) < math.inf:
+        unit = 10.0 ** math.floor(math.log10(most))
+        bound = float(f"{(most // unit + 1) * unit:g}")
+        yield f"inputs between {-bound:g} and {bound:g}", sizes < bound, FITTED
+
+
+def _bound_below(x: Array, least_wrong: float) -> float | None:
+    """A short number between the least wrong input and the positive inputs below it."""
+    below = float(x.max(where=x < least_wrong, initial=0))
+    if not below:
+        return None
+    for digits in range(3):
+        unit = 10.0 ** (math.floor(math.log10(least_wrong)) - digits)
+        bound = float(f"{(math.ceil(least_wrong / unit) - 1) * unit:g}")
+        if below <= bound:
+            break
+    return bound if bound < least_wrong else None
+
+
+def _by_reach(case: Case, expected: Array) -> Iterator[tuple[str, Array]]:
+    """The results that change when an input's awkward elements are made ordinary."""
+    run, known = case.run, known_inputs(case)
+    if run.node.op in ELEMENTWISE or run.node.captures:
+        return
+    if sum(value.size for value in known.values()) > _LARGEST_RERUN:
+        return
+    for position, name in enumerate(run.node.inputs[:3]):
+        for text, other in _made_ordinary(run.node.op, position, known.get(name)):
+            inputs = [*run.inputs[:position], other, *run.inputs[position + 1 :]]
+            try:
+                result = case.replay.reference.run_node(run.node, inputs)[case.output]
+            except OperatorError:
+                continue
+            if isinstance(result, np.ndarray) and result.shape == expected.shape:
+                changed = np.asarray(distance(computable(result), expected) > 0)
+                yield f"only results that depend on {text} are wrong", changed
+
+
+def _made_ordinary(op: str, position: int, x: Array | None) -> Iterator[tuple[str, Array]]:
+    if x is None or not x.size:
+        return
+    is_index = position == 1 if op.startswith(("Gather", "Scatter")) else op == "OneHot"
+    if is_index and x.dtype.kind == "i" and (x < 0).any() and (op != "OneHot" or not position):
+        yield "a negative index", np.asarray(x + (x < 0), x.dtype)
+    if computable(x).dtype.kind != "f" or x.size == 1:
+        return
+    values = computable(x)
+    awkward = {"a NaN": np.isnan(values), "an infinity": np.isinf(values)}
+    if x.shape[-1] > 2 and not position:
+        awkward["a row of equal values"] = (values == values[..., :1]).all(-1, keepdims=True)
+    for text, mask in awkward.items():
+        if mask.any():
+            largest = np.abs(values[np.isfinite(values)]).max(initial=1)
+            ordinary = largest * np.random.default_rng(0).uniform(1, 1.5, x.shape)
+            yield text, np.where(mask, ordinary, values).astype(x.dtype)

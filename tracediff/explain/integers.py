@@ -1,0 +1,160 @@
+"""Hypotheses: integers that wrap, saturate, pass through a float, or are rounded another way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value, computable
+from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.target import Target
+
+_NARROWER = [np.dtype(name) for name in ("int32", "uint32", "int16", "int8", "uint8")]
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "toward zero": np.trunc,
+    "down": np.floor,
+    "to nearest": np.rint,
+    "to nearest with ties away from zero": lambda x: np.trunc(x + np.copysign(0.5, x)),
+    "to nearest with ties up": lambda x: np.floor(x + 0.5),
+    "up": np.ceil,
+}
+_MAY_HAVE_FRACTIONS = ("Div", "ReduceMean", "ReduceL2", "Pow", "Mean", "Resize", "Reciprocal")
+_MAY_OVERFLOW = ("Add", "Sub", "Mul", "Neg", "Abs", "Sum", "ReduceSum", "ReduceProd", "MatMul")
+_MOST_PAIRED_PRODUCTS = 1 << 24
+
+
+def other_integer_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right = step.outputs[0]
+    if not isinstance(right, np.ndarray) or not right.size:
+        return
+    integers = {
+        at: value
+        for at, value in step.operands.items()
+        if value.dtype.kind in "iu" and not step.is_setting(at)
+    }
+    if right.dtype.kind in "iu":
+        for dtype in _NARROWER:
+            if dtype.itemsize < right.itemsize and not _fits(right, dtype):
+                text = f"the result wraps around at {8 * dtype.itemsize} bits, as {dtype.name} does"
+                yield Hypothesis(text, step.giving(partial(right.astype, dtype)), "width")
+                text = f"the result saturates at the limits of {dtype.name}"
+                yield Hypothesis(text, step.giving(partial(_saturated, right, dtype)), "width")
+    changes: dict[str, Callable[[Array], Array]] = {
+        "wrap around at 32 bits, as int32 does": lambda x: x.astype(np.int32),
+        "saturate at the limits of int32": lambda x: _saturated(x, np.dtype(np.int32)),
+        "pass through float32, which holds 24 bits": lambda x: x.astype(np.float32),
+        "pass through float64, which holds 53 bits": lambda x: x.astype(np.float64),
+    }
+    for how, change in changes.items():
+        if right.dtype.kind in "iu" and not np.array_equal(
+            change(right).astype(right.dtype), right
+        ):
+            yield Hypothesis(f"the results {how}", step.giving(partial(change, right)), "width")
+        changed = {at: change(value).astype(value.dtype) for at, value in integers.items()}
+        if any((changed[at] != value).any() for at, value in integers.items()):
+            yield Hypothesis(f"the operands {how}", step.variant(changed), "width")
+        if "float" in how and integers:
+            text = f"the operands and the result {how}"
+            yield Hypothesis(text, partial(_computed_in, step, integers, change), "width")
+    yield from _other_signedness(step, integers)
+    if step.node.op == "MatMulInteger":
+        text = "each pair of products saturates at int16, as x86's vpmaddubsw does"
+        yield Hypothesis(text, partial(_saturating_pairs, step))
+
+
+def _other_signedness(step: Suspect, integers: dict[int, Array]) -> Iterator[Hypothesis]:
+    for dtype in dict.fromkeys(value.dtype for value in integers.values()):
+        other = np.dtype(f"{'i' if dtype.kind == 'u' else 'u'}{dtype.itemsize}")
+        alike = {at: value for at, value in integers.items() if value.dtype == dtype}
+        if not all(_fits(value, other) for value in alike.values()):
+            text = f"its {dtype.name} operands are read as {other.name}"
+            yield Hypothesis(text, partial(_computed_in, step, alike, partial(_as_type, other)))
+
+
+def _as_type(dtype: np.dtype[Any], values: Array) -> Array:
+    return values.astype(dtype)
+
+
+def _computed_in(step: Suspect, operands: dict[int, Array], change: Any) -> Value:
+    outputs = step.run({at: change(value) for at, value in operands.items()})
+    if outputs is None or not all(isinstance(value, np.ndarray) for value in outputs):
+        return None
+    pairs = zip(outputs, step.outputs, strict=True)
+    return step.carried_on([value.astype(right.dtype) for value, right in pairs])
+
+
+def other_roundings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """The integer is taken from the exact result in another way."""
+    right = step.outputs[0]
+    if not isinstance(right, np.ndarray) or right.dtype.kind not in "iu" or 0 not in step.operands:
+        return
+    exact, offset = _exact_result(step)
+    if exact is None:
+        return
+    is_quantising = step.node.op == "QuantizeLinear"
+    own = "to nearest" if is_quantising else "toward zero"
+    usual, limits = _ROUNDINGS[own](exact) + offset, np.iinfo(right.dtype)
+    if not _fits(usual, right.dtype):
+        name = right.dtype.name
+        text = f"the result saturates at the limits of {name}, where it should wrap around"
+        yield Hypothesis(text, step.giving(partial(_saturated, usual, right.dtype)), "width")
+        text = f"the result wraps around in {name}, where it should saturate"
+        yield Hypothesis(text, step.giving(partial(usual.astype, np.int64)), "width")
+    for how, rounding in _ROUNDINGS.items():
+        if how != own and (exact % 1).any():
+            rounded = partial(_saturated, rounding(exact) + offset, right.dtype)
+            text = f"rounds {how}, not {own}{' with ties to even' * is_quantising}"
+            yield Hypothesis(text, step.giving(rounded), "rounding")
+    if is_quantising:
+        text = "the zero point is added before the rounding, which moves ties"
+        rounded = partial(_saturated, np.rint(exact + offset), right.dtype)
+        yield Hypothesis(text, step.giving(rounded), "rounding")
+        text = f"the result is clamped at {limits.min + 1}, not {limits.min}"
+        yield Hypothesis(text, step.giving(partial(np.maximum, right, limits.min + 1)), "width")
+
+
+def _exact_result(step: Suspect) -> tuple[Array | None, Any]:
+    """Before its rounding, and what is added after that."""
+    op, x = step.node.op, computable(step.operands[0])
+    if x.dtype.kind not in "fiu":
+        return None, 0
+    if op in ("Cast", "CastLike"):
+        return x.astype(np.float64), 0
+    if op == "QuantizeLinear" and not step.attributes.get("block_size"):
+        axis = step.attributes.get("axis", 1) % max(x.ndim, 1)
+        scale, zero = (
+            value.reshape(-1, *[1] * (x.ndim - 1 - axis)) if value.size > 1 else value.reshape(())
+            for value in (computable(step.operands.get(at, np.zeros(()))) for at in (1, 2))
+        )
+        return (x / scale).astype(np.float64), zero
+    if op not in _MAY_HAVE_FRACTIONS + _MAY_OVERFLOW:
+        return None, 0
+    data = {at: value for at, value in step.operands.items() if not step.is_setting(at)}
+    outputs = step.run({at: value.astype(np.float64) for at, value in data.items()})
+    return outputs[0] if outputs else None, 0
+
+
+def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
+    return bool(
+        np.iinfo(dtype).min <= values.min().item() and values.max().item() <= np.iinfo(dtype).max
+    )
+
+
+def _saturated(values: Array, dtype: np.dtype[Any]) -> Array:
+    limits = np.iinfo(dtype)
+    inside = np.where(values <= limits.min, limits.min, values.astype(dtype))
+    return np.where(values >= limits.max, limits.max, inside)
+
+
+def _saturating_pairs(step: Suspect) -> Value:
+    a, b = (step.inputs[at].astype(np.int32) for at in range(2))
+    if min(a.ndim, b.ndim) < 2 or step.outputs[0].size * a.shape[-1] > _MOST_PAIRED_PRODUCTS:
+        return None
+    products = a[..., :, None, :] * b.mT[..., None, :, :]
+    pairs = np.add.reduceat(products, np.arange(0, a.shape[-1], 2), -1)
+    lost = (pairs - _saturated(pairs, np.dtype(np.int16))).sum(-1)
+    return step.giving(lambda: step.outputs[0] - lost)()

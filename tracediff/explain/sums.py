@@ -1,0 +1,121 @@
+"""Hypotheses: terms of a sum are left out, or counted twice.
+
+A sum's terms each have a weight, which is 1 in the right result. The usual tails are tried one by
+one. Where the effect of each term can be had, the weights are also solved for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from tracediff.core.dtypes import Array
+from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.target import Target
+from tracediff.explain.terms import Terms, sums_in
+from tracediff.explain.wording import listed, stretch, verb
+from tracediff.explain.zones import log_ways
+
+_FATES = {0: "left out", 2: "counted twice", -1: "subtracted, not added"}
+_VECTOR_WIDTHS = (4, 8, 16, 32, 64, 128)
+_USUAL_BITS = 5
+# To learn each term's effect by a run of its own: elements read in all, and a run's overhead.
+_MOST_WORK, _WORK_OF_A_RUN = 3e7, 2e4
+_MOST_FLIPS = 64
+_LONGEST_WITH_RANGES = 1536
+
+
+def miscounted_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if target.residual is None:
+        return
+    sums = [terms for terms in sums_in(step) if terms.count > 1]
+    for terms in sums:
+        if terms.products and step.is_last:
+            yield from _solved(terms, target, target.in_gap_units(terms.products(target.probes)))
+    for terms in sums:
+        for chosen, weight in _usual_mistakes(terms.count):
+            yield _hypothesis(terms, chosen, weight, _USUAL_BITS)
+    work = sum(value.size + _WORK_OF_A_RUN for value in step.operands.values())
+    for terms in sums:
+        if not (terms.products and step.is_last) and terms.count * work <= _MOST_WORK:
+            yield from _solved(terms, target, _effects(terms, target))
+
+
+def _usual_mistakes(count: int) -> Iterator[tuple[Array, int]]:
+    """A loop that stops early or starts late, and a vector loop whose tail is lost or overlaps."""
+    every = np.arange(count)
+    tails = [1, *(count % width for width in _VECTOR_WIDTHS), 2, 3, *_VECTOR_WIDTHS[:3], count // 2]
+    for tail in dict.fromkeys(tails):
+        if 0 < tail < count:
+            yield every[-tail:], 0
+    yield from ((every[:1], 0), (every[:1], 2), (every[1:], 0), (every[:-1], 0), (every[-1:], 2))
+    for width in _VECTOR_WIDTHS[:3]:
+        if count > width and (tail := count % width):
+            yield from ((every[-tail:], 2), (every[-width:-tail], 2))
+
+
+def _hypothesis(terms: Terms, chosen: Array, weight: int, choice_bits: float) -> Hypothesis:
+    weights = np.ones(terms.count, int)
+    weights[chosen] = weight
+    which = stretch(chosen, terms.count, terms.noun, with_length=True)
+    if which is None:
+        which = f"{chosen.size:,} of {terms.count:,} {terms.noun}s ({listed(chosen)})"
+        choice_bits = log_ways(terms.count, chosen.size)
+    text = f"{which} {verb(chosen.size)} {_FATES[weight]}{terms.remark}"
+    return Hypothesis(text, partial(terms.weighted, weights), "terms", choice_bits=choice_bits)
+
+
+def _effects(terms: Terms, target: Target) -> Array | None:
+    error, effects = target.gaps(target.expected), []
+    for term in range(terms.count):
+        gaps = target.gaps(terms.weighted((np.arange(terms.count) != term).astype(int)))
+        if error is None or gaps is None:
+            return None
+        effects.append(gaps - error)
+    return np.stack(effects, 1)
+
+
+def _solved(terms: Terms, target: Target, effects: Array | None) -> Iterator[Hypothesis]:
+    """`effects` has what each term adds: a row for each probed element, a column for each term."""
+    error = target.gaps(target.expected)
+    if error is None or effects is None or not np.isfinite(effects).all():
+        return
+    for weight in _FATES:
+        chosen, misfit = _best_subset(effects * (weight - 1), error)
+        # A sum that passes through a function, as in a softmax, is only nearly linear.
+        if 0 < chosen.size < terms.count and misfit < np.linalg.norm(error) / 2:
+            yield _hypothesis(terms, chosen, weight, math.log2(terms.count) + 3)
+
+
+def _best_subset(effects: Array, error: Array) -> tuple[Array, float]:
+    """The columns whose sum is nearest to the error: a good start, improved one flip at a time."""
+    count, squares = effects.shape[1], np.square(effects).sum(0)
+    starts = [np.zeros(count, bool)]
+    for order in (slice(None), slice(None, None, -1)):
+        misfits = np.square(error[:, None] - effects[:, order].cumsum(1)).sum(0)
+        starts.append((np.arange(count) <= misfits.argmin())[order].copy())
+    if count <= _LONGEST_WITH_RANGES:
+        # The sum of terms i to j - 1 is column j less column i.
+        sums = np.pad(effects.cumsum(1), [(0, 0), (1, 0)])
+        products, gains = sums.T @ sums, 2 * error @ sums
+        misfits = products.diagonal() + products.diagonal()[:, None] - 2 * products
+        first, end = divmod(int(np.triu(misfits - gains + gains[:, None]).argmin()), count + 1)
+        starts.append((first <= np.arange(count)) & (np.arange(count) < end))
+    if count <= len(error):
+        starts.append(np.linalg.lstsq(effects, error)[0] > 0.5)
+    found = []
+    for chosen in starts:
+        left = error - effects @ chosen
+        for _ in range(_MOST_FLIPS):
+            signs = np.where(chosen, -1, 1)
+            gains = 2 * signs * (left @ effects) - squares
+            if gains[best := gains.argmax()] <= 0:
+                break
+            chosen[best] ^= True
+            left -= signs[best] * effects[:, best]
+        found.append((np.flatnonzero(chosen), float(np.linalg.norm(left))))
+    return min(found, key=lambda entry: entry[1])

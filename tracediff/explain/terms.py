@@ -1,0 +1,143 @@
+"""The sums that an operator works out, each as terms that can be given weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value, computable
+from tracediff.explain.normalisations import Normalisation
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.windows import sweeps_of
+from tracediff.reference.ops.sliding import all_taps
+
+_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm", "MatMulNBits")
+# With the position of the first input's zero point.
+_INTEGER_PRODUCTS = {"MatMulInteger": 2, "QLinearMatMul": 2, "MatMulIntegerToFloat": 4}
+_MOST_PRODUCTS = 1 << 23
+
+
+class Terms(NamedTuple):
+    noun: str
+    count: int  # type: ignore[assignment]
+    # The cause's tensor if each term counted as often as its weight says.
+    weighted: Callable[[Array], Value]
+    # Which sum it is, where an operator has several.
+    remark: str = ""
+    # The terms of the results at these flat indices, where they can be had with no run.
+    products: Callable[[Array], Array | None] | None = None
+
+
+def sums_in(step: Suspect) -> Iterator[Terms]:
+    op, x = step.node.op, step.operands.get(0)
+    if x is None or not x.ndim or computable(x).dtype.kind not in "fiu":
+        return
+    if op in _PRODUCTS:
+        terms = _along(step, 0, [x.ndim - 1 - bool(step.attributes.get("transA"))])
+        yield terms._replace(products=partial(_products, step) if op in _PRODUCTS[:2] else None)
+    elif op in _INTEGER_PRODUCTS:
+        yield _along(step, 0, [x.ndim - 1], step.operands.get(_INTEGER_PRODUCTS[op], 0))
+    elif op in ("Conv", "FusedConv", "ConvTranspose") and 1 in step.operands:
+        yield _along(step, 1, [int(op != "ConvTranspose")], noun="input channel")
+        yield from _kernel_terms(step.operands[1].shape[2:], partial(_over_weight, step))
+        if op != "ConvTranspose" and math.prod(step.operands[1].shape[2:]) > 1:
+            yield _along(step, 1, range(1, x.ndim))
+    elif op in ("AveragePool", "MaxPool"):
+        yield from _kernel_terms(step.attributes["kernel_shape"], partial(_pooled, step))
+    elif op == "Einsum":
+        left, _, result = step.attributes["equation"].replace(" ", "").partition("->")
+        letters = left.split(",")[0].rpartition(".")[2]
+        for back, letter in enumerate(reversed(letters), 1):
+            if letter not in result:
+                yield _along(step, 0, [x.ndim - back])
+    elif op in ("Softmax", "LogSoftmax"):
+        count = math.prod(x.shape[axis] for axis in step.axes)
+        yield Terms("term", count, partial(_renormalised, step), " in the denominator")
+        yield _along(step, 0, step.axes, -np.inf)
+    elif normalisation := Normalisation.of(step):
+        for remark, weighted in normalisation.weighted_forms().items():
+            yield Terms("term", normalisation.rows.shape[1], weighted, remark)
+    elif step.axes:
+        yield _along(step, 0, step.axes, _neutral(op, x))
+
+
+def _neutral(op: str, x: Array) -> Any:
+    """The value of a term that changes nothing."""
+    is_integer = x.dtype.kind in "iu"
+    if "Max" in op or op.endswith(("LogSumExp", "max", "TopK")):
+        return np.iinfo(x.dtype).min if is_integer else -np.inf
+    if "Min" in op:
+        return np.iinfo(x.dtype).max if is_integer else np.inf
+    return int("Prod" in op)
+
+
+def _spread(weights: Array, shape: Sequence[int], axes: Sequence[int]) -> Array:
+    return weights.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
+
+
+def _along(
+    step: Suspect, position: int, axes: Sequence[int], neutral: Any = 0, noun: str = "term"
+) -> Terms:
+    operand = step.operands[position]
+
+    def weighted(weights: Array) -> Value:
+        # Only the terms of a plain sum can count twice.
+        if np.size(neutral) > 1 or (np.any(neutral) and not np.isin(weights, (0, 1)).all()):
+            return None
+        spread = _spread(weights, operand.shape, axes).astype(operand.dtype)
+        changed = np.where(spread == 0, np.asarray(neutral, operand.dtype), operand * spread)
+        return step.variant({position: changed})()
+
+    return Terms(noun, math.prod(operand.shape[axis] for axis in axes), weighted)
+
+
+def _products(step: Suspect, places: Array) -> Array | None:
+    a, b = (computable(step.inputs[position]) for position in range(2))
+    a = a.T if step.attributes.get("transA") else np.atleast_2d(a)
+    b = b if step.attributes.get("transB") else b.mT if b.ndim > 1 else b[None]
+    if places.size * a.shape[-1] > _MOST_PRODUCTS:
+        return None
+    rows, columns = np.broadcast_arrays(a[..., :, None, :], b[..., None, :, :])
+    at = np.unravel_index(places, rows.shape[:-1])
+    return np.asarray(rows[at].astype(np.float64) * columns[at] * step.attributes.get("alpha", 1))
+
+
+def _kernel_terms(kernel: Sequence[int], weighted: Callable[[Array], Value]) -> Iterator[Terms]:
+    def over(axes: Sequence[int], weights: Array) -> Value:
+        return weighted(np.broadcast_to(_spread(weights, kernel, axes), kernel))
+
+    if len(kernel) == 2:
+        yield Terms("kernel row", kernel[0], partial(over, [0]))
+        yield Terms("kernel column", kernel[1], partial(over, [1]))
+    yield Terms("kernel tap", math.prod(kernel), partial(over, range(len(kernel))))
+
+
+def _over_weight(step: Suspect, weights: Array) -> Value:
+    kernel = step.operands[1]
+    return step.variant({1: kernel * weights.astype(kernel.dtype)})()
+
+
+def _pooled(step: Suspect, weights: Array) -> Value:
+    x, shape = computable(step.operands[0]), step.outputs[0].shape
+    is_max = step.node.op == "MaxPool"
+    pooled, counts = np.full(shape, -np.inf if is_max else 0.0), np.zeros(shape[2:])
+    for tap, stops, covered in all_taps(sweeps_of(step)):
+        counts[stops] += 1
+        if not is_max:
+            pooled[..., *stops] += x[..., *covered] * weights[tap]
+        elif weights[tap]:
+            pooled[..., *stops] = np.maximum(pooled[..., *stops], x[..., *covered])
+    if not is_max:
+        pooled /= weights.size if step.attributes.get("count_include_pad") else counts
+    return step.giving(pooled.view)()
+
+
+def _renormalised(step: Suspect, weights: Array) -> Value:
+    right, is_log = computable(step.outputs[0]), step.node.op == "LogSoftmax"
+    shares = np.exp(right) if is_log else right
+    total = (shares * _spread(weights, right.shape, step.axes)).sum(step.axes, keepdims=True)
+    return step.giving(lambda: right - np.log(total) if is_log else right / total)()

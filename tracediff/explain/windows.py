@@ -1,0 +1,73 @@
+"""Hypotheses: what is read outside the input, by Pad or by a kernel that overhangs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value
+from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.suspect import Suspect
+from tracediff.explain.target import Target
+from tracediff.reference.ops.sliding import Sweep, sweeps
+
+# With the position of the kernel, where it is an input.
+_SLIDING = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3}
+_POOLS = ("AveragePool", "MaxPool", "LpPool")
+_FILLS = {
+    "constant": "the padding counts as zeros",
+    "edge": "the padding repeats the edge",
+    "reflect": "the padding mirrors the input",
+    "symmetric": "the padding mirrors the input, edge included",
+    "wrap": "the padding wraps around to the other side",
+}
+_GEOMETRY = ("strides", "dilations", "pads", "auto_pad", "ceil_mode")
+
+
+def sweeps_of(step: Suspect) -> list[Sweep]:
+    op, attributes = step.node.op, step.attributes
+    kernel = attributes["kernel_shape"] if op in _POOLS else step.inputs[_SLIDING[op]].shape[2:]
+    geometry = {name: attributes[name] for name in _GEOMETRY if name in attributes}
+    return sweeps(step.inputs[0].shape[2:], kernel, **geometry)
+
+
+def other_padding(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    x = step.operands.get(0)
+    if x is not None and step.node.op == "Pad" and step.attributes.get("mode") == "reflect":
+        yield from _mirror_with_edge(step, x)
+    if x is None or step.node.op not in (*_SLIDING, *_POOLS):
+        return
+    widths = [(0, 0), (0, 0), *((axis.before, axis.after) for axis in sweeps_of(step))]
+    if not np.any(widths):
+        return
+    for mode, text in _FILLS.items():
+        yield Hypothesis(text, partial(_on_padded, step, partial(_padded, x, widths, mode)), "pads")
+    text = "the padding at the ends of a row is read from the next or the previous row"
+    yield Hypothesis(text, partial(_on_padded, step, partial(_run_over, x, widths)), "pads")
+
+
+def _mirror_with_edge(step: Suspect, x: Array) -> Iterator[Hypothesis]:
+    pads = np.asarray(step.operands.get(1, step.attributes.get("pads")))
+    if pads.size == 2 * x.ndim and pads.min() >= 0:
+        text = f"only the border is wrong: {_FILLS['symmetric']}"
+        mirrored = partial(_padded, x, pads.reshape(2, -1).T.tolist(), "symmetric")
+        yield Hypothesis(text, step.giving(mirrored))
+
+
+def _padded(x: Array, widths: list[tuple[int, int]], mode: Any) -> Array:
+    return np.pad(x, widths, mode)
+
+
+def _run_over(x: Array, widths: list[tuple[int, int]]) -> Array:
+    """As a kernel sees it that checks the bounds of every axis but the last."""
+    (before, after), length = widths[-1], x.shape[-1]
+    starts = np.arange(0, x.size, length).reshape(*x.shape[:-1], 1)
+    rows = np.pad(x.ravel(), (before, after))[starts + np.arange(before + length + after)]
+    return np.pad(rows, [*widths[:-1], (0, 0)])
+
+
+def _on_padded(step: Suspect, padded: partial[Array]) -> Value:
+    return step.variant({0: padded()}, {"pads": None, "auto_pad": None})()

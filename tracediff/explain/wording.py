@@ -1,0 +1,71 @@
+"""Settings and sets of indices, as explanations write them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, format_shape
+
+_LONGEST_PERIOD = 16
+_MOST_LISTED = 8
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, list):
+        return format_shape(map(shown, value))
+    if isinstance(value, float | np.floating):
+        # The fewest digits that name the float32.
+        text = repr(float(str(np.float32(value)))).removesuffix(".0")
+        return text.replace("nan", "NaN").replace("inf", "Inf")
+    return str(value)
+
+
+def stretch(chosen: Array, length: int, noun: str, with_length: bool = False) -> str | None:
+    """Such as "the last 3 columns", for sorted indices that are adjacent or evenly spaced."""
+    first, last, count = int(chosen[0]), int(chosen[-1]), chosen.size
+    total = f" of {length:,}" if with_length else ""
+    if last - first + 1 == count:
+        if first and last < length - 1:
+            return f"{noun} {first}{total}" if count == 1 else f"{noun}s {first} to {last}{total}"
+        end, many = "last" if first else "first", f" {count:,}" if count > 1 else ""
+        return f"the {end}{many}{total} {noun}{'s' if many or total else ''}"
+    period = int(chosen[1] - first)
+    is_even = count > 2 and first < period <= _LONGEST_PERIOD
+    if is_even and np.array_equal(chosen, np.arange(first, length, period)):
+        return f"{noun}s {first}, {first + period}, {first + 2 * period}, ...{total}"
+    return None
+
+
+def listed(values: Array) -> str:
+    """The first few. An evenly spaced list also keeps its end."""
+    words = list(map(str, values[:_MOST_LISTED]))
+    if values.size > 5 and not np.diff(values, 2).any():
+        words = [*words[:3], "...", str(values[-1])]
+    elif values.size > _MOST_LISTED:
+        words.append("...")
+    return ", ".join(words)
+
+
+def verb(count: int) -> str:
+    return "is" if count == 1 else "are"
+
+
+def axis_noun(op: str, axis: int, rank: int) -> str:
+    """What the slices along an axis are called."""
+    is_image = rank > 2 and any(word in op for word in ("Conv", "Pool", "BatchN", "InstanceN"))
+    if rank == 1:
+        return "element"
+    if axis == rank - 1:
+        return "column"
+    if axis == 1 and (is_image or rank > 3):
+        return "channel"
+    if axis == 0 and is_image:
+        return "sample"
+    return "row" if axis == rank - 2 else "slice"
+
+
+def axis_remark(axis: int, rank: int) -> str:
+    """The axis's number, unless its noun leaves no doubt."""
+    return "" if rank == 1 or (rank in (2, 4) and axis >= rank - 3) else f" (axis {axis})"
