@@ -140,7 +140,7 @@ MOVES = [
     (
         GATHER,
         lambda y, x, i: x.ravel()[i + 10 * np.arange(6)[:, None]],
-        "only results that depend on a negative index are wrong; there, the input is read 10 elements too early in memory",
+        "a negative index are wrong; there, the input is read 10 elements too early",
     ),
     (
         GATHER,

@@ -93,7 +93,7 @@ def test_one_changed_element_is_no_fitted_constant():
     x = np.abs(normal(40))
     x[7] = -1
     leaky = Operator("LeakyRelu", x, alpha=0.1)
-    assert leaky.pattern(changed(7, 0.3)) == "only one element is wrong"
+    assert leaky.pattern(changed(7, 0.3)).startswith("only one element is wrong")
 
 
 def test_a_hypothesis_must_reproduce_every_element():

@@ -1,4 +1,4 @@
-"""Hypotheses: another well-known formula for the operator, or one that loses digits or overflows."""
+"""Hypotheses: another well-known formula for the operator, or one that cancels or overflows."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ _OF_OPERANDS: _Formulas = {
         "computed as exp(x) / (1 + exp(x)), which overflows": lambda x: np.exp(x) / (1 + np.exp(x)),
     },
     "Tanh": {
-        "computed as (exp(2x) - 1) / (exp(2x) + 1), which overflows, and cancels near 0": lambda x: (
+        "computed as (exp(2x) - 1) / (exp(2x) + 1), which overflows and cancels": lambda x: (
             (np.exp(2 * x) - 1) / (np.exp(2 * x) + 1)
         ),
         "computed as sinh(x) / cosh(x), which overflows": lambda x: (

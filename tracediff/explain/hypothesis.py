@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tracediff.core.dtypes import Value
 
-
 # What numpy raises where a guess does not fit a node's shapes or types. The backend's tensors may
 # have any, and a guess that fails must not cost the verdict.
 MISFITS = (ArithmeticError, LookupError, TypeError, ValueError)

@@ -247,4 +247,5 @@ def _good_bits(target: Target) -> str | None:
         share, size = absolute, f"an absolute error of up to {error.max():.2g}"
     if not 0 < share <= 2.0**-_FEWEST_BITS:
         return None
-    return f"lower precision: the function is good to about {round(-math.log2(share))} bits, with {size}"
+    bits = round(-math.log2(share))
+    return f"lower precision: the function is good to about {bits} bits, with {size}"

@@ -49,7 +49,7 @@ def other_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
                 variant = step.variant({position: np.array(other, operand.dtype)})
                 yield Hypothesis(text, variant, _group(name))
     if (kernel := step.attributes.get("kernel_shape")) and "strides" not in node.attributes:
-        text = f"the strides default to the kernel's shape, not to 1: behaves as strides={shown(kernel)}"
+        text = f"the strides default to the kernel's shape: behaves as strides={shown(kernel)}"
         yield Hypothesis(text, step.variant(attributes={"strides": kernel}))
     alpha, beta = (step.attributes.get(name, 1) for name in ("alpha", "beta"))
     if node.op in ("Gemm", "FusedGemm") and alpha != 1:
