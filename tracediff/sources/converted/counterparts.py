@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ _PROBE = 2.0**30
 # Past this distance, closeness says nothing.
 _UNRELATED = 0.3
 _MOST_TRIED = 3
+_MOST_PACKED = 4
 
 
 class ConvertedConstant(NamedTuple):
@@ -92,6 +94,11 @@ def _layouts(rounded: Rounded, shape: tuple[int, ...]) -> Iterator[Rounded]:
         yield rounded.rearranged(lambda values: values.reshape(shape))
     if len(own) == 2 and own[::-1] == shape and min(own) > 1:
         yield rounded.rearranged(np.transpose)
+    if own and len(own) == len(shape) <= 2 and own[:-1] == shape[:-1] and own[-1] > shape[-1] > 1:
+        # Projections that read one input may be packed side by side, the widest first.
+        width, starts = shape[-1], range(0, own[-1] - shape[-1] + 1, shape[-1])[:_MOST_PACKED]
+        for start in sorted({*starts, *(own[-1] - width - start for start in starts)}):
+            yield rounded.rearranged(itemgetter((..., slice(start, start + width))))
 
 
 def _folded_factors(original: RecordedRun, node: Node, region: Sequence[Node]) -> Array | None:

@@ -13,7 +13,7 @@ A partner that lacks the values is a *suspect*: its node is wrong, or it is anot
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from tracediff.sources.converted.closeness import distance, is_distinctive
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pair, Pairs
 from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.suspects import drop_other_tensors
-from tracediff.sources.converted.tensors import COPYING, PRODUCTS, ConvertedRun, family, quantises
+from tracediff.sources.converted.tensors import COPYING, PRODUCTS, ConvertedRun, family
 
 # Of the names that both models use, this share must have one shape and operator in both.
 _TRUSTWORTHY = 0.9
@@ -76,14 +76,18 @@ class Pairing:
 
     def _names_agree(self) -> bool:
         original, converted = self._original, self._converted
-        agree = [
-            original.info(name).shape == converted.info(name).shape
-            and (worker is None or family(worker) == family(node) or _stands_for_more(worker))
-            for name, node in original.producers.items()
-            if name in converted.producers and name in original.data
-            for worker in [converted.worker(self._root(name, node))]
-        ]
-        return sum(agree) >= _TRUSTWORTHY * len(agree)
+        operators = {node.op for node in original.nodes}
+
+        def agrees(name: str, node: Node) -> bool:
+            worker = converted.worker(self._root(name, node)) or node
+            # A new operator, or a product, may have several of the original's fused into it.
+            is_fused = worker.op not in operators or family(worker) in PRODUCTS
+            is_alike = is_fused or family(worker) == family(node)
+            return is_alike and original.info(name).shape == converted.info(name).shape
+
+        shared = original.data & original.producers.keys() & converted.producers.keys()
+        agreeing = sum(agrees(name, original.producers[name]) for name in shared)
+        return agreeing >= _TRUSTWORTHY * len(shared)
 
     def _pair_outputs(self) -> None:
         """By name, and those that were renamed in order."""
@@ -307,10 +311,10 @@ class Pairing:
             return False
         if not self._comes_from(root, sources):
             return False
-        steps = [n for n in self.pairs.converted_region(root) if n.op not in COPYING]
+        theirs = (n for n in self.pairs.converted_region(root) if n.op not in COPYING)
         ours = self._original.region(name, self.pairs)
-        return len(steps) <= _MOST_EXTRA_NODES + sum(
-            n.outputs[0] in self._original.data for n in ours
+        return _count_data(self._converted, theirs) <= _MOST_EXTRA_NODES + _count_data(
+            self._original, ours
         )
 
     def _comes_from(self, root: str, sources: frozenset[str]) -> bool:
@@ -344,9 +348,8 @@ class Pairing:
         return self._distance(root, replayed) <= self.pairs.float_distance(root)
 
 
-def _stands_for_more(worker: Node) -> bool:
-    """Whether a converter may have fused other operators into this one."""
-    return quantises(worker.op) or family(worker) in PRODUCTS
+def _count_data(run: RecordedRun, nodes: Iterable[Node]) -> int:
+    return sum(node.outputs[0] in run.data for node in nodes)
 
 
 def _widens(run: RecordedRun, before: str, after: str) -> bool:

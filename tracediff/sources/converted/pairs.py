@@ -15,7 +15,7 @@ from tracediff.core.scan import scan
 from tracediff.reference.region import run_region
 from tracediff.sources.converted.closeness import distance
 from tracediff.sources.converted.grid import Grid
-from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.run import READS_SHAPE_ONLY, RecordedRun
 from tracediff.sources.converted.tensors import ConvertedRun, in_type_of, quantises
 from tracediff.sources.sentinels import is_narrowed_sentinel
 
@@ -118,12 +118,13 @@ class Pairs(dict[str, Pair]):
         found, waiting = set(), [root] if root in converted.producers else []
         while waiting:
             index = converted.made_at[waiting.pop()]
-            if index not in found:
+            node = converted.nodes[index]
+            if index not in found and node.op not in READS_SHAPE_ONLY:
                 found.add(index)
                 waiting += (
                     read
-                    for read in converted.nodes[index].reads
-                    if read in converted.data and read in converted.made_at
+                    for read in node.reads
+                    if read in converted.made_at and read not in converted.constants
                     if read not in self.roots
                 )
         return [converted.nodes[index] for index in sorted(found)]

@@ -1,7 +1,7 @@
 """An allowance for the rounding that cannot be replayed in the original's nodes.
 
-A converter may round a tensor that the original does not have: three weights packed into one,
-or an activation rescaled before it is quantised. The converted nodes are then run again with
+A converter may round a tensor that the original does not have: a weight and an activation that
+are rescaled before they are quantised. The converted nodes are then run again with
 errors of the size of that rounding, and the spread of their result is allowed.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, is_float, is_floats, is_integer
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
-from tracediff.core.precision import precision_of
+from tracediff.core.precision import FLOAT32, precision_of
 from tracediff.reference.region import run_region
 from tracediff.sources.converted.counterparts import ConvertedConstant
 from tracediff.sources.converted.operands import Operands
@@ -23,6 +23,7 @@ from tracediff.sources.converted.tensors import PRODUCTS, ConvertedRun, as_float
 # Moving one code in twelve by a whole step has the variance of rounding them all.
 _SHARE_MOVED = 1 / 12
 _DEVIATIONS = 7
+_FLOAT32_ROUNDINGS = 4
 
 
 def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
@@ -30,7 +31,9 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     converted, pair = pairs.converted, pairs[operands.name]
     constants = [found for found in operands.constants if found.name not in operands.accounted]
     biases = [found for found in constants if _is_bias(found)]
-    allowed = sum(float(np.max(_rounding(found), initial=0)) for found in biases)
+    allowed: Array | float = sum(float(np.max(_rounding(found), initial=0)) for found in biases)
+    if converted.trace.header.producer != "reference":
+        allowed = allowed + _offset_rounding(converted, operands, pair.root)
     weights = {
         found.name: found for found in constants if found.rounded.grid and not _is_bias(found)
     }
@@ -39,11 +42,12 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     shown = converted[pair.root]
     inner = {name for name in unseen if _is_rounded(converted, name, shown)}
     for worker in operands.workers:
-        if worker.op == "DynamicQuantizeLSTM":  # It quantises its own state at every step.
-            weights |= {
-                c.name: c for c in operands.constants if c.reader is worker and c.rounded.grid
-            }
-        if worker.op.startswith("DynamicQuantize") and worker.inputs[0] not in operands.accounted:
+        # These quantise an input that the original lacks, or their own state. Shaking their
+        # weights stands in for that.
+        is_unseen = worker.inputs[:1] and worker.inputs[0] not in operands.accounted
+        if worker.op == "DynamicQuantizeLSTM" or (
+            worker.op == "DynamicQuantizeMatMul" and is_unseen
+        ):
             weights |= {
                 c.name: c for c in operands.constants if c.reader is worker and c.rounded.grid
             }
@@ -54,6 +58,19 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     original = as_float32(pairs.original[operands.name])
     most = np.sqrt(np.mean(original[np.abs(original) < 1e30].astype(np.float64) ** 2))
     return allowed + np.minimum(_DEVIATIONS * spread, most)
+
+
+def _offset_rounding(converted: ConvertedRun, operands: Operands, root: str) -> Array | float:
+    """A runtime's MatMulNBits sums the codes and subtracts the zero points' share afterwards.
+
+    Both sums round in float32, even where the weight that they cancel to is zero.
+    """
+    for found in operands.constants:
+        node, grid = found.reader, found.rounded.grid
+        if node.op == "MatMulNBits" and node.outputs[0] == root and grid:
+            sizes = np.abs(as_float32(converted[node.inputs[0]]))
+            return sizes @ np.abs(grid.scale) * (grid.levels * _FLOAT32_ROUNDINGS * FLOAT32.eps)
+    return 0.0
 
 
 def _is_bias(found: ConvertedConstant) -> bool:
