@@ -91,6 +91,8 @@ def add_conversion_drift(report: Report, source: ConvertedSource) -> None:
         report.drift.append(drift)
         if wrong and name not in random:
             ruined.append(f"{name} is more than half wrong: {wrong}")
+        elif wrong:
+            report.notes.append(f"{name} depends on a random operator, so its drift is not judged.")
     if ruined and not report.causes:
         more = f" So are {len(ruined) - 1:,} more outputs." * (len(ruined) > 1)
         report.failures.append(

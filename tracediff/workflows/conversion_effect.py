@@ -15,7 +15,7 @@ import numpy as np
 from tracediff.core.dtypes import Value, is_floats
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
-from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.pairs import Pairs
 from tracediff.sources.converted.run import READS_SHAPE_ONLY
 from tracediff.workflows.conversion_drift import compare_logits, is_cache, is_logits, row_errors
@@ -103,7 +103,7 @@ class Effects:
     def _output_error(self, name: str, actual: Value) -> float:
         expected = self._run[name]
         if not is_floats(expected) or not is_floats(actual) or expected.shape != actual.shape:
-            return min(distance(expected, actual), 1.0)
+            return min(dissimilarity(expected, actual), 1.0)
         if is_logits(self._run, name):
             # For small errors this is the logits' standard error, over the likely tokens.
             return math.sqrt(2 * compare_logits(expected, actual)[1])

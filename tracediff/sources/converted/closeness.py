@@ -17,7 +17,7 @@ _MASK = -9.9e3
 _LARGEST = 1e300
 
 
-def distance(expected: Value, actual: Value) -> float:
+def dissimilarity(expected: Value, actual: Value) -> float:
     """About the typical element's relative error. Unrelated tensors give 0.5 to 1."""
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
         return 0.0 if type(expected) is type(actual) else math.inf

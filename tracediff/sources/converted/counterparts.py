@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.core.dtypes import Array
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
-from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.packing import Rounded
 from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.tensors import as_float32, family
@@ -60,7 +60,7 @@ def find_counterpart(
     targets = [weight] if factors is None else [weight, weight * factors]
     found = [
         (
-            distance(target, rounded.values),
+            dissimilarity(target, rounded.values),
             family(constant.reader) != family(node),
             constant,
             rounded,

@@ -15,7 +15,7 @@ from tracediff.core.masks import is_mask_at_limit
 from tracediff.reference.ops.quantisation import dequantise, dynamic_quantize_linear
 from tracediff.reference.readings import rounded_activations
 from tracediff.reference.region import run_region
-from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.counterparts import (
     ConvertedConstant,
     Counterpart,
@@ -107,7 +107,7 @@ class Operands:
             replayed, shown = pair.grid.nearest(replayed), pair.grid.nearest(shown)
         elif is_floats(shown):
             replayed = in_type_of(replayed, shown)
-        return distance(replayed, shown)
+        return dissimilarity(replayed, shown)
 
     def _read_activations(self) -> None:
         pairs, converted = self._pairs, self._pairs.converted
@@ -143,7 +143,7 @@ class Operands:
         return (
             min(
                 choices,
-                key=lambda choice: distance(
+                key=lambda choice: dissimilarity(
                     converted.rerun([worker], {name: choice})[made], converted[made]
                 ),
             )
@@ -213,7 +213,7 @@ class Operands:
             return False
         right, actual = self._replay({name: self._pairs.original[name]}), self.replayed
         if not is_floats(right) or not is_floats(actual) or right.shape != actual.shape:
-            return distance(right, actual) > 0
+            return dissimilarity(right, actual) > 0
         with np.errstate(all="ignore"):
             changed = np.isfinite(right) & ~(np.abs(actual - right) <= np.abs(right) / 2)
         return bool(changed.any() if is_flushed else changed.mean() > 0.5)

@@ -44,6 +44,7 @@ _OPERANDS = {
     "QLinearWhere": {1: _Places(2, 3), 4: _Places(5, 6)},
     "MatMulIntegerToFloat": {0: _Places(2, 4), 1: _Places(3, 5)},
     "DynamicQuantizeMatMul": {1: _Places(2, 3)},
+    "QEmbedLayerNormalization": {at: _Places(at + 6, at + 11) for at in range(2, 7)},
     "QAttention": {0: _Places(3, 6), 1: _Places(4, 7)},
 } | {
     op: {0: _Places(1, 2), 3: _Places(4, 5)}

@@ -20,7 +20,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Value, is_floats
 from tracediff.core.graph import Node
-from tracediff.sources.converted.closeness import distance, is_distinctive
+from tracediff.sources.converted.closeness import dissimilarity, is_distinctive
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pair, Pairs
 from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.suspects import drop_other_tensors
@@ -38,7 +38,7 @@ _MOST_EXTRA_NODES = 3
 _SIZED_BY_VALUES = ("NonMaxSuppression", "NonZero", "Unique", "Compress")
 
 
-class _Candidate(NamedTuple):
+class _Partner(NamedTuple):
     """Ordered from the best."""
 
     distance: float
@@ -110,6 +110,7 @@ class Pairing:
             return
         reads = (name for name in node.reads if name in original.data)
         sources = frozenset().union(*(self._sources.get(name, [name]) for name in reads))
+        sources = frozenset(filter(pairs.__contains__, sources))
         made = pairs.replay(
             [node], {n: self._estimates[n] for n in node.reads if n in self._estimates}
         )
@@ -175,7 +176,7 @@ class Pairing:
         node = self._original.producers[name]
         roots = [root for root in self._nearby(node, sources) if self._has_form(root, replayed)]
         candidates = sorted(
-            _Candidate(
+            _Partner(
                 # Below rounding, closer is not better.
                 max(self._distance(root, replayed), FLOAT32_DISTANCE),
                 root != named,
@@ -191,13 +192,13 @@ class Pairing:
                 return found.root
         twins = [found for found in candidates if not found.is_no_twin]
         best = twins[0].distance if twins else np.inf
-        is_placed = named and (self._trusts_names or self._comes_from(named, sources))
-        if named and is_placed and self._distance(named, replayed) <= _CLEARLY_CLOSER * best:
+        is_trusted = named and self._trusts_names
+        if named and is_trusted and self._distance(named, replayed) <= _CLEARLY_CLOSER * best:
             return named
         # A quantiser splits a Gemm's bias off, so that its last node is no twin.
         near = min(QUANTISED_DISTANCE, best)
         for found in candidates if node.op in ("Gemm", "Add") else ():
-            is_near = found.distance < near and self._comes_from(found.root, sources)
+            is_near = found.distance < near and sources <= self._sources_of(found.root)
             if is_near and self.pairs.is_quantised(found.root):
                 return found.root
         return twins[0].root if twins else None
@@ -290,9 +291,9 @@ class Pairing:
     def _nearby(self, node: Node, sources: frozenset[str]) -> Iterator[str]:
         """Unpaired roots that are computed from the latest source, the nearest first."""
         converted, roots = self._converted, self.pairs.roots
-        paired = [name for name in sources if name in self.pairs]
-        floats = [name for name in paired if self._original.holds_floats(name)]
-        latest = max(floats or paired, key=lambda n: self._original.made_at.get(n, -1), default="")
+        floats = [name for name in sources if self._original.holds_floats(name)]
+        made_at = self._original.made_at
+        latest = max(sorted(floats or sources), key=lambda name: made_at.get(name, -1), default="")
         waiting, seen = deque([self.pairs[latest].root] if latest else []), set[str]()
         while waiting and len(seen) < _MOST_SEARCHED:
             for reader in converted.readers(waiting.popleft()):
@@ -309,7 +310,7 @@ class Pairing:
             return False
         if root in worker.outputs and worker.outputs.index(root) != node.outputs.index(name):
             return False
-        if not self._comes_from(root, sources):
+        if self._sources_of(root) != sources:
             return False
         theirs = (n for n in self.pairs.converted_region(root) if n.op not in COPYING)
         ours = self._original.region(name, self.pairs)
@@ -317,12 +318,11 @@ class Pairing:
             self._original, ours
         )
 
-    def _comes_from(self, root: str, sources: frozenset[str]) -> bool:
-        """Whether the nearest paired tensors before `root` are those of `sources`."""
+    def _sources_of(self, root: str) -> set[str]:
+        """The nearest paired tensors that a converted one is computed from."""
         roots, data = self.pairs.roots, self._converted.data
         reads = (read for node in self.pairs.converted_region(root) for read in node.reads)
-        theirs = {roots[read] for read in reads if read in roots and read in data}
-        return theirs == {name for name in sources if name in self.pairs}
+        return {roots[read] for read in reads if read in roots and read in data}
 
     def _has_form(self, root: str, value: Value, name: str | None = None) -> bool:
         converted = self._converted
@@ -339,8 +339,8 @@ class Pairing:
     def _distance(self, root: str, replayed: Value) -> float:
         converted = self._converted
         if not is_floats(replayed):
-            return distance(replayed, converted[root])
-        return distance(replayed, converted.floats(converted.carried(root)))
+            return dissimilarity(replayed, converted[root])
+        return dissimilarity(replayed, converted.floats(converted.carried(root)))
 
     def _is_exact(self, root: str, replayed: Value) -> bool:
         if isinstance(replayed, np.ndarray) and not is_floats(replayed):

@@ -13,13 +13,13 @@ from tracediff.core.graph import Node
 from tracediff.core.precision import precision_of
 from tracediff.core.scan import scan
 from tracediff.reference.region import run_region
-from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.run import READS_SHAPE_ONLY, RecordedRun
 from tracediff.sources.converted.tensors import ConvertedRun, in_type_of, quantises
 from tracediff.sources.sentinels import is_narrowed_sentinel
 
-# In the measure of `distance`: what a few float32 operators lose, and what quantising may.
+# In the measure of `dissimilarity`: what a few float32 operators lose, and what quantising may.
 FLOAT32_DISTANCE = 2e-5
 QUANTISED_DISTANCE = 0.25
 _ROUNDINGS = 4
@@ -67,7 +67,7 @@ class Pairs(dict[str, Pair]):
     def measure(self, name: str, replayed: Value) -> float:
         """Note the tensor's loss, and return its distance."""
         carried: Array = self.carried(name)
-        apart = distance(replayed, carried)
+        apart = dissimilarity(replayed, carried)
         error = apart
         if is_floats(carried) and is_floats(replayed) and FLOAT32_DISTANCE < apart < np.inf:
             unmasked = np.where(replayed < -1e30, replayed, carried)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Container
 
 from tracediff.core.dtypes import Value
-from tracediff.sources.converted.closeness import distance
+from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pairs
 from tracediff.sources.converted.run import READS_SHAPE_ONLY
 
@@ -89,7 +89,7 @@ class _Detour:
     def _agrees(self, name: str, value: Value, origins: set[str]) -> bool:
         pairs = self._pairs
         root, before = pairs[name].root, pairs.losses[name].distance
-        apart, is_quantised = distance(value, pairs.carried(name)), pairs.is_quantised(root)
+        apart, is_quantised = dissimilarity(value, pairs.carried(name)), pairs.is_quantised(root)
         if name not in self._suspects:
             # Quantising is coarse enough to hide a real fault that has faded a little.
             return not is_quantised and apart <= 2 * before + FLOAT32_DISTANCE / 10

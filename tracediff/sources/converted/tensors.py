@@ -46,8 +46,8 @@ def family(node: Node) -> str:
 
 def quantises(op: str) -> bool:
     """Whether an operator makes or reads codes."""
-    parts = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits", "Bnb4")
-    return any(part in op for part in parts)
+    is_prefixed = op.startswith("Q") and op[1:2].isupper()
+    return is_prefixed or any(part in op for part in ("uantize", "Integer", "NBits", "Bnb4"))
 
 
 class ConvertedRun(RecordedRun):

@@ -55,8 +55,9 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
         return allowed
     spread = _spread(converted, operands.converted_nodes, pair.root, weights, inner)
     # However coarse a grid is, it does not excuse a tensor that is nothing like the original's.
-    original = as_float32(pairs.original[operands.name])
-    most = np.sqrt(np.mean(original[np.abs(original) < 1e30].astype(np.float64) ** 2))
+    sizes = np.abs(as_float32(pairs.original[operands.name]))
+    sizes = np.where(sizes < 1e30, sizes, 0).astype(np.float64)
+    most = np.sqrt(np.mean(sizes**2)) + (sizes / 2 if sizes.shape == shown.shape else 0)
     return allowed + np.minimum(_DEVIATIONS * spread, most)
 
 

@@ -30,6 +30,8 @@ _MOST_SPREAD = 1.0
 _MOST_SPREAD_IN_A_LINE = 2.0
 _MOST_OFFSET = 0.2
 _MOST_GAIN = 0.03
+# Nor does another scale for each channel or block take away more of their error than this.
+_MOST_IN_SCALES = 0.3
 # A weight's range is known exactly, so its scale is too large if it uses less of it than this.
 _LEAST_SHARE = 1 / 6
 _BLOCK = 1 << 20
@@ -92,7 +94,7 @@ def _code_fault(original: Array, values: Array, grid: Grid) -> str | None:
     blocks = list(_blocks(original, values, grid))
     if not all((np.abs(_steps_off(*block)) <= _NEAREST).all() for block in blocks):
         steps = _steps_off(original, values, grid)
-        if (wrong := _wrong_codes(steps, grid.nearest(original), values)) is not None:
+        if (wrong := _wrong_codes(steps, original, values, grid)) is not None:
             return _swapped(original, values, grid) or _described(original, values, wrong)
     # The codes suit the scale. Does the scale suit the weights?
     if any(grid.is_exceeded(part) for part, _, grid in blocks) and (
@@ -119,7 +121,7 @@ def _steps_off(original: Array, values: Array, grid: Grid) -> Array:
     return np.asarray(np.where(error == 0, 0, error / (2 * grid.rounding(original))))
 
 
-def _wrong_codes(steps: Array, nearest: Array, values: Array) -> Array | None:
+def _wrong_codes(steps: Array, original: Array, values: Array, grid: Grid) -> Array | None:
     """Where the codes are wrong, unless a method that chooses them freely accounts for them."""
     steps = np.nan_to_num(steps, nan=1e9, posinf=1e9, neginf=-1e9).astype(np.float64)
     wrong = ~(np.abs(steps) <= _NEAREST)
@@ -128,16 +130,26 @@ def _wrong_codes(steps: Array, nearest: Array, values: Array) -> Array | None:
     lines = steps.reshape(len(steps), -1)
     # If most rows or most columns are rounded to the nearest, so should the others be.
     is_nearest = any(np.mean(wrong.reshape(lines.shape).any(axis)) < 0.5 for axis in (0, 1))
-    if is_nearest and (np.abs(steps) > 1 + _NEAREST).any():
+    if is_nearest and (np.abs(steps) > 1).any():
         return wrong
     chance = 3 / math.sqrt(steps.size)
     is_sound = (
         np.mean(steps**2) <= _MOST_SPREAD**2
         and all(np.mean(lines**2, axis).max() <= _MOST_SPREAD_IN_A_LINE**2 for axis in (0, 1))
         and abs(steps.mean()) <= _MOST_OFFSET + chance
-        and abs(_gain(nearest, values) - 1) <= _MOST_GAIN + chance / 8
+        and abs(_gain(grid.nearest(original), values) - 1) <= _MOST_GAIN + chance / 8
+        and _share_in_scales(steps, original, grid) <= _MOST_IN_SCALES
     )
     return None if is_sound else wrong
+
+
+def _share_in_scales(steps: Array, original: Array, grid: Grid) -> float:
+    """The share of the squared error that better scales would remove, beyond chance."""
+    scales, groups = np.unique(grid.scale, return_inverse=True)
+    groups = np.broadcast_to(groups.reshape(grid.scale.shape), steps.shape).ravel()
+    along, sizes = (np.bincount(groups, (original * other).ravel()) for other in (steps, original))
+    removed = np.sum(along**2 / sizes, where=sizes > 0)
+    return float(removed / np.sum(steps**2) - len(scales) / steps.size)
 
 
 def _too_coarse(original: Array, grid: Grid) -> str | None:

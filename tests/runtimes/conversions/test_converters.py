@@ -9,60 +9,17 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import tracediff
+from tests.runtimes.conversions.converting import (
+    blamed,
+    compare,
+    optimize,
+    quantize,
+    record,
+    rescale,
+    to_fp16,
+)
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
-
-
-def compare(trace, converted, **options):
-    return tracediff.compare(trace, converted, on_failure="continue", **options)
-
-
-def blamed(report):
-    return [cause.node.name for cause in report.causes]
-
-
-def record(nodes, feeds, weights=None):
-    model = make_model(nodes, feeds, weights=weights)
-    return model, tracediff.record(model, inputs=feeds, path="t.h5")
-
-
-def to_fp16(model, **options):
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    copy = OnnxModel(onnx.load_from_string(model.SerializeToString()))
-    options = {"keep_io_types": True, "use_symbolic_shape_infer": False} | options
-    copy.convert_float_to_float16(**options)
-    return copy.model
-
-
-def quantize(path, samples=8, shape=(1, 3, 12, 10), **options):
-    from onnxruntime import quantization
-
-    feeds = ({"image": normal(*shape, seed=100 + seed)} for seed in range(samples))
-
-    class Reader(quantization.CalibrationDataReader):
-        def get_next(self):
-            return next(feeds, None)
-
-    quantization.quantize_static(path, "quantized.onnx", Reader(), **options)
-    return onnx.load("quantized.onnx")
-
-
-def optimize(path):
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = "optimized.onnx"
-    onnxruntime.InferenceSession(path, options)
-    return "optimized.onnx"
-
-
-def rescale(model, name, factor):
-    weight = next(tensor for tensor in model.graph.initializer if tensor.name == name)
-    value = numpy_helper.to_array(weight)
-    weight.CopyFrom(numpy_helper.from_array(np.asarray(value * factor, value.dtype), name))
-    return model
 
 
 @pytest.mark.parametrize("keep_io_types", [True, False])
@@ -238,7 +195,7 @@ def conv_with_norm():
 @pytest.mark.parametrize("kept_name", ["norm_out", "conv_out"])
 def test_a_folded_norm_pairs_under_either_name(kept_name):
     trace = conv_with_norm()
-    folded = onnx.load(optimize("original.onnx"))
+    folded = optimize("original.onnx")
     conv, tanh = folded.graph.node
     conv.output[0] = tanh.input[0] = kept_name
     report = compare(trace, folded)
@@ -248,7 +205,13 @@ def test_a_folded_norm_pairs_under_either_name(kept_name):
 
 def test_a_norm_may_be_folded_and_then_quantised():
     trace = conv_with_norm()
-    assert compare(trace, quantize(optimize("original.onnx"))).passed
+    optimize("original.onnx")
+    sound = quantize("optimized.onnx")
+    assert compare(trace, sound).passed
+    weight = next(step for step in sound.graph.node if step.op_type == "Conv").input[1]
+    scale = next(step for step in sound.graph.node if weight in step.output).input[1]
+    report = compare(trace, rescale(sound, scale, 1.1))
+    assert blamed(report) == ["conv"] and "1.1 times" in report.causes[0].explanation
 
 
 def test_a_dropped_node_is_a_cause():
