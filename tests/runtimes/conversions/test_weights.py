@@ -147,7 +147,7 @@ def test_blocks_in_a_dequantize_linear(dense):
 
 def int8(weight, widen=1):
     scale = np.float32(np.abs(weight).max() / 127 * widen)
-    return {"codes": np.clip(np.rint(weight / scale), -127, 127).astype(np.int8), "scale": scale}
+    return {"codes": np.clip(np.rint(weight / scale), -128, 127).astype(np.int8), "scale": scale}
 
 
 @pytest.mark.parametrize(("widen", "why"), [(1, None), (10, "too large"), (0.2, "saturates")])

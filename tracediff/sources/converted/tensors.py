@@ -24,7 +24,7 @@ from tracediff.sources.converted.run import RecordedRun
 
 COPYING = ("Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # Operators that quantisers let work on codes, since they only select and move elements.
-_MOVING = frozenset((
+MOVING = frozenset((
     "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity",
     "MaxPool", "NhwcMaxPool", "Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split",
     "Squeeze", "Tile", "Transpose", "Unsqueeze",
@@ -91,7 +91,7 @@ class ConvertedRun(RecordedRun):
         while (node := self.producers.get(made)) and made not in self.constants:
             if made == node.outputs[0] and (grid := output_grid(self, node)):
                 return grid if made == name or not grid.scale.ndim else None
-            if node.op not in _MOVING:
+            if node.op not in MOVING:
                 return None
             made = node.inputs[0]
         return self._grid_as_read(name)
@@ -104,7 +104,7 @@ class ConvertedRun(RecordedRun):
         for node in self.readers(name):
             if name in node.inputs and (grid := operand_grid(self, node, node.inputs.index(name))):
                 return grid
-            if node.op in _MOVING and node.inputs[0] == name:
+            if node.op in MOVING and node.inputs[0] == name:
                 grid = self._grid_as_read(node.outputs[0])
                 # Rows of a table keep the scales of its columns.
                 if grid and grid.scale.ndim <= (node.op == "Gather"):
@@ -137,7 +137,7 @@ class ConvertedRun(RecordedRun):
             return packed
         if self._may_be_codes(name):
             grid = operand_grid(self, node, position)
-            if grid is None and node.op in _MOVING and position == 0:
+            if grid is None and node.op in MOVING and position == 0:
                 grid = self._grid_as_read(name)
             return Rounded(grid.dequantize(self[name]), grid) if grid else None
         return self._restored(name) if self.holds_floats(name) else None
@@ -150,7 +150,7 @@ class ConvertedRun(RecordedRun):
             if node and node.op == "Cast" and self.holds_floats(node.inputs[0]):
                 before = dtype_named(self.info(node.inputs[0]).dtype)
                 values = values.astype(before) if before.itemsize < values.itemsize else values
-            elif node and node.op not in _MOVING and node.op != "Cast":
+            elif node and node.op not in MOVING and node.op != "Cast":
                 grid = self._dequantising_grid(node)
                 if grid and step not in self.chain(name):
                     grid = self._moved_grid(grid, step, name)
