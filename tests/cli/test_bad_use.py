@@ -119,7 +119,8 @@ def test_a_model_stands_for_its_trace():
 
 
 def test_a_trace_against_itself_says_so():
-    assert "same file" in run("compare", "-m", "cnn", "traces/cnn.h5").stdout
+    result = run("compare", "-m", "cnn", "traces/cnn.h5")
+    assert result.returncode == 2 and "same file" in result.stderr
 
 
 @pytest.mark.parametrize("name", [b"Softmax", b"conv1_out", b"kernel_shape", b"image"])

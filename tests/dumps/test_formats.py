@@ -72,7 +72,8 @@ def test_a_polygraphy_runner_can_be_chosen(cnn, tmp_path):
 
 
 def test_another_trace_and_array_likes_are_dumps(cnn):
-    cnn.assert_all_match(cnn.trace.path)
+    other = tracediff.record(cnn.model, cnn.feeds, "other.h5", runtime="onnxruntime")
+    cnn.assert_all_match(other.path)
     report = cnn.assert_all_match({name: value.tolist() for name, value in cnn.right.items()})
     assert not noted(report, "Paired")
 

@@ -52,7 +52,20 @@ def by_node(tensors, case, name_of):
         name_of(node.name, index): tensors[name]
         for node in case.model.graph.node
         for index, name in enumerate(node.output)
+        if name in tensors
     }
+
+
+def fused(tensors, case):
+    """As MNN and tract do, file what follows a Conv or an Add under that node's name."""
+    tensors, starts = dict(tensors), {}
+    for node in case.model.graph.node:
+        if node.op_type in ("Conv", "Add"):
+            starts[node.output[0]] = node.output[0]
+        elif node.op_type in ("BatchNormalization", "Relu", "Tanh") and node.input[0] in starts:
+            start = starts[node.output[0]] = starts[node.input[0]]
+            tensors[start] = tensors.pop(node.output[0])
+    return tensors
 
 
 def stonnx_name(name):

@@ -45,7 +45,7 @@ class Source(Mapping[str, Value]):
     A value has the trace's shape and type wherever a convention of the whole source accounts
     for the difference; only a float type narrower than the trace's is kept, since it shows
     the backend's precision. Any other difference is left for the comparison to blame.
-    Reading may raise `Unjudgeable`; `in` reads nothing. Graph inputs may be included.
+    Reading may raise `Unjudgeable`; `in` raises nothing. Graph inputs may be included.
     """
 
     # Whether tracediff itself computed the tensors, from the trace's inputs.

@@ -149,6 +149,10 @@ class Trace(Mapping[str, Value]):
             return True
         return checksum(map_file(path)) == (self.file.model_checksum or checksum(self.model_bytes))
 
+    def is_same_recording(self, other: Trace) -> bool:
+        """Whether two traces are one run of one file, or of copies of it."""
+        return (self.file.identity, self.run_number) == (other.file.identity, other.run_number)
+
     def check_if_touched(self) -> None:
         """Refuse damage even in parts that go unread, if the file was copied or written to."""
         with self._reading():

@@ -27,6 +27,7 @@ class SealedFile:
         self._index = json.loads(bytes(self._read(index, "the index")))
         self._indexes = {0: self._index}
         self._is_untouched = self._index["written_ns"] == modified_ns
+        self.identity = index.checksum
         self.run_count = 1 + len(self._index["later_runs"])
         self.model_checksum: str | None = (self._index["model_span"] or [None])[-1]
 
@@ -84,6 +85,10 @@ class Format1File:
         self._data = data
         self._file = file
         self._located: dict[tuple[str, ...], tuple[int, int]] = {}
+
+    @property
+    def identity(self) -> str:
+        return checksum(self._data)
 
     def header(self, run: int) -> Header:
         header = Header.from_fields(json.loads(bytes(self._read("index"))))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.core.errors import TracediffError
-from tracediff.core.source import Source
+from tracediff.sources.dumps.dump import Dump
 from tracediff.sources.dumps.open import open_dump
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
@@ -90,7 +90,7 @@ class Actual:
 
     def open_dump(
         self, place: Any, trace: Trace, fresh: Callable[[Path], bool] | None = None
-    ) -> Source:
+    ) -> Dump:
         if not isinstance(place, Mapping | str | os.PathLike):
             raise TracediffError(
                 f"ACTUAL is a {type(place).__name__}. "

@@ -5,7 +5,6 @@ Each kind of backend is imported only when it is used, to keep a small compariso
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import named_folder
 from tracediff.core.report import Report
+from tracediff.sources.dumps.dump import Dump
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.expected import Expected, open_expected
@@ -98,8 +98,16 @@ def _compare(
             return compare_command(expected, actual, backend, options)
         return compare_live(trace, backend, options, actual.repeat, model=expected.model)
     place = named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place
-    source = actual.open_dump(place, trace)
-    report = compare_tensors(trace, source, options, model=expected.model)
-    if os.path.realpath(source.label) == os.path.realpath(trace.path):
-        report.notes.append("EXPECTED and ACTUAL are the same file, so no backend was checked.")
-    return report
+    return _compare_dump(expected, actual.open_dump(place, trace), options)
+
+
+def _compare_dump(expected: Expected, dump: Dump, options: Options) -> Report:
+    """A file may hold several runners. The report is on the first that does not pass."""
+    passes = []
+    for runner in (dump, *dump.other_runners):
+        report = compare_tensors(expected.trace, runner, options, model=expected.model)
+        if not report.passed:
+            runner.check_unchanged()
+            return report
+        passes.append(report)
+    return passes[0]

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain, islice
 
 import ml_dtypes
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, is_float
+from tracediff.core.errors import TracediffError
 from tracediff.core.graph import TensorInfo
 from tracediff.core.source import FULL_RESOLUTION, Resolution, Source, Unjudgeable
+from tracediff.sources.dumps.ages import age_of, left_over
 from tracediff.sources.dumps.conventions.evidence import ConventionSamples, sample_distance
 from tracediff.sources.dumps.conventions.headerless import Headerless
 from tracediff.sources.dumps.conventions.layout import AmbiguousLayout, LayoutConvention
 from tracediff.sources.dumps.conventions.shapes import Shapes
 from tracediff.sources.dumps.conventions.types import Types, as_written
+from tracediff.sources.dumps.copies import Copy, agree
 from tracediff.sources.dumps.entry import Entry, Items
 from tracediff.sources.dumps.formats.memory import MappingItem
 from tracediff.sources.dumps.listing import Listing
 from tracediff.sources.dumps.naming.collisions import Attribution, settle
+from tracediff.sources.dumps.naming.fused import FusedNames
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Group
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
@@ -32,6 +37,8 @@ _ROUNDINGS = 8
 # A difference counts as inherited if one of the last few tensors had a fair part of it.
 _MOST_LOOKED_BACK = 8
 _MOST_GROWTH = 30
+_FUSED_NOTE = "Fused results are filed under the name of their first node"
+_TWO_RUNS = "Delete the files of the earlier run, or name the folder or file of one run."
 
 
 class Dump(Source):
@@ -39,19 +46,24 @@ class Dump(Source):
         self,
         listing: Listing,
         pairing: EntryPairing,
+        copies: Mapping[str, list[Copy]],
         trace: Trace,
         layout: str | None,
         provenance: Provenance,
         known: Collection[str],
     ) -> None:
         used = {entry.label for entry in pairing.used()}
+        for copy in chain.from_iterable(copies.values()):
+            used |= {copy.entry.label, copy.place}
         _leave_out_weights(pairing, trace)
-        self._groups = pairing.groups
-        names = (name for name in (*trace.header.tensors, *trace.outputs) if name in self._groups)
-        super().__init__(dict.fromkeys(names), listing.label)
-        self.notes += pairing.notes
+        super().__init__({}, listing.label)
+        self.notes += listing.notes + pairing.notes
         self.problems += listing.problems
         self.unpaired += [entry.label for entry in listing.entries if entry.label not in used]
+        # The further backends in one file, all of which must pass.
+        self.other_runners: list[Dump] = []
+        self._groups = pairing.groups
+        self._copies = copies
         self._trace = trace
         self._attributions: dict[int, Attribution] = {}
         self._samples = ConventionSamples(trace, pairing, self.notes, provenance, known)
@@ -62,22 +74,139 @@ class Dump(Source):
         self._shapes = Shapes(
             self._samples, LayoutConvention(self._samples, self._stored, layout), looks_ahead
         )
+        # A runtime was asked for each tensor by its name, and must give that one.
+        filed = () if provenance is Provenance.RUNTIME else self._groups
+        self._fused = FusedNames(trace, filed, self._read_ahead)
+        self._ahead: dict[str, Value] = {}
+        self._filed_as = cache(self._find_filed)
+        self._has_other_inputs = cache(self._differs_in_inputs)
+        self._ages = {
+            name: age
+            for name, _, entry in self._samples.entries(lambda info: True)
+            if provenance is Provenance.STORED and entry.path and (age := age_of(entry.path))
+        }
+        self._left_over = left_over(self._ages, trace)
         self._note_collisions()
+        self._report_left_over()
 
     def __getitem__(self, name: str) -> Value:
+        filed = self._filed_as(name)
+        if filed is None:
+            raise KeyError(name)
         try:
-            return self._fitted(name, self._entry(name))
+            value = self._ahead.pop(filed) if filed in self._ahead else self._read(filed)
+        except Unjudgeable as error:
+            # An input has no verdict of its own, in which this would show.
+            if error.damaged and name not in self._trace.producers:
+                self._add_problem(f"{error}. Write it again, or delete it.")
+            raise
+        self._headerless.check_digits(name, value, self._entry(filed))
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._filed_as(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        names = dict.fromkeys((*self._trace.header.tensors, *self._trace.outputs))
+        return filter(self.__contains__, names)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def resolution(self, name: str) -> Resolution:
+        filed = self._filed_as(name)
+        if filed is None or all(entry.has_header for entry in self._groups[filed].entries):
+            return FULL_RESOLUTION
+        with suppress(Unjudgeable):
+            return self._headerless.resolution(filed, self._entry(filed))
+        return FULL_RESOLUTION
+
+    def check_unchanged(self) -> None:
+        """Raise if a file has been written to since the dump was opened."""
+        for name, age in self._ages.items():
+            entry = self._groups[name].entries[0]
+            if age_of(entry.path) != age:
+                raise TracediffError(
+                    f"{entry.label} changed while it was compared. Wait for the backend to finish."
+                )
+
+    def _find_filed(self, name: str) -> str | None:
+        """The name under which the dump holds a tensor."""
+        if name in self._groups:
+            is_own = self._fused.held_under(name) == name and not self._is_idle_mask(name)
+            return name if is_own else None
+        filed = self._fused.filed_as(name)
+        if filed and not any(note.startswith(_FUSED_NOTE) for note in self.notes):
+            self.notes.append(f"{_FUSED_NOTE}, as {name} is under {filed}.")
+        return filed
+
+    def _is_idle_mask(self, name: str) -> bool:
+        """A backend need not compute the mask of a Dropout that nothing reads, and many do not."""
+        node = self._trace.producers.get(name)
+        if node is None or node.op != "Dropout" or name == node.outputs[0]:
+            return False
+        if name in self._trace.outputs or name in self._read_by_nodes:
+            return False
+        with suppress(Unjudgeable):
+            value, right = self._read(name), self._trace[name]
+            return not (np.array_equal(value, right) and value.dtype == right.dtype)
+        return True
+
+    @cached_property
+    def _read_by_nodes(self) -> set[str]:
+        return {name for node in self._trace.nodes for name in node.reads}
+
+    def _read_ahead(self, filed: str) -> Value:
+        """Keeps the value for the comparison, which asks for it next: text is slow to read."""
+        self._ahead = {filed: self._read(filed)}
+        return self._ahead[filed]
+
+    def _read(self, filed: str) -> Value:
+        entry = self._entry(filed)
+        if filed in self._left_over:
+            raise Unjudgeable(f"{entry.label} is left from an earlier run")
+        try:
+            value = self._fitted(filed, entry)
         except AmbiguousLayout:
             self._add_problem("The layout of headerless files is unclear. Give it with --layout.")
             raise
+        for copy in self._copies.get(filed, ()):
+            if not self._has_other_inputs(copy.place) and not self._agree(
+                filed, value, entry, copy.entry
+            ):
+                reason = f"{entry.label} and {copy.entry.label} both claim {filed}, and differ"
+                if not any(_TWO_RUNS in problem for problem in self.problems):
+                    self.problems.append(f"{reason}. {_TWO_RUNS}")
+                raise Unjudgeable(reason)
+        return value
 
-    def resolution(self, name: str) -> Resolution:
-        group = self._groups.get(name)
-        if group is None or all(entry.has_header for entry in group.entries):
-            return FULL_RESOLUTION
-        with suppress(Unjudgeable):
-            return self._headerless.resolution(name, self._entry(name))
-        return FULL_RESOLUTION
+    def _agree(self, name: str, value: Value, entry: Entry | None, copy: Entry) -> bool:
+        own = self._headerless.resolution(name, entry) if entry else FULL_RESOLUTION
+        try:
+            other = self._fitted(name, copy)
+        except Unjudgeable:
+            return False
+        return agree(value, other, (own, self._headerless.resolution(name, copy)))
+
+    def _differs_in_inputs(self, place: str) -> bool:
+        """Whether the copies in a place come from a run on other inputs than the trace's."""
+        for name in self._trace.header.inputs if place else ():
+            for copy in self._copies.get(name, ()):
+                if copy.place == place and not self._agree(
+                    name, self._trace[name], None, copy.entry
+                ):
+                    self._samples.note("Runs on other inputs than the trace's are left out.")
+                    return True
+        return False
+
+    def _report_left_over(self) -> None:
+        for name, newer in islice(self._left_over.items(), 1):
+            more = len(self._left_over) - 1
+            self.problems.append(
+                f"{self._entry(name).label}{f' (and {more:,} more)' * bool(more)} is older than "
+                f"{self._entry(newer).label}, so it is left from an earlier run. Empty "
+                f"{self.label} and run the backend again."
+            )
 
     def distance_from_trace(self) -> float:
         """The mean over all tensors that have an entry to themselves."""
@@ -101,7 +230,7 @@ class Dump(Source):
 
     def _distance(self, name: str) -> float:
         try:
-            return self._measure(name, self._groups[name].entries[0])[0]
+            return self._measure(self._fused.held_under(name), self._groups[name].entries[0])[0]
         except Unjudgeable:
             return 1.0
 

@@ -35,11 +35,13 @@ class Entry:
     # The tensor's name as the file itself gives it.
     inner_name = ""
 
-    def __init__(self, name: str, label: str) -> None:
+    def __init__(self, name: str, label: str, path: str = "") -> None:
         # What pairs: a path with `/` between its parts and no extension, or a member's name.
         self.name = name
         # What messages call it.
         self.label = label
+        # The file that it is, or is in. Empty for a value in memory.
+        self.path = path
 
     def read(self, expected: TensorInfo) -> Value:
         try:
@@ -80,7 +82,7 @@ class Items(Entry):
     """A sequence that is stored as one entry an item."""
 
     def __init__(self, items: list[Entry]) -> None:
-        super().__init__(items[0].name, items[0].label)
+        super().__init__(items[0].name, items[0].label, items[0].path)
         self.items = items
 
 

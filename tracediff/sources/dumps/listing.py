@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tracediff.core.errors import TracediffError
 from tracediff.sources.dumps.entry import Entry, Refused, reason_of
+from tracediff.sources.dumps.formats.disk import first_bytes
 from tracediff.sources.dumps.formats.hdf5 import hdf5_entries
 from tracediff.sources.dumps.formats.memory import mapping_entries
 from tracediff.sources.dumps.formats.npy import NpyFile, npz_entries, open_npz
@@ -52,9 +54,12 @@ class Listing:
     entries: list[Entry]
     # Names of files lose characters, so two tensors can land on one. Keys do not.
     is_folder: bool = False
-    # Archives in a folder, by label. They are opened only if its other files are no dump.
+    # Archives in a folder, by label. They are the dump only if its other files are none.
     archives: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    # The trace that the entries are the tensors of.
+    trace: Trace | None = None
     # The Polygraphy runner that made the entries.
     runner: str = ""
 
@@ -64,8 +69,9 @@ def list_dump(
 ) -> list[Listing]:
     """One listing, or one for each runner of a Polygraphy file."""
     if isinstance(dump, Mapping):
-        label = str(dump.path) if isinstance(dump, Trace) else "the given mapping"
-        return [Listing(label, mapping_entries(dump))]
+        if isinstance(dump, Trace):
+            return [Listing(str(dump.path), mapping_entries(dump), trace=dump)]
+        return [Listing("the given mapping", mapping_entries(dump))]
     try:
         if dump.is_dir():
             return [_list_folder(dump, fresh)]
@@ -90,28 +96,44 @@ def dump_file(path: Path) -> Path | None:
 
 def open_archives(folder: Listing) -> list[Listing]:
     """A folder as the archives in it, which add up to one dump."""
-    merged = Listing(folder.label, list(folder.entries), problems=list(folder.problems))
+    entries = [entry for entry in folder.entries if entry.label not in folder.archives]
+    merged = Listing(folder.label, entries, notes=folder.notes, problems=list(folder.problems))
     opened = _archive_cache()
+    if results := [label for label, path in folder.archives.items() if _is_polygraphy(path)]:
+        return _open_polygraphy(folder, results)
     for label, path in folder.archives.items():
         stem, extension = split_extension(label)
+        if extension == "json":
+            continue
         if extension in ("h5", "hdf5") and is_trace(Path(path)):
             continue  # Probably the reference, which would match itself.
         try:
             listings = _list_archive(label, path, opened)
         except Exception as error:
-            if extension != "json" or _mentions_polygraphy(path):
-                merged.problems.append(f"Cannot read {label}: {reason_of(error)}.")
-            continue
-        if extension == "json":
-            if listings and listings[0].runner:
-                return _list_file(Path(path))
+            merged.problems.append(f"Cannot read {label}: {reason_of(error)}.")
             continue
         entries = listings[0].entries
         for entry in entries:
             unnamed = len(entries) == 1 and entry.name in ("arr_0", "data", "tensor")
             entry.name = stem if unnamed else label[: label.rfind("/") + 1] + entry.name
         merged.entries += entries
+    if not merged.entries:  # So that a message can say what the folder does hold.
+        merged.entries = folder.entries
     return [merged]
+
+
+def _open_polygraphy(folder: Listing, labels: list[str]) -> list[Listing]:
+    """Given a folder, Polygraphy numbers its files, one an iteration."""
+    first = min(labels)
+    is_numbered = all(split_extension(label)[0].isdigit() for label in labels)
+    if labels[1:] and not is_numbered:
+        raise TracediffError(
+            f"{folder.label} holds more than one dump: {', '.join(labels[:5])}. Name one of them."
+        )
+    listings = _list_file(Path(folder.archives[first]))
+    for listing in listings if labels[1:] else ():
+        listing.notes.append(f"Read {first}, the first of {len(labels):,} iterations.")
+    return listings
 
 
 def split_extension(label: str) -> tuple[str, str]:
@@ -139,19 +161,26 @@ def _list_archive(label: str, path: str, opened: Callable[..., Any]) -> list[Lis
     _, extension = split_extension(path)
     if extension == "json":
         runners = polygraphy_runners(label, path) or {"": []}
-        return [Listing(label, entries, runner=runner) for runner, entries in runners.items()]
-    open_archive, entries = _ARCHIVE_FORMATS[extension]
-    return [Listing(label, entries(label, lambda: opened(open_archive, path)))]
+    else:
+        open_archive, list_entries = _ARCHIVE_FORMATS[extension]
+        runners = {"": list_entries(label, lambda: opened(open_archive, path))}
+    for entry in chain.from_iterable(runners.values()):
+        entry.path = path
+    return [Listing(label, entries, runner=runner) for runner, entries in runners.items()]
 
 
 def _archive_cache() -> Callable[..., Any]:
     return lru_cache(_MOST_OPEN_ARCHIVES)(lambda open_archive, path: open_archive(path))
 
 
-def _mentions_polygraphy(path: str) -> bool:
+def _is_polygraphy(path: str) -> bool:
+    """Whether a file is its results, or one iteration of its inputs."""
+    stem, extension = split_extension(os.path.basename(path))
+    if extension != "json":
+        return False
     try:
-        with open(path, "rb") as file:
-            return b'"lst"' in file.read(64)
+        head = first_bytes(path, 1024)
+        return b'"lst"' in head[:64] or (stem.isdigit() and b'"array"' in head)
     except OSError:
         return False
 

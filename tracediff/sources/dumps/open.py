@@ -11,6 +11,7 @@ from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import TensorInfo
 from tracediff.core.source import Source, Unjudgeable
+from tracediff.sources.dumps.copies import take_copies
 from tracediff.sources.dumps.dump import Dump
 from tracediff.sources.dumps.inputs import read_input
 from tracediff.sources.dumps.listing import Listing, NoTensors, list_dump, open_archives
@@ -18,11 +19,15 @@ from tracediff.sources.dumps.naming.names_file import NamesFile
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Group, Pairer
 from tracediff.sources.dumps.naming.targets import Targets
 from tracediff.sources.dumps.provenance import Provenance
+from tracediff.sources.dumps.reference_files import (
+    RKNN_BACKENDS,
+    RKNN_NAMES_FILE,
+    check_is_other_recording,
+    leave_out_expected,
+)
 from tracediff.sources.dumps.runs import pair_run
 from tracediff.trace.reader import Trace
 
-# RKNN writes its names file beside the tensors.
-_OWN_NAMES_FILE = "map_name_to_file.txt"
 # The distance from the trace at which correct float32 backends lie, and more.
 _ROUNDING = 1e-5
 
@@ -36,7 +41,7 @@ def open_dump(
     names: Path | None = None,
     layout: str | None = None,
     fresh: Callable[[Path], bool] | None = None,
-) -> Source:
+) -> Dump:
     """A dump folder or file, a trace or a mapping, under the names and in the forms of `trace`.
 
     `layout` is "nchw" or "nhwc". Files for which `fresh` is false are not seen. `earlier` is a
@@ -54,26 +59,38 @@ def open_dump(
         frozenset(name for name, info in header.tensors.items() if info.dtype == "sequence"),
     )
     listings = list_dump(actual, fresh)
-    if names is None and isinstance(actual, Path) and listings[0].is_folder:
-        own = actual / _OWN_NAMES_FILE
-        names = own if own.is_file() and not own.is_symlink() else None
+    check_is_other_recording(listings[0], trace)
+    if isinstance(actual, Path) and listings[0].is_folder:
+        names = names or _rknn_names_file(actual)
+        if fresh is None:
+            leave_out_expected(listings[0], actual)
     names_file = NamesFile(Path(names), targets) if names else None
     pairer = Pairer(targets, names_file, by_position=provenance is Provenance.COMMAND)
     advice = "Name each file after its tensor, or map the names with --names FILE."
     paired = _pair(listings, pairer, targets.made | dict.fromkeys(header.outputs), advice)
     known = tuple(earlier.notes) if earlier is not None else ()
-    dumps = {
-        one.runner: Dump(one, pairing, trace, layout, provenance, known) for one, pairing in paired
-    }
+    dumps = {}
+    for listing, pairing in paired:
+        copies = take_copies(listing, pairing, pairer, trace)
+        dumps[listing.runner] = Dump(listing, pairing, copies, trace, layout, provenance, known)
     if len(dumps) == 1:
         return dumps.popitem()[1]
-    runner = max(dumps, key=lambda runner: _suspicion(runner, dumps[runner]))
-    others = [other for other in dumps if other != runner]
-    dumps[runner].notes.append(
-        f"Read only the runner {runner}, and not {', '.join(others)}. "
-        f"Choose another as in {dumps[runner].label}/{others[0]}."
-    )
-    return dumps[runner]
+    runners = sorted(dumps, key=lambda runner: -_suspicion(runner, dumps[runner]))
+    for runner, dump in dumps.items():
+        others = [other for other in runners if other != runner]
+        dump.notes.append(
+            f"This report is on the runner {runner}; a pass needs {', '.join(others)} to pass too. "
+            f"Choose one as in {dump.label}/{others[0]}."
+        )
+    first, *rest = (dumps[runner] for runner in runners)
+    first.other_runners = rest
+    return first
+
+
+def _rknn_names_file(dump: Path) -> Path | None:
+    folder = dump.parent if dump.name in RKNN_BACKENDS else dump
+    files = (place / RKNN_NAMES_FILE for place in (dump, folder))
+    return next((file for file in files if file.is_file() and not file.is_symlink()), None)
 
 
 def pair_command_dump(
@@ -89,7 +106,7 @@ def pair_command_dump(
 
 
 def _suspicion(runner: str, dump: Dump) -> float:
-    """Of several runners, the one most likely to be wrong is judged.
+    """Of several runners, the one most likely to be wrong is judged first.
 
     onnxruntime is usually there as the reference, so it must be clearly the worst.
     """
@@ -144,9 +161,11 @@ def _pair(
     listing = listings[0]
     if listing.archives:
         return _pair(open_archives(listing), pairer, needed, advice)
+    problems = "".join(f" {sentence}" for sentence in (*listing.notes, *listing.problems[:3]))
     if not listing.entries:
-        raise NoTensors(f"{listing.label} holds no tensors. Have the backend put them there.")
-    problems = "".join(f" {problem}" for problem in listing.problems[:3])
+        raise NoTensors(
+            f"{listing.label} holds no tensors.{problems} Have the backend put them there."
+        )
     by_file = f", even by {pairer.names.path}" if pairer.names else ""
     raise TracediffError(
         f"nothing in {listing.label} pairs with a tensor of the model{by_file}.{problems}\n"

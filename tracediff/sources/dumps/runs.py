@@ -11,9 +11,10 @@ from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.listing import Listing
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Pairer
 
-_DEEPEST = 3
+DEEPEST = 3
 _MOST_FOLDERS_TRIED = 32
 _NUMBERED = re.compile(r"(.*?)(\d{1,9})/")
+_EXPECTED = re.compile(r"(^|/)(golden|expected|reference)/", re.I)
 
 
 def pair_run(
@@ -24,19 +25,25 @@ def pair_run(
     if suffices(top):
         return top
     level = {"": listing.entries}
-    for _ in range(_DEEPEST):
+    for _ in range(DEEPEST):
         level, skipped = _first_runs(_folders(level))
         largest = sorted(level, key=lambda folder: -len(level[folder]))[:_MOST_FOLDERS_TRIED]
         tried = {folder: pairer.pair(level[folder], lossy=listing.is_folder) for folder in largest}
         found = sorted(folder for folder, pairing in tried.items() if suffices(pairing))
+        backends = [folder for folder in found if not _EXPECTED.search(folder)]
+        if found and not backends and pairer.targets.made:
+            raise TracediffError(
+                f"{listing.label} holds tensors only in {found[0]}, whose name says that they are "
+                "no backend's. Have the backend write its own, or name that folder."
+            )
         if len(found) > 1:
             raise TracediffError(
                 f"{listing.label} holds more than one dump: {', '.join(found[:5])}. "
-                f"Name one of them, as in {listing.label}/{found[0].rstrip('/')}."
+                f"Name one of them, as in {listing.label}/{(backends or found)[0].rstrip('/')}."
             )
         if found:
             others = skipped.get(found[0])
-            rest = f", the first of {others + 1:,} runs; the others are not read" if others else ""
+            rest = f", the first of {others + 1:,} runs" if others else ""
             tried[found[0]].notes.insert(0, f"Read {found[0]}{rest}.")
             return tried[found[0]]
     return top

@@ -71,9 +71,17 @@ def digits_of(own: list[Spelling], others: list[Spelling]) -> Digits:
     return Digits(both, relative.words)
 
 
+def are_whole(numbers: list[Spelling]) -> bool:
+    """Whether `%.0f` may have written them."""
+    return bool(numbers) and not any(number.place or number.has_exponent for number in numbers)
+
+
 def _significant(digits: int) -> Digits:
     return Digits(Resolution(relative=5 * 10.0**-digits), f"{digits} significant digits")
 
 
 def _decimals(place: int) -> Digits:
     return Digits(Resolution(absolute=0.5 * 10.0**-place), f"{place} decimals")
+
+
+NO_DECIMALS = _decimals(0)

@@ -11,10 +11,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, DType, dtype_named, is_float, type_name
+from tracediff.core.dtypes import (
+    BFLOAT16,
+    Array,
+    DType,
+    Value,
+    dtype_named,
+    is_float,
+    is_floats,
+    type_name,
+)
 from tracediff.core.graph import TensorInfo
 from tracediff.core.source import FULL_RESOLUTION, Resolution, Unjudgeable
-from tracediff.sources.dumps.conventions.digits import Spelling, digits_of, spellings
+from tracediff.sources.dumps.conventions.digits import (
+    NO_DECIMALS,
+    Spelling,
+    are_whole,
+    digits_of,
+    spellings,
+)
 from tracediff.sources.dumps.conventions.evidence import ConventionSamples, sample, sample_distance
 from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.formats.raw import RawFile, decode
@@ -26,6 +41,8 @@ _MOST_VOTES = 3
 _MOST_FILES_CONSULTED = 16
 # Bytes read as the wrong type are at a distance of nearly 1.
 _PLAUSIBLE = 0.3
+# Text cannot be judged if its rounding is more than this part of a tensor's usual value.
+_COARSEST = 0.1
 
 
 class Headerless:
@@ -45,12 +62,43 @@ class Headerless:
             if isinstance(entry, TextFile) and self._is_cut_in_last_number(name, entry, array):
                 raise entry.damaged("it is cut off inside its last number")
             return array
+        if array is not None and array.size > count and self._has_preface(name, entry, array):
+            raise entry.damaged(
+                f"{array.size - count:,} whole numbers, such as a shape, stand before the "
+                f"{count:,} elements of {info}. Leave them out, or start their line with #"
+            )
         if array is not None and array.size > count and self._some_file_fits:
             return array
         if array is not None and not array.size:
             raise entry.damaged("it is empty")
         fault = "it is cut off, or " if array is None or array.size < count else ""
         raise entry.damaged(f"{fault}its {held} are not the {count:,} elements of {info}")
+
+    def check_digits(self, name: str, value: Value, entry: Entry) -> None:
+        """Raise if text agrees with the trace only because it has too few digits to differ."""
+        if not isinstance(entry, TextFile) or not is_floats(value):
+            return
+        resolution, right = self.resolution(name, entry), self._trace[name].astype(np.float64)
+        finite = np.isfinite(right)
+        if value.shape != right.shape or not finite.any():
+            return
+        right = right[finite]
+        size = np.linalg.norm(right) / math.sqrt(right.size)
+        if not size or resolution.at(size) <= _COARSEST * size:
+            return
+        # What is wrong even at these digits is a cause.
+        if (np.abs(value[finite] - right) <= 2 * resolution.at(np.abs(right))).all():
+            raise Unjudgeable(
+                f"{entry.label} has too few digits to judge values of about {size:.1g}. "
+                "Write them with %.9g"
+            )
+
+    def _has_preface(self, name: str, entry: Entry, array: Array) -> bool:
+        right = self._trace[name]
+        if not isinstance(entry, TextFile) or not is_floats(right) or not right.size:
+            return False
+        preface, rest = array[: -right.size], array[-right.size :]
+        return (preface % 1 == 0).all() and sample_distance(right, rest) < _PLAUSIBLE
 
     def _numbers(self, name: str, entry: Entry) -> tuple[Array | None, str]:
         """The values if they are a whole number, and the file's size in words."""
@@ -154,8 +202,11 @@ class Headerless:
         info = self._trace.info(name)
         if not isinstance(entry, TextFile) or not _holds_floats(info):
             return FULL_RESOLUTION
-        digits = digits_of(spellings(entry.sample(info)[:256]), self._common_spellings)
-        overall = digits_of([], self._common_spellings) if self._common_spellings else digits
+        own, common = spellings(entry.sample(info)[:256]), self._common_spellings
+        digits = digits_of(own, common)
+        overall = digits_of(common, []) if common else digits
+        if are_whole(own + common) and (np.nan_to_num(sample(self._trace[name])) % 1).any():
+            digits = overall = NO_DECIMALS
         self._samples.note(f"Text is judged at the digits that it has: {overall.words}.")
         # Reading the text rounds once more: by under an ulp, and by no more than writing did.
         relative, absolute = digits.resolution.relative, digits.resolution.absolute

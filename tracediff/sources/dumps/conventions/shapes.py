@@ -18,6 +18,7 @@ from tracediff.sources.dumps.conventions.layout import (
     order_matters,
 )
 from tracediff.sources.dumps.conventions.packing import Packing, Shape, readings
+from tracediff.sources.dumps.conventions.unit_axes import is_padded, rightly_padded
 from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.provenance import Provenance
 
@@ -47,6 +48,9 @@ class Shapes:
         if is_trusted and not (is_cubic(shape) and self._layout.looks_channels_last(name, array)):
             return array
         self._looks_ahead = True
+        if is_padded(shape, array.shape) and name in self._rightly_padded:
+            self._samples.note("Some inner tensors are stored with four axes, padded with 1.")
+            return array.reshape(shape)
         ways = readings(shape, array.shape)
         if not entry.has_header and array.size == math.prod(shape):
             orders = {False, len(shape) == 4}
@@ -123,6 +127,10 @@ class Shapes:
             and bool(self._packs(Packing.BATCHLESS))
             and self._only_batched == name
         )
+
+    @cached_property
+    def _rightly_padded(self) -> set[str]:
+        return rightly_padded(self._samples)
 
     @cached_property
     def _only_batched(self) -> str | None:

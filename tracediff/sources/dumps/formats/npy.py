@@ -31,15 +31,11 @@ class _NpyHeader(NamedTuple):
 
 
 class NpyFile(Entry):
-    def __init__(self, name: str, label: str, path: str) -> None:
-        super().__init__(name, label)
-        self._path = path
-
     def _read(self, expected: TensorInfo) -> Array:
-        return parse_npy(file_bytes(self._path))
+        return parse_npy(file_bytes(self.path))
 
     def _form(self, expected: TensorInfo) -> Form:
-        return _header(first_bytes(self._path, _LONGEST_HEADER)).form
+        return _header(first_bytes(self.path, _LONGEST_HEADER)).form
 
 
 class NpzMember(Entry):

@@ -27,20 +27,16 @@ _MOST_FIELDS_SCANNED = 100
 class ProtoFile(Entry):
     rank = 1
 
-    def __init__(self, name: str, label: str, path: str) -> None:
-        super().__init__(name, label)
-        self._path = path
-
     @cached_property
     def inner_name(self) -> str:  # type: ignore[override]
         with suppress(OSError, ValueError, IndexError):
-            for number, _, payload in _first_fields(file_bytes(self._path)):
+            for number, _, payload in _first_fields(file_bytes(self.path)):
                 if number == _TENSOR_NAME:
                     return str(payload, "utf-8")
         return ""
 
     def _read(self, expected: TensorInfo) -> Value:
-        data = file_bytes(self._path)
+        data = file_bytes(self.path)
         if expected.dtype == "none" and not _held(data, _HELD_TENSOR, _HELD_SEQUENCE):
             return None
         if not data:
@@ -86,7 +82,7 @@ class ProtoFile(Entry):
         weights = Weights(
             GraphProto(initializer=[proto]),
             {} if raw is None else {0: raw},
-            lambda location: find_weight_file(Path(self._path), location),
+            lambda location: find_weight_file(Path(self.path), location),
         )
         try:
             array = weights[proto.name]

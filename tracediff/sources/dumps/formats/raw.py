@@ -21,12 +21,8 @@ class RawFile(Entry):
     rank = 2
     has_header = False
 
-    def __init__(self, name: str, label: str, path: str) -> None:
-        super().__init__(name, label)
-        self._path = path
-
     def _read(self, expected: TensorInfo) -> Array:
-        return np.frombuffer(file_bytes(self._path), np.uint8)
+        return np.frombuffer(file_bytes(self.path), np.uint8)
 
 
 def decode(data: Array, dtype: np.dtype[Any], count: int) -> Array | None:

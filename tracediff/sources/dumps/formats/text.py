@@ -16,9 +16,16 @@ from tracediff.sources.dumps.entry import Entry, element_type
 from tracediff.sources.dumps.formats.disk import first_bytes
 
 _SAMPLE_BYTES = 16 << 10
-_COMMENT = re.compile(r"#[^\n\r]*")
-# Microsoft's C library writes `-nan(ind)`.
-_NAN_PAYLOAD = re.compile(r"nan\(\w*\)")
+_COMMENT = re.compile(r"(?<!1\.)#[^\n\r]*")
+# Microsoft's C library writes `-nan(ind)`, and its old one `1.#INF00`, `-1.#IND` or `1.#QNAN0`.
+_NAN = re.compile(r"nan\(\w*\)|1\.#(?:ind|[qs]nan)0*(?:e\+0+)?")
+_OLD_INFINITY = re.compile(r"1\.#inf0*(?:e\+0+)?")
+# What numpy, PyTorch, Rust's ndarray and candle print before and after the numbers.
+_OPENING = re.compile(r"\A\s*(?:array|tensor)\(")
+_CLOSING = re.compile(r"(?:\b(?:shape|dtype|device|grad_fn|requires_grad)=|\btensor\[).*|\)\s*\Z")
+_QUOTED_DECIMAL_COMMA = re.compile(r'"([-+]?\d+),(\d+(?:e[-+]?\d+)?)"')
+_NUMBER = re.compile(r"[-+.\0]*(\d|nan$|inf(inity)?$)")
+_NO_INTEGER = re.compile(rb"[.ein]")
 _SEPARATORS = str.maketrans(dict.fromkeys(' \t\r,;[]{}"', "\n"))
 _BRACKETS_AND_SPACE = str.maketrans(dict.fromkeys(' \t\r;[]{}"', "\n"))
 
@@ -29,44 +36,44 @@ class TextFile(Entry):
     rank = 3
     has_header = False
 
-    def __init__(self, name: str, label: str, path: str) -> None:
-        super().__init__(name, label)
-        self._path = path
-
     def sample(self, expected: TensorInfo) -> list[str]:
         """The first numbers as they are spelled."""
         with suppress(OSError):
-            data = first_bytes(self._path, _SAMPLE_BYTES)
+            data = first_bytes(self.path, _SAMPLE_BYTES)
             words = _one_a_line(data.decode("utf-8-sig", "replace"), expected).split()
             return words[:-1] if len(data) == _SAMPLE_BYTES else words
         return []
 
     def ends_in_a_digit(self) -> bool:
         """Whether the file could have been cut inside its last number."""
-        with suppress(OSError), open(self._path, "rb") as file:
+        with suppress(OSError), open(self.path, "rb") as file:
             file.seek(-1, io.SEEK_END)
             return file.read(1) in b"0123456789."
         return False
 
     def is_prose(self) -> bool:
-        try:
-            [float(word) for word in self.sample(TensorInfo("float32", (-1,)))[:16]]
-        except ValueError:
-            return True
-        return False
+        """Whether it is a log, as opposed to numbers, however badly those are written."""
+        words = [word for word in self.sample(TensorInfo("float32", (-1,)))[:256] if word != "\0"]
+        numbers = sum(bool(_NUMBER.match(word.lstrip("\0\ufffd"))) for word in words)
+        return bool(words) and 2 * numbers <= len(words)
 
     def _read(self, expected: TensorInfo) -> Array:
         dtype = element_type(expected)
         try:
-            text = Path(self._path).read_text("utf-8-sig")
+            text = Path(self.path).read_text("utf-8-sig")
         except UnicodeDecodeError as error:
-            raise ValueError("it is not UTF-8 text. Binary data needs .bin or .raw") from error
+            raise ValueError(
+                "it is not UTF-8 text. Save it as UTF-8, or binary data as .bin or .raw"
+            ) from error
         if expected.dtype == "string":
             return np.array(text.removesuffix("\n").split("\n") if text else [], object)
         lines = _one_a_line(text, expected).encode()
         if not lines.strip():
             return np.empty(0)
-        if not is_float(dtype):
+        if b"..." in lines or "…".encode() in lines:
+            raise ValueError("`...` stands for values that it leaves out. Print them all")
+        # Before 2.3, numpy would read 3.5 as the integer 3.
+        if not is_float(dtype) and not _NO_INTEGER.search(lines):
             with suppress(ValueError, OverflowError):
                 return _load(lines, np.uint64 if dtype == np.uint64 else np.int64)
         try:
@@ -82,10 +89,34 @@ def _load(lines: bytes, dtype: type) -> Array:
 
 def _one_a_line(text: str, expected: TensorInfo) -> str:
     text = _COMMENT.sub("", text).lower().replace("true", "1").replace("false", "0")
-    text = _NAN_PAYLOAD.sub("nan", text)
+    if "nan(" in text or "#" in text:
+        text = _OLD_INFINITY.sub("inf", _NAN.sub("nan", text))
+    if "=" in text or "tensor" in text or ")" in text:
+        text = _CLOSING.sub("", _OPENING.sub("", text))
+    if '"' in text and "." not in text and is_float(element_type(expected)):
+        text = _QUOTED_DECIMAL_COMMA.sub(r"\1.\2", text)
+    text = _without_table_labels(text, expected)
     if "," in text and "." not in text and _has_decimal_commas(text, expected):
         text = text.replace(",", ".")
     return text.translate(_SEPARATORS)
+
+
+def _without_table_labels(text: str, expected: TensorInfo) -> str:
+    """pandas numbers the columns in a first row, and the rows in a first column."""
+    first, _, rest = text.partition("\n")
+    if first.lstrip(",;\t")[:1] != "0":
+        return text
+    labels = first.translate(_SEPARATORS).split()
+    if labels != [str(column) for column in range(len(labels))]:
+        return text
+    if first[0] != "0":
+        rows = enumerate(rest.splitlines())
+        return "\n".join(row.removeprefix(f"{index}{first[0]}") for index, row in rows)
+    count = len(rest.translate(_SEPARATORS).split())
+    # Where a size is open, any count fits, and only the spelling sets the row apart.
+    is_open = -1 in expected.shape
+    is_header = "." in rest and len(labels) > 1 if is_open else count == math.prod(expected.shape)
+    return rest if is_header else text
 
 
 def _has_decimal_commas(text: str, expected: TensorInfo) -> bool:

@@ -62,6 +62,7 @@ _READINGS = (
     NameEdit("percent-encoded", lambda lines: unquote(lines.replace("%0A", "\0"))),
     _substitute("an index in front", r"^\d+[-_. ]", ""),
     _substitute("an index in front", r"^\d+__", ""),
+    _substitute("`_native` behind", r"_native$", ""),
 )
 
 
