@@ -12,6 +12,8 @@ import tracediff
 from tests.models.folders import A, B, files_in, said, save_model, save_tensor, subtraction
 from tests.support.backend import run_onnxruntime
 from tests.support.models import make_model, node, normal, small_cnn
+from tracediff.models.model import Model
+from tracediff.reference.recording import record_trace
 
 
 def test_a_backend_can_run_from_the_folder_after_the_original_is_gone():
@@ -112,10 +114,8 @@ def test_a_full_disk_leaves_nothing_half_written():
 
 
 def test_a_name_inside_a_trace_cannot_steer_the_export():
-    save_model("xxxxxx.onnx")
-    tracediff.record("xxxxxx.onnx", path="t.h5").close()
-    data = Path("t.h5").read_bytes()
-    Path("t.h5").write_bytes(data.replace(b'"name":"xxxxxx"', b'"name":"../out"'))
+    model, feeds = small_cnn()
+    record_trace(Model.from_proto(model, "../out"), feeds, Path("t.h5"))
     assert "no folder name" in said("export", "t.h5", status=2)
 
 

@@ -26,9 +26,8 @@ from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.search import Search
 from tracediff.sources.converted.suspects import drop_other_tensors
 from tracediff.sources.converted.tensors import ConvertedRun, family
+from tracediff.sources.fusion import CLEARLY_CLOSER, fusion_ends
 
-_CLEARLY_CLOSER = 2
-_LONGEST_FUSION = 8
 _MOST_TWINS_TRIED = 4
 
 
@@ -183,7 +182,7 @@ class Pairing:
         twins = [found for found in candidates if not found.is_no_twin]
         best = twins[0].distance if twins else np.inf
         is_trusted = named and search.trusts_names
-        if named and is_trusted and search.distance(named, replayed) <= _CLEARLY_CLOSER * best:
+        if named and is_trusted and search.distance(named, replayed) <= CLEARLY_CLOSER * best:
             return named
         for found in candidates:
             may_be_rounded = not found.is_no_twin or node.op in ("Gemm", "Add")
@@ -199,16 +198,13 @@ class Pairing:
         """The later tensor that `root` holds, if its node has swallowed the ones after it."""
         original, first = self._original, name
         own = self._search.distance(root, replayed)
-        best, least = None, own / _CLEARLY_CLOSER if is_named else own
+        best, least = None, own / CLEARLY_CLOSER if is_named else own
         # A fused operator stands for the last of its nodes, even if a bias of zero changes nothing.
         worker = self._converted.worker(root)
         is_fused = not is_named and worker and family(worker) != family(original.producers[name])
-        for _ in range(_LONGEST_FUSION if own > FLOAT32_DISTANCE or is_fused else 0):
-            reader = original.sole_reader(name)
-            if reader is None or not original.constants.issuperset({*reader.reads} - {name}):
-                break
-            later = reader.outputs[0]
-            if later in self.pairs or later not in original.trace:
+        ends = fusion_ends(original.trace, name, original.readers, self.pairs.__contains__)
+        for later, (*_, reader) in ends if own > FLOAT32_DISTANCE or is_fused else ():
+            if not original.constants.issuperset({*reader.reads} - {name}):
                 break
             named = self._search.named(later)
             if named == root and (first not in self._converted or not is_named):

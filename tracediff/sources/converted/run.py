@@ -11,9 +11,9 @@ from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference
 from tracediff.reference.region import Regions, run_region
 from tracediff.reference.scopes import has_bodies
+from tracediff.sources.fusion import READS_SHAPE_ONLY
 from tracediff.trace.reader import Trace
 
-READS_SHAPE_ONLY = ("Shape", "Size")
 RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import cache
 from itertools import islice
@@ -10,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, is_floats
+from tracediff.core.graph import Node
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.sources.dumps.conventions.evidence import sample
-from tracediff.sources.fusion import CLEARLY_CLOSER, fusion_ends, readers_of
+from tracediff.sources.fusion import CLEARLY_CLOSER, READS_SHAPE_ONLY, fusion_ends
 from tracediff.trace.reader import Trace
 
 # In relative L2. Without this limit, zeros would be "close" to whichever tensor is smallest.
@@ -40,16 +42,20 @@ class FusedNames:
         self._fit = cache(self._measure)
         # For each filed name, the tensors that it may stand for, with the operators up to each.
         self._ends: dict[str, dict[str, tuple[str, ...]]] = {}
-        if not filed or all(name in filed for name in trace):
-            readers = {}
-        else:
-            readers = readers_of(node for node in trace.nodes if not node.scope)
-        for name in readers:
+        is_whole = not filed or all(name in filed for name in trace)
+        readers: dict[str, list[Node]] = defaultdict(list)
+        for node in () if is_whole else trace.nodes:
+            if not node.scope and node.op not in READS_SHAPE_ONLY:
+                for name in node.reads:
+                    readers[name].append(node)
+        for name in list(readers):
             if name in filed and name in trace.producers and trace.info(name).is_tensor:
                 first = trace.producers[name].op
                 ends = {
                     end: (first, *(node.op for node in nodes))
-                    for end, nodes in fusion_ends(trace, readers, name, filed.__contains__)
+                    for end, nodes in fusion_ends(
+                        trace, name, readers.__getitem__, filed.__contains__
+                    )
                     if trace.info(end) == trace.info(name)
                 }
                 if ends:
