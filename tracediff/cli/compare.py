@@ -1,6 +1,5 @@
 """`tracediff compare`."""
 
-import shlex
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tracediff.cli import options
-from tracediff.cli.console import say_error, wants_colour
+from tracediff.cli.console import say_error, shell_line, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
 from tracediff.core.errors import TracediffError
@@ -111,4 +110,4 @@ def compare(
 def _repro_command(flags: options.ComparisonFlags, report: "Report") -> str | None:
     if report.is_golden or flags.sides()[1].is_model:
         return None
-    return shlex.join(["tracediff", "repro", *flags.words(), "-o", "bug/"])
+    return shell_line(["tracediff", "repro", *flags.words(), "-o", "bug/"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -53,6 +54,15 @@ def say_error(text: str) -> None:
         sys.stdout.flush()
     with suppress(OSError):
         say(f"error: {text}", sys.stderr)
+
+
+def shell_line(words: list[str]) -> str:
+    """A command as this system's shell takes it."""
+    if os.name == "nt":
+        from subprocess import list2cmdline
+
+        return list2cmdline(words)
+    return shlex.join(words)
 
 
 def wants_colour() -> bool:

@@ -1,101 +1,32 @@
-"""The `tracediff` command."""
+"""The `tracediff` command: what must happen before anything slow is imported."""
 
 import atexit
 import gc
 import os
-import signal
 import sys
-from importlib import import_module
-from itertools import pairwise
-from typing import Annotated
 
-import typer
-
-from tracediff.cli.console import drop_unwritable_output, prepare_streams, say_error
-from tracediff.cli.flag_groups import with_groups_spread
-from tracediff.core.errors import TracediffError, first_line
-from tracediff.version import __version__
-
-COMMANDS = ("record", "compare", "show", "export", "repro", "bisect", "bench")
+from tracediff.cli.earlier_reports import wipe_earlier_reports
+from tracediff.cli.signals import explain_vanished_pages, stop_cleanly_on_signals
 
 
 def main() -> None:
-    prepare_streams()
-    # Unwinding removes temporary files, and stops a backend under --exec.
-    for number in signal.valid_signals():
-        is_stop = getattr(number, "name", "") in ("SIGTERM", "SIGHUP")
-        if is_stop and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        stop_cleanly_on_signals()
+        _start(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _start(arguments: list[str]) -> None:
+    wiped = [] if {"--help", "-h"} & set(arguments) else wipe_earlier_reports(arguments)
+    explain_vanished_pages()
     # By default, idle BLAS threads spin for 30 ms on the cores that writing and scanning need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
     # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
     # again and once more at exit, costs a tenth of a small run.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    try:
-        _run(sys.argv[1:])
-    except BrokenPipeError:
-        pass  # The reader has seen enough, as in `tracediff show | head`.
-    except TracediffError as error:
-        say_error(str(error))
-    except MemoryError:
-        say_error("out of memory. Record smaller inputs, with --shape or --dim.")
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        say_error(f"{place}{error.strerror or first_line(error)}. Check the path and the disk.")
-    except Exception:
-        # Python's own status for a crash is 1, which here would blame the backend.
-        sys.excepthook(*sys.exc_info())
-        say_error("this is a bug in tracediff. Please report it with the lines above.")
-    drop_unwritable_output()
-    sys.exit(2)
 
+    from tracediff.cli.application import run_application
 
-def _run(arguments: list[str]) -> None:
-    # An empty path is the current folder, and an empty --exec would pass on an old dump.
-    for before, argument in pairwise(["tracediff", *arguments]):
-        if not argument:
-            raise TracediffError(f"the argument after {before} is empty. Is a variable not set?")
-    try:
-        _application(arguments)(prog_name="tracediff")
-    except SystemExit as stop:
-        # Typer answers a closed pipe with status 1, which here would blame the backend.
-        if isinstance(stop.__context__, BrokenPipeError):
-            raise stop.__context__ from None
-        sys.stdout.flush()
-        raise
-
-
-def _application(arguments: list[str]) -> typer.Typer:
-    application = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["--help", "-h"]},
-    )
-    application.callback()(_tracediff)
-    # Typer builds every registered command's flags, which takes longer than a small comparison.
-    for name in arguments[:1] if set(arguments[:1]) & set(COMMANDS) else COMMANDS:
-        command = getattr(import_module(f"tracediff.cli.{name}"), name)
-        application.command(name)(with_groups_spread(command))
-    return application
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"tracediff {__version__}")
-        raise typer.Exit
-
-
-def _tracediff(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
-    """Find the operators that an ONNX backend or a converted model gets wrong.
-
-    Start with `tracediff record -m resnet`, then `tracediff compare --runtime tract`.
-    """
+    run_application(arguments, wiped)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tracediff.cli.console import shell_line
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import replacing, write_error
 
@@ -16,6 +21,12 @@ if TYPE_CHECKING:
     from tracediff.core.report import Report
 
 _DATA_SUFFIXES = (".h5", ".onnx", ".npy", ".npz", ".pb", ".safetensors")
+_WRITERS = {
+    "json": ("tracediff.reports.json_report", "to_json"),
+    "junit": ("tracediff.reports.junit", "to_junit"),
+    "html": ("tracediff.reports.html", "to_html"),
+}
+_STARTED, _CLOCK_AT_START = datetime.now().astimezone(), time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -28,42 +39,76 @@ class ReportFiles:
 
     def __post_init__(self) -> None:
         taken = {os.path.realpath(path) for path in self.reads if path}
-        for flag, path in (("json", self.json), ("html", self.html), ("junit", self.junit)):
-            if path is None:
-                continue
+        for flag, path in self._paths.items():
             # `compare --json trace.h5 dump` would otherwise write the report over the trace.
-            if path.is_dir() or path.suffix in _DATA_SUFFIXES or path == Path("-"):
+            if path.is_dir() or _holds_data(path) or path == Path("-"):
                 raise TracediffError(f"{path} is no place for a report. Write --{flag} FILE.")
             if os.path.realpath(path) in taken:
                 raise TracediffError(f"{path} is named twice. Give --{flag} a file of its own.")
             taken.add(os.path.realpath(path))
 
     def write(self, report: Report) -> None:
-        if self.json:
-            from tracediff.reports.json_report import to_json
+        """Write each file that can be written. If one cannot, the others say so too."""
+        if errors := self._write_each(report):
+            self._write_each(replace(report, problems=[*report.problems, str(errors[0])]))
+            raise errors[0]
 
-            write_text(self.json, to_json(report))
-        if self.junit:
-            from tracediff.reports.junit import to_junit
+    def _write_each(self, report: Report) -> list[TracediffError]:
+        report.command = shell_line(["tracediff", *sys.argv[1:]])
+        report.started, report.seconds = _STARTED, time.monotonic() - _CLOCK_AT_START
+        errors = []
+        for flag, path in self._paths.items():
+            module, function = _WRITERS[flag]
+            try:
+                write_text(path, getattr(import_module(module), function)(report))
+            except TracediffError as error:
+                errors.append(error)
+        return errors
 
-            write_text(self.junit, to_junit(report))
-        if self.html:
-            from tracediff.reports.html import to_html
+    @property
+    def _paths(self) -> dict[str, Path]:
+        return {flag: getattr(self, flag) for flag in _WRITERS if getattr(self, flag) is not None}
 
-            write_text(self.html, to_html(report))
+    def write_problem(self, problem: str) -> None:
+        from tracediff.core.report import Report
+
+        self._write_each(Report("", "", "", problems=[problem]))
 
     @contextmanager
     def recording_errors(self) -> Iterator[None]:
-        """Report a run that could not compare, so that CI never reads an earlier run's pass."""
+        """Put the reason why a run could not compare into its files."""
         try:
             yield
         except Exception as error:
-            from tracediff.core.report import Report
-
-            problem = str(error) if isinstance(error, TracediffError) else first_line(error)
-            with suppress(TracediffError):
-                self.write(Report("", "", "", problems=[problem]))
+            if self._paths:
+                self.write_problem(
+                    str(error) if isinstance(error, TracediffError) else first_line(error)
+                )
             raise
+
+
+def mark_unfinished(reports: Iterable[tuple[str, str]]) -> None:
+    """Give each of these flags' files what must stand there if the run ends without a word."""
+    for flag, path in reports:
+        with suppress(TracediffError):
+            files = ReportFiles(**{flag.removeprefix("--"): Path(path)})  # type: ignore[arg-type]
+            files.write_problem(
+                "tracediff has not finished: it is still running, was stopped, or was given "
+                "wrong arguments. See its output."
+            )
+
+
+def _holds_data(path: Path) -> bool:
+    """Whether a file is one that tracediff reads: a manifest, a model's config, or a dump."""
+    if path.suffix in _DATA_SUFFIXES:
+        return True
+    if path.suffix != ".json" or not os.path.isfile(path):
+        return False
+    from tracediff.models.places.folder import MANIFEST
+    from tracediff.sources.dumps.listing import is_polygraphy
+
+    is_config = path.name == "config.json" and any(path.parent.glob("*.onnx"))
+    return path.name == MANIFEST or is_config or is_polygraphy(str(path))
 
 
 def write_text(path: Path, text: str) -> None:

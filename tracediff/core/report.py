@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 
 from tracediff.core.dtypes import Array
@@ -187,6 +188,10 @@ class Report:
     # Each is also told in `failures`, where nodes that fail alike share a sentence.
     backend_faults: list[BackendFault] = field(default_factory=list)
     unpaired: list[str] = field(default_factory=list)
+    # When the comparison began. The command line adds how long it took, and its own words.
+    started: datetime = field(default_factory=lambda: datetime.now().astimezone())
+    seconds: float = 0.0
+    command: str | None = None
     # The command that cuts the causes out as test cases, where there is one.
     repro_command: str | None = None
     # Whether ACTUAL is a converted model. Its drift has the main output first.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import UTC
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tracediff.core.report import Report, TensorResult, Verdict
@@ -15,8 +16,14 @@ from tracediff.reports.typesetter import Typesetter
 def to_junit(report: Report) -> str:
     """One test case a tensor, and one for each failure or problem of the whole run."""
     model, findings = printable(report.model) or "tracediff", Findings(report)
-    root = Element("testsuites", name="tracediff")
-    suite = SubElement(root, "testsuite", name=model)
+    seconds = f"{report.seconds:.3f}"
+    # The schema's timestamp has no zone, and readers take it for UTC.
+    started = report.started.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S")
+    root = Element("testsuites", name="tracediff", time=seconds)
+    suite = SubElement(root, "testsuite", name=model, timestamp=started, time=seconds)
+    if report.command:
+        properties = SubElement(suite, "properties")
+        SubElement(properties, "property", name="command", value=printable(report.command))
     for tensor in report.tensors:
         group = f"{model}.{printable(tensor.node.op)}"
         case = SubElement(suite, "testcase", classname=group, name=printable(tensor.name))
@@ -28,6 +35,8 @@ def to_junit(report: Report) -> str:
         for count, text in enumerate(map(printable_lines, texts), 1):
             case = SubElement(suite, "testcase", classname=model, name=f"{kind} {count}")
             SubElement(case, tag, type=kind, message=text.split("\n")[0]).text = text
+    for case in suite.iter("testcase"):
+        case.set("time", "0")  # Required, though tensors are not timed one by one.
     lines = [summary.coverage(report), *map(printable_lines, report.notes)]
     SubElement(suite, "system-out").text = "\n".join(lines)
     totals = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}

@@ -25,9 +25,9 @@ from tracediff.sources.dumps.conventions.types import Types, as_written
 from tracediff.sources.dumps.copies import Copy, agree
 from tracediff.sources.dumps.entry import Entry, Items
 from tracediff.sources.dumps.formats.memory import MappingItem
+from tracediff.sources.dumps.fused_names import FusedNames
 from tracediff.sources.dumps.listing import Listing
 from tracediff.sources.dumps.naming.collisions import Attribution, settle
-from tracediff.sources.dumps.naming.fused import FusedNames
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Group
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace

@@ -99,7 +99,7 @@ def open_archives(folder: Listing) -> list[Listing]:
     entries = [entry for entry in folder.entries if entry.label not in folder.archives]
     merged = Listing(folder.label, entries, notes=folder.notes, problems=list(folder.problems))
     opened = _archive_cache()
-    if results := [label for label, path in folder.archives.items() if _is_polygraphy(path)]:
+    if results := [label for label, path in folder.archives.items() if is_polygraphy(path)]:
         return _open_polygraphy(folder, results)
     for label, path in folder.archives.items():
         stem, extension = split_extension(label)
@@ -173,7 +173,7 @@ def _archive_cache() -> Callable[..., Any]:
     return lru_cache(_MOST_OPEN_ARCHIVES)(lambda open_archive, path: open_archive(path))
 
 
-def _is_polygraphy(path: str) -> bool:
+def is_polygraphy(path: str) -> bool:
     """Whether a file is its results, or one iteration of its inputs."""
     stem, extension = split_extension(os.path.basename(path))
     if extension != "json":
