@@ -10,7 +10,7 @@ _RETRY_SECONDS = 0.02
 _LONGEST_WAIT_SECONDS = 3.0
 
 # C holds the only other reference.
-_handlers = []
+_handlers: list[object] = []
 
 
 def stop_cleanly_on_signals() -> None:
