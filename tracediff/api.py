@@ -13,6 +13,7 @@ from tracediff.core.report import Report
 from tracediff.models.feeds.request import InputRequest
 from tracediff.reports.display import DisplayedReport
 from tracediff.trace.reader import Trace
+from tracediff.verdict.baseline import Baseline
 from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.tolerance import Tolerance
 from tracediff.workflows.actual import Actual
@@ -112,6 +113,7 @@ def compare(
     runtime: str | LoadFunction | None = None,
     repeat: int = 1,
     precision: str | None = None,
+    allow: str | Iterable[str] = (),
     atol: float | None = None,
     rtol: float | None = None,
     decimal: int | None = None,
@@ -119,6 +121,8 @@ def compare(
     only: str | Iterable[str] = (),
     every: int = 1,
     allow_partial: bool = False,
+    baseline: PathLike | None = None,
+    update_baseline: bool = False,
     max_drift: float | None = None,
     names: PathLike | None = None,
     layout: str | None = None,
@@ -140,6 +144,7 @@ def compare(
             `actual`, it runs that model.
         repeat: How many times `runtime` runs the model, to find faults that show only later.
         precision: What the backend computes in, such as "fp16", where that is less than it dumps.
+        allow: The shortcuts to accept, such as "winograd", as a report has named them.
         atol: A fixed absolute tolerance, in place of the bounds that tracediff works out.
         rtol: A fixed relative tolerance, likewise.
         decimal: Agreement to this many decimals, likewise.
@@ -149,6 +154,8 @@ def compare(
         every: Judge only every Nth of the tensors that are left. The graph's outputs are judged
             under any selection.
         allow_partial: Pass even if a graph output went uncompared.
+        baseline: A file of known causes. They are reported, but fail the run only if they grow.
+        update_baseline: Write every cause that is found into `baseline`.
         max_drift: Fail if a float output is further off than this, in relative L2.
         names: A file that pairs tensors' names with the dump's: JSON, or two columns.
         layout: "nchw" or "nhwc", the axis order of a dump's files that do not show theirs.
@@ -168,6 +175,8 @@ def compare(
     options = Options(
         on_failure=on_failure,
         precision=precision,
+        allow=_several(allow),
+        baseline=Baseline.of(Path(baseline) if baseline else None, update_baseline),
         tolerance=Tolerance.of(atol, rtol, decimal),
         selection=Selection(_several(op_types), _several(only), every),
         allow_partial=allow_partial,

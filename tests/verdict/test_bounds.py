@@ -9,11 +9,11 @@ from tests.support.backend import run_backend
 from tests.support.models import make_model, node, normal, small_cnn
 
 
-def judged(op, inputs, change, **attributes):
+def judged(op, inputs, change, allow=(), **attributes):
     """The report on one node, whose recorded output went through `change`."""
     feeds = {f"x{index}": value for index, value in enumerate(inputs)}
     trace = tracediff.record(make_model([node(op, [*feeds], ["y"], **attributes)], feeds), feeds)
-    return tracediff.compare(trace, {"y": np.asarray(change(trace["y"].copy()))})
+    return tracediff.compare(trace, {"y": np.asarray(change(trace["y"].copy()))}, allow=allow)
 
 
 def changed_at(index, function):
@@ -97,8 +97,10 @@ def test_float64_is_held_to_its_own_precision():
 def test_fp16_sums_may_use_an_fp16_accumulator_but_one_wrong_element_shows():
     a, b = normal(16, 512, dtype=np.float16), normal(512, 16, seed=1, dtype=np.float16)
     looped = np.cumsum(a[:, :, None] * b, axis=1, dtype=np.float16)[:, -1]
-    assert judged("MatMul", [a, b], lambda _: looped).passed
-    assert not judged("MatMul", [a, b], changed_at((3, 3), lambda v: v + 0.5)).passed
+    assert judged("MatMul", [a, b], lambda _: looped).accept == ["--allow", "fp16-sums"]
+    assert judged("MatMul", [a, b], lambda _: looped, "fp16-sums").passed
+    lone = judged("MatMul", [a, b], changed_at((3, 3), lambda v: v + 0.5))
+    assert (lone.exit_status, lone.accept) == (1, [])
 
 
 def test_a_sequence_is_compared_item_by_item():

@@ -39,6 +39,7 @@ def compare(
     repeat: Annotated[
         int, option("--repeat", metavar="N", help="Check N runs of the backend.", panel="Backend")
     ] = 1,
+    known: options.BaselineFlags,
     replay_all: Annotated[
         bool, option("--replay-all", help="Replay even what the scan clears.", panel="Verdicts")
     ] = False,
@@ -76,13 +77,14 @@ def compare(
     """
     from tracediff.reports.terminal import format_report
 
-    reads = flags.expected, flags.actual, flags.backend.names, flags.given.inputs
+    reads = flags.expected, flags.actual, flags.backend.names, known.baseline, flags.given.inputs
     files = ReportFiles(json, html, junit, [*reads, *(flags.operators or ())])
     with files.recording_errors():
         if quiet and verbose:
             raise TracediffError("-q prints less and -v more. Give one.")
         chosen = flags.options(
             on_failure=on_failure,
+            baseline=known.chosen(),
             selection=options.selection_of(op_type, only, every),
             replay_all=replay_all or html is not None,
             statistics=table,

@@ -12,6 +12,7 @@ from tracediff.cli.console import progress_bar
 from tracediff.cli.flag_groups import FlagGroup
 
 if TYPE_CHECKING:
+    from tracediff.verdict.baseline import Baseline
     from tracediff.verdict.options import Options, Selection
     from tracediff.workflows.actual import Actual
     from tracediff.workflows.compare import Comparison
@@ -113,6 +114,9 @@ class VerdictFlags(FlagGroup):
             "--precision", "fp16|bf16|tf32", "What the backend computes in, if less than it dumps."
         ),
     ] = None
+    allow: Annotated[
+        list[str] | None, _rule("--allow", "SHORTCUT", "Accept a shortcut that a report has named.")
+    ] = None
     atol: Annotated[float | None, _rule("--atol", "X", "A fixed absolute tolerance instead.")] = (
         None
     )
@@ -128,7 +132,26 @@ class VerdictFlags(FlagGroup):
         from tracediff.verdict.tolerance import Tolerance
 
         tolerance = Tolerance.of(self.atol, self.rtol, self.decimal)
-        return Options(precision=self.precision, tolerance=tolerance, **others)
+        allow = tuple(name for listed in self.allow or () for name in listed.split(","))
+        return Options(precision=self.precision, allow=allow, tolerance=tolerance, **others)
+
+
+@dataclass(frozen=True)
+class BaselineFlags(FlagGroup):
+    baseline: Annotated[
+        Path | None, _rule("--baseline", "FILE", "Known causes, which fail only if they grow.")
+    ] = None
+    update_baseline: Annotated[
+        bool,
+        option("--update-baseline", help="Write the causes found into it.", panel="Verdicts"),
+    ] = False
+
+    def chosen(self) -> "Baseline | None":
+        if self.baseline is None and not self.update_baseline:
+            return None
+        from tracediff.verdict.baseline import Baseline
+
+        return Baseline.of(self.baseline, self.update_baseline)
 
 
 @dataclass(frozen=True)

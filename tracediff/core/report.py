@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -50,6 +49,8 @@ class Mismatch:
     # The error that rounding could explain at the worst element.
     allowed: float = 0.0
     form: str | None = None
+    # Where each element is within its bound: what is wrong with their bias or their variance.
+    overall: str | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ class TensorResult:
     is_reproduced: bool = False
     # Nodes with no dumped output that were replayed to reach this one; they share the blame.
     region: tuple[Node, ...] = ()
+    # The shortcut that the tensor shows. Its first tensor is a cause, and the others inherit.
+    shortcut: str | None = None
+    # A cause that the baseline lists: whether it is no worse than there, or else how it has grown.
+    is_known: bool = False
+    growth: str | None = None
     # Kept for the first causes, as far as a memory budget allows.
     evidence: Evidence | None = None
     statistics: Statistics | None = None
@@ -143,6 +149,32 @@ class BackendFault:
     nodes: tuple[Node, ...]
     # The backend's last words, or what is wrong.
     words: str
+
+
+@dataclass(frozen=True)
+class ProfileSummary:
+    """How the backend is taken to compute. Every bound of the run follows from this."""
+
+    storage: str
+    compute: str
+    accumulator: str
+    # "nhwc" for a dump with its channels last.
+    layout: str | None
+    # Those that were accepted.
+    shortcuts: tuple[str, ...]
+
+
+@dataclass
+class ShortcutFinding:
+    """Accuracy that the backend gives up on purpose, all over the run."""
+
+    name: str
+    description: str
+    # The words on the command line that accept it.
+    accept: tuple[str, ...]
+    tensors: list[str] = field(default_factory=list)
+    # The largest relative L2 error that it adds to one tensor.
+    largest_error: float = 0.0
 
 
 @dataclass(repr=False)
@@ -192,6 +224,13 @@ class Report:
     started: datetime = field(default_factory=lambda: datetime.now().astimezone())
     seconds: float = 0.0
     command: str | None = None
+    # None under a fixed tolerance.
+    profile: ProfileSummary | None = None
+    shortcuts: list[ShortcutFinding] = field(default_factory=list)
+    # Graph outputs with no verdict, in a run with no new cause.
+    uncompared_outputs: list[str] = field(default_factory=list)
+    # The causes in the baseline that are right now.
+    gone: list[str] = field(default_factory=list)
     # The command that cuts the causes out as test cases, where there is one.
     repro_command: str | None = None
     # Whether ACTUAL is a converted model. Its drift has the main output first.
@@ -205,6 +244,24 @@ class Report:
         return [tensor for tensor in self.tensors if tensor.verdict is Verdict.CAUSE]
 
     @property
+    def new_causes(self) -> list[TensorResult]:
+        """Those that fail the run: all but the ones that a baseline knows."""
+        return [cause for cause in self.causes if not cause.is_known]
+
+    @property
+    def accept(self) -> list[str]:
+        """The words on the command line that accept every shortcut that was found."""
+        pairs = [
+            pair
+            for shortcut in self.shortcuts
+            for pair in zip(shortcut.accept[::2], shortcut.accept[1::2], strict=True)
+        ]
+        # A later precision is a coarser one.
+        precision = [pair for pair in pairs if pair[0] == "--precision"][-1:]
+        others = (pair for pair in pairs if pair[0] != "--precision")
+        return [word for pair in dict.fromkeys([*precision, *others]) for word in pair]
+
+    @property
     def counts(self) -> dict[str, int]:
         counted = Counter(tensor.verdict for tensor in self.tensors)
         return {verdict.value: counted[verdict] for verdict in Verdict}
@@ -212,7 +269,7 @@ class Report:
     @property
     def exit_status(self) -> int:
         """0 if nothing is wrong, 1 if the backend is, 2 if that could not be told."""
-        if self.causes or self.failures:
+        if self.new_causes or self.failures:
             return 1
         return 2 if self.problems else 0
 
@@ -223,15 +280,6 @@ class Report:
     @property
     def outcome(self) -> str:
         return ("passed", "failed", "incomplete")[self.exit_status]
-
-    def withdraw(self, withdrawals: Mapping[str, tuple[str, str]]) -> None:
-        """Make causes unchecked. Each has a reason, and the cause that takes over its heirs."""
-        for tensor in self.tensors:
-            if tensor.name in withdrawals:
-                tensor.verdict, tensor.reason = Verdict.UNCHECKED, withdrawals[tensor.name][0]
-                tensor.mismatch = tensor.explanation = tensor.evidence = None
-            elif tensor.origin and tensor.origin in withdrawals:
-                tensor.origin = withdrawals[tensor.origin][1]
 
     def __bool__(self) -> bool:
         """So that `assert compare(...)` cannot pass by accident."""

@@ -65,6 +65,10 @@ class Source(Mapping[str, Value]):
         # Names of files or entries that pair with no tensor.
         self.unpaired: list[str] = []
 
+    def layout(self) -> str | None:
+        """Once tensors of four axes are found to be stored with their channels last, "nhwc"."""
+        return None
+
     def resolution(self, name: str) -> Resolution:
         """The rounding of a tensor's stored values beyond its type's: digits, a quantised step."""
         return FULL_RESOLUTION

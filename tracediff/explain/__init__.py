@@ -12,8 +12,7 @@ from tracediff.explain.hypothesis import MISFITS, Budget
 from tracediff.explain.patterns import pattern, pattern_of_huge, with_symptom
 from tracediff.explain.search import Search
 from tracediff.explain.target import Errors, Target
-from tracediff.verdict.case import Case
-from tracediff.verdict.judgement import Explanation
+from tracediff.verdict.case import Case, Explanation
 
 # Of CPU time, for hypotheses. A cause gets a share of what is left, so that later ones get some.
 _SECONDS_FOR_ALL = 20.0

@@ -16,8 +16,7 @@ from tracediff.explain.suspect import known_inputs
 from tracediff.explain.target import Target
 from tracediff.explain.wording import axis_noun, axis_remark, shown
 from tracediff.explain.zones import NATURAL, Zone, by_place
-from tracediff.verdict.case import Case
-from tracediff.verdict.judgement import Explanation
+from tracediff.verdict.case import Case, Explanation
 from tracediff.verdict.residual import Residual, distance
 
 _FEWEST_ELEMENTS = 8

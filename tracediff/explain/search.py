@@ -28,7 +28,7 @@ from tracediff.explain import (
 from tracediff.explain.hypothesis import MISFITS, Budget, Hypothesis, OutOfTime
 from tracediff.explain.suspect import Suspect, SuspectRegion
 from tracediff.explain.target import ROUNDING_FLOOR, Extent, Fit, Target
-from tracediff.verdict.judgement import Explanation
+from tracediff.verdict.case import Explanation
 from tracediff.verdict.replay import Replay
 
 # Hypotheses whose misfits are within this factor cannot be told apart.

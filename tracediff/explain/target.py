@@ -16,7 +16,7 @@ from tracediff.core.scan import scan, typical_size
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.input_zones import by_input
 from tracediff.explain.zones import Zone, by_place
-from tracediff.verdict.bounds import finite_or_zero
+from tracediff.verdict.allowance import finite_or_zero
 from tracediff.verdict.case import Case
 from tracediff.verdict.residual import distance
 from tracediff.verdict.rules import rule_for

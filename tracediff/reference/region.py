@@ -20,14 +20,18 @@ class Regions:
             name: index for index, node in enumerate(nodes) for name in node.outputs if name
         }
 
-    def before(self, index: int, is_known: Callable[[str], bool]) -> list[int]:
-        """The nodes between the known tensors and node `index`, in execution order."""
+    def before(self, index: int, is_known: Callable[[Node, str], bool]) -> list[int]:
+        """The nodes between the known tensors and node `index`, in execution order.
+
+        `is_known` is asked with the reader and the tensor.
+        """
         found: set[int] = set()
         waiting = [index]
         while waiting:
-            for name in self.nodes[waiting.pop()].reads:
+            node = self.nodes[waiting.pop()]
+            for name in node.reads:
                 source = self.producer.get(name)
-                if source is not None and source not in found and not is_known(name):
+                if source is not None and source not in found and not is_known(node, name):
                     found.add(source)
                     waiting.append(source)
         return sorted(found)

@@ -33,6 +33,8 @@ def finding_lines(findings: Findings, finding: Finding, layout: Typesetter) -> l
         lines += layout.field("  wrong", wrong if len(wrong) > 1 else words_of(wrong[0]))
     if cause.explanation and [cause.explanation] != wrong:
         lines += layout.sentence("  why", cause.explanation)
+    if cause.growth:
+        lines += layout.sentence("  worse", f"than in the baseline: {cause.growth}")
     if others:
         names = [printable(other.name) for other in others]
         lines += layout.field("  also", some_of(names, _MOST_NAMES))
@@ -42,7 +44,8 @@ def finding_lines(findings: Findings, finding: Finding, layout: Typesetter) -> l
 
 
 def title_lines(findings: Findings, finding: Finding, layout: Typesetter) -> list[str]:
-    start = layout.paint(f"{SIGNS['cause']} cause", "cause") + "  "
+    label = "known" if finding.causes[0].is_known else "cause"
+    start = layout.paint(f"{SIGNS['cause']} {label}", "cause") + "  "
     return layout.wrap(start, _subject(findings, finding, layout), LABEL_WIDTH, "  ")
 
 

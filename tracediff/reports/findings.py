@@ -53,9 +53,9 @@ class Findings:
 
     @cached_property
     def folded(self) -> list[Finding]:
-        """In the order of their first causes."""
+        """In the order of their first causes, with those that a baseline knows last."""
         alike: dict[object, list[TensorResult]] = defaultdict(list)
-        causes = self.report.causes
+        causes = sorted(self.report.causes, key=lambda cause: cause.is_known)
         for cause in causes:
             alike[_kind(cause)].append(cause)
         findings = []
@@ -127,6 +127,8 @@ def what_is_wrong(cause: TensorResult) -> list[str]:
     values = f"expected {expected}, actual {actual}"
     is_number = actual not in ("NaN", "Inf", "-Inf")
     allowed = f"(allowed ±{mismatch.allowed:.2g})" if mismatch.allowed and is_number else ""
+    if mismatch.overall:
+        return [f"{count} are further off than is usual: {mismatch.overall}"]
     return list(filter(None, [count + ";", where, values, allowed]))
 
 
@@ -155,7 +157,7 @@ def _kind(cause: TensorResult) -> object:
     """A pattern's figures vary from node to node; a hypothesis's are what it says."""
     node, why = cause.node, cause.explanation or ""
     why = why if cause.is_reproduced else _FIGURE.sub("", why)
-    return node.domain, node.op, why, tuple(other.op for other in cause.region)
+    return node.domain, node.op, why, cause.is_known, tuple(other.op for other in cause.region)
 
 
 def _identity(node: Node) -> tuple[str, int, str, bytes]:

@@ -38,6 +38,10 @@ def to_junit(report: Report) -> str:
     for case in suite.iter("testcase"):
         case.set("time", "0")  # Required, though tensors are not timed one by one.
     lines = [summary.coverage(report), *map(printable_lines, report.notes)]
+    lines += (
+        f"{summary.shortcut_sentence(s)} Accept it with {' '.join(s.accept)}."
+        for s in report.shortcuts
+    )
     SubElement(suite, "system-out").text = "\n".join(lines)
     totals = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
     for total, path in totals.items():
@@ -49,7 +53,10 @@ def to_junit(report: Report) -> str:
 
 
 def _judge(case: Element, tensor: TensorResult, findings: Findings) -> None:
-    if tensor.verdict is Verdict.CAUSE:
+    if tensor.is_known:
+        why = printable(tensor.explanation or "wrong")
+        SubElement(case, "skipped", message=f"a known cause: {why}")
+    elif tensor.verdict is Verdict.CAUSE:
         why = printable(tensor.explanation or "") or " ".join(what_is_wrong(tensor))
         failure = SubElement(case, "failure", type="cause", message=f"{fused_ops(tensor)}: {why}")
         finding = Finding([tensor], None, findings.heirs[tensor.name])

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-from tracediff.core.report import Drift, Report, TensorResult, Verdict
+from tracediff.core.report import Drift, Report, ShortcutFinding, TensorResult, Verdict
 from tracediff.reports.findings import Findings
 from tracediff.reports.text import counted, number, printable, ratio, some_of
 from tracediff.reports.typesetter import words_of
@@ -24,17 +24,22 @@ class Remark(NamedTuple):
 
 def headline(report: Report) -> str:
     """What follows the outcome, such as "2 causes"."""
-    if causes := report.causes:
-        return counted(len(causes), "cause") + (" so far" if report.not_reached else "")
+    known = len(report.causes) - len(report.new_causes)
+    listed = f", {known:,} in the baseline" if known else ""
+    shortcuts = sum(bool(cause.shortcut) for cause in report.new_causes)
+    if report.new_causes:
+        counts = {"cause": len(report.new_causes) - shortcuts, "shortcut": shortcuts}
+        found = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+        return found + (" so far" if report.not_reached else "") + listed
     if report.failures and report.is_conversion:
         return "no cause, but too much drift"
     if failing := sum(len(fault.nodes) for fault in report.backend_faults):
         return f"the backend fails on {counted(failing, 'node')}"
     if report.failures:
         return "the backend is wrong, though no tensor can be blamed"
-    return (
-        f"no verdict, {counted(len(report.problems), 'problem')}" if report.problems else "no cause"
-    )
+    if report.problems:
+        return f"no verdict, {counted(len(report.problems), 'problem')}"
+    return f"no new cause{listed}" if known else "no cause"
 
 
 def compared(report: Report) -> tuple[int, int]:
@@ -47,8 +52,37 @@ def compared(report: Report) -> tuple[int, int]:
 def coverage(report: Report) -> str:
     judged, total = compared(report)
     left_out = {"not reached": report.not_reached, "not selected": report.not_selected}
+    if report.passed:  # A pass says what it left unseen.
+        left_out |= {why: report.counts[why] for why in ("missing", "unchecked")}
     rest = "".join(f", {count:,} {why}" for why, count in left_out.items() if count)
+    if report.passed and (outputs := report.uncompared_outputs):
+        more = f" and {len(outputs) - 1:,} more" if len(outputs) > 1 else ""
+        rest += f"; the output {printable(outputs[0])}{more} was not seen"
     return f"{judged:,} of {counted(total, 'tensor')} compared{rest}"
+
+
+def profile_remarks(report: Report) -> list[Remark]:
+    """How the backend was taken to compute, and what has left the baseline."""
+    remarks = []
+    if profile := report.profile:
+        parts = [f"{profile.storage} tensors", f"{profile.compute} arithmetic"]
+        if profile.compute == profile.storage:
+            parts = [f"{profile.storage} tensors and arithmetic"]
+        parts += [f"{profile.accumulator} sums"] * (profile.accumulator != profile.compute)
+        parts += [profile.layout.upper()] if profile.layout else []
+        parts += [f"allowing {name}" for name in profile.shortcuts]
+        remarks.append(Remark("profile", words_of(", ".join(parts))))
+    if report.gone:
+        start = words_of(f"{counted(len(report.gone), 'cause')} in the baseline, now right:")
+        remarks.append(Remark("gone", start + some_of(list(map(printable, report.gone)), None)))
+    return remarks
+
+
+def shortcut_sentence(shortcut: ShortcutFinding) -> str:
+    return (
+        f"{shortcut.description}, in {counted(len(shortcut.tensors), 'tensor')} from "
+        f"{printable(shortcut.tensors[0])} on, and up to {ratio(shortcut.largest_error)} off."
+    )
 
 
 def drift_remarks(findings: Findings, most: int | None) -> list[Remark]:

@@ -47,6 +47,7 @@ def format_report(
         )
     if verbosity >= 0:
         blocks += _cause_blocks(findings, layout, verbose)
+        blocks.append(_shortcut_lines(report, layout))
         blocks += [layout.sentence("✗ failure", text, "failed") for text in report.failures]
         blocks += _conversion_blocks(report, layout, verbose)
         blocks.append(_remark_lines(findings, layout, verbose, list_unpaired))
@@ -76,6 +77,15 @@ def _cause_blocks(findings: Findings, layout: Typesetter, verbose: bool) -> list
     return blocks
 
 
+def _shortcut_lines(report: Report, layout: Typesetter) -> list[str]:
+    lines = []
+    for shortcut in report.shortcuts:
+        lines += layout.sentence("shortcut", summary.shortcut_sentence(shortcut))
+    if lines:
+        lines += layout.field("  accept", [*words_of("if intended, with"), " ".join(report.accept)])
+    return lines
+
+
 def _brief_lines(findings: Findings, rest: list[Finding], layout: Typesetter) -> Iterator[str]:
     for finding in rest[:_MOST_BY_TITLE]:
         yield from title_lines(findings, finding, layout)
@@ -100,6 +110,7 @@ def _conversion_blocks(report: Report, layout: Typesetter, verbose: bool) -> Ite
 def _remark_lines(findings: Findings, layout: Typesetter, verbose: bool, listed: bool) -> list[str]:
     report = findings.report
     remarks = summary.drift_remarks(findings, None if verbose else _MOST_EXAMPLES)
+    remarks += summary.profile_remarks(report)
     remarks += summary.coverage_remarks(findings, None if verbose else _MOST_EXAMPLES)
     if not listed:
         remarks += summary.unpaired_remarks(report, _MOST_EXAMPLES)

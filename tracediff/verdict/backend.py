@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
+import copy
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, dtype_named, is_float
 from tracediff.core.forms import as_array
+from tracediff.core.graph import Node
 from tracediff.core.masks import masks_agree
-from tracediff.core.precision import EXACT, NAMED, TF32, Precision, precision_of
+from tracediff.core.precision import EXACT, Precision, precision_of
 from tracediff.core.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
+from tracediff.verdict.profile import Profile
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
+
+# How many tensors, from all over the run, are asked for the storage type.
+_VOTERS = 24
 
 
 class BackendTensor(NamedTuple):
@@ -30,19 +35,32 @@ class BackendTensor(NamedTuple):
 
 class BackendTensors:
     def __init__(
-        self, trace: Trace, source: Source, precision: str | None, model: Callable[[], Model]
+        self, trace: Trace, source: Source, profile: Profile, model: Callable[[], Model]
     ) -> None:
-        self.trace = trace
-        self.source = source
-        self.stated = NAMED[precision] if precision else EXACT
+        self.trace, self.source, self.profile = trace, source, profile
         self._model = model
-        self._kept: dict[str, BackendTensor] = {}
+        self._has_voted = source.types_are_declared
+        self._kept: dict[str, tuple[Value, Precision]] = {}
         self._unjudgeable: dict[str, Unjudgeable] = {}
+        self._replaced: Mapping[str, Value] = {}
+        self._hidden: frozenset[str] = frozenset()
 
-    @cached_property
+    @property
     def model(self) -> Model:
         """Loaded only once a replay needs it, since that imports onnx."""
         return self._model()
+
+    def supposing(
+        self,
+        profile: Profile | None = None,
+        hidden: frozenset[str] = frozenset(),
+        replaced: Mapping[str, Value] | None = None,
+    ) -> BackendTensors:
+        """The same tensors under another profile, with some left out or with other values."""
+        view = copy.copy(self)
+        view.profile = profile or self.profile
+        view._hidden, view._replaced = self._hidden | hidden, {**self._replaced, **(replaced or {})}
+        return view
 
     def read(self, name: str) -> BackendTensor:
         """A tensor that is in the source. Raises Unjudgeable."""
@@ -54,11 +72,13 @@ class BackendTensors:
             except Unjudgeable as error:
                 self._unjudgeable[name] = error
                 raise
-        return self._kept[name]
+        return self._held(*self._kept[name])
 
     def find(self, name: str) -> BackendTensor | None:
         """The backend's own value of a tensor, if it can be had."""
-        if name not in self.source or name not in self.trace:
+        if name in self._replaced:
+            return self._held(self._replaced[name])
+        if name in self._hidden or name not in self.source or name not in self.trace:
             return None
         try:
             return self.read(name)
@@ -66,32 +86,62 @@ class BackendTensors:
             return None
 
     def given(self, name: str) -> BackendTensor:
-        """A graph input or a weight."""
-        value = self.trace[name] if name in self.trace else self.model.weights[name]
-        return self.held(value, precision_of(as_array(value).dtype))
+        """The trace's own value: a graph input or a weight."""
+        return self._held(self.trace[name] if name in self.trace else self.model.weights[name])
 
-    def held(self, value: Value, shown: Precision) -> BackendTensor:
-        """The value as the backend held it: in `shown`, or in what the user stated."""
-        own = precision_of(as_array(value).dtype)
-        if own is EXACT:
-            return BackendTensor(value, EXACT)
-        # TF32 rounds the operands of a product, and no stored tensor.
-        precision = max(own, shown, EXACT if self.stated is TF32 else self.stated)
-        return BackendTensor(value, precision, precision.eps > own.eps)
+    def operand(self, node: Node, name: str) -> BackendTensor | None:
+        """As `find`, for one reader: where the model was cut, it read the trace's value."""
+        return self.given(name) if self.source.was_fed(node, name) else self.find(name)
+
+    def disown(self, name: str, reason: str) -> None:
+        """From now on, what the source holds under this name is not that tensor."""
+        self._unjudgeable[name] = Unjudgeable(reason)
 
     def forget(self, name: str) -> None:
         """Free a tensor. It is read again if a replay still needs it."""
         self._kept.pop(name, None)
 
-    def _conform(self, name: str, value: Value) -> BackendTensor:
-        shown = precision_of(as_array(value).dtype)
-        info = self.trace.info(name)
+    def _held(self, value: Value, stored: Precision = EXACT) -> BackendTensor:
+        own = precision_of(as_array(value).dtype)
+        if own is EXACT:
+            return BackendTensor(value, EXACT)
+        declared = stored if self.source.types_are_declared else EXACT
+        precision = max(own, declared, self.profile.between_nodes)
+        return BackendTensor(value, precision, precision.eps > own.eps)
+
+    def _conform(self, name: str, value: Value) -> tuple[Value, Precision]:
+        stored, info = precision_of(as_array(value).dtype), self.trace.info(name)
         if isinstance(value, np.ndarray) and info.is_tensor:
             dtype = dtype_named(info.dtype)
             if value.dtype != dtype and is_float(dtype) and is_float(value.dtype):
+                if not self._has_voted and stored.eps > precision_of(dtype).eps:
+                    self._has_voted = True
+                    self.profile = self.profile._replace(storage=self._storage())
                 with np.errstate(all="ignore"):
                     value = self._with_masks(name, value.astype(dtype))
-        return self.held(value, shown)
+        return value, stored
+
+    def _storage(self) -> Precision:
+        """The narrow type that half of the float tensors have, and at least two.
+
+        One tensor cannot widen its own bound by its type.
+        """
+        names = [
+            name
+            for name, node in self.trace.producers.items()
+            if name in self.source and node.reads and "float" in self.trace.info(name).dtype
+        ]
+        votes = [self._narrowing(name) for name in names[:: len(names) // _VOTERS + 1]]
+        median = sorted(votes)[len(votes) // 2] if votes else EXACT
+        return median if sum(vote >= median for vote in votes) >= 2 else EXACT
+
+    def _narrowing(self, name: str) -> Precision:
+        try:
+            stored = precision_of(as_array(self.source[name]).dtype)
+        except Unjudgeable:
+            return EXACT
+        own = precision_of(dtype_named(self.trace.info(name).dtype))
+        return stored if stored.eps > own.eps and not stored.is_quantised else EXACT
 
     def _with_masks(self, name: str, value: Array) -> Array:
         """A mask overflows a narrow type, and may have done so only on its way into the dump."""

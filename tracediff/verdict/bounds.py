@@ -1,24 +1,32 @@
-"""The error that rounding can explain, for each element of one node's output."""
+"""From an operator, its inputs and the run's profile to the allowed error.
+
+Nothing here sees the backend's output, so that output cannot choose its own tolerance.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from tracediff.core.dtypes import Array
-from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision
-from tracediff.core.scan import typical_size
+from tracediff.core.precision import EXACT, FLOAT32, Precision
 from tracediff.verdict import magnitudes
-from tracediff.verdict.magnitudes import Operation
+from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, noise
+from tracediff.verdict.operation import Operation
+from tracediff.verdict.plain_loops import plain_loop_allowance
+from tracediff.verdict.profile import Profile
 from tracediff.verdict.rules import Rule
+from tracediff.verdict.shortcuts import SHORTCUTS, textbook_winograd
 
-# A narrow type errs by rounding operands and results, not by approximation: a few eps in all.
-_NARROW_LIMIT = 2
-# An fp16 accumulator's error, for each root of the number of terms, at five deviations.
-_FP16_ACCUMULATOR = 0.75
-# A bound is a worst case, and noise of its full size at every element would be far worse.
+# In eps of a narrow type. One rounding to nearest has a root mean square of 0.21.
+_NARROW_DEVIATION = 0.45
+# In deviations.
+_NARROW_PEAK = 5.5
+# Each rounding toward zero shrinks a result by 0.36 eps, and a product has two that are unknown.
+_NARROW_BIAS = 0.8
+# `fixed` is a worst case, and noise of its full size at every element would be far worse.
 _LIKELY_SHARE = 1 / 5
 
 
@@ -26,66 +34,127 @@ _LIKELY_SHARE = 1 / 5
 class Bound:
     rule: Rule
     operation: Operation
+    profile: Profile
+    # What the backend computes this node in.
     precision: Precision
-    # Whether the backend works in less than the model's type, so that even a move rounds.
+    # Whether that is less than the model's type, so that even a move rounds.
     narrowed: bool
+
+    def allowance(self, block: Block = (), thorough: bool = True) -> Allowance:
+        """What rounding and the accepted shortcuts can explain.
+
+        Unless `thorough`, it leaves out the terms that are costly and seldom needed.
+        """
+        operation = self.operation
+        part = operation.of_block(block, self.rule.is_elementwise) if block else None
+        if part is not None:
+            return replace(self, operation=part).allowance((), thorough)
+        whole = self._thorough if thorough else self._quick
+        return whole.of_block(block, operation.result.shape)
+
+    def likely_error(self) -> Array | float:
+        """What the node itself adds for later nodes to read, as an amplitude of noise.
+
+        The rounding of a narrow result is left to its readers.
+        """
+        if self.precision is EXACT or self.rule.picks or self.rule.is_exact:
+            return 0.0
+        # The typical size is a margin, and would swamp the small values.
+        error = self._wide(self.operation.typical if self.rule.nudge else 0.0) * _LIKELY_SHARE
+        error += plain_loop_allowance(self.rule, self.operation, self.terms)
+        if self.precision.is_narrow and self.has_inner_steps:
+            error += self._narrow.deviation
+        return error + self._shortcuts.deviation + self._shortcuts.fixed
+
+    def one_rounding(self) -> Allowance:
+        """Of a narrow result."""
+        return self._narrow_noise(self.size)
 
     @cached_property
     def terms(self) -> float:
-        shapes = [getattr(value, "shape", ()) for value in self.operation.inputs]
-        return self.rule.count_terms(self.operation.node, shapes, self.operation.result.shape)
-
-    @property
-    def _length_limit(self) -> float:
-        return self.rule.length_limit(self.terms)
-
-    @cached_property
-    def _typical(self) -> float:
-        return 0.0 if self.precision is EXACT else typical_size(self.operation.result)
+        operation = self.operation
+        shapes = [getattr(value, "shape", ()) for value in operation.inputs]
+        return self.rule.count_terms(operation.node, shapes, operation.result.shape)
 
     @property
     def least_peak(self) -> float:
-        """A `Scan.peak` that is allowed whatever the magnitudes are."""
+        """A `Scan.peak` that the worst element may reach whatever the magnitudes are."""
         if self.rule.is_exact or self.precision is EXACT:
             return 0.0
-        wide = min(self.precision.eps, FLOAT32.eps) * (self.rule.limit + self._length_limit)
-        return wide + (self.precision.eps * _NARROW_LIMIT if self.precision.is_narrow else 0)
+        wide = self._wide_eps * (self.rule.limit + self.rule.length_limit(self.terms))
+        return wide + self.precision.is_narrow * self.precision.eps
 
-    def allowed(self) -> Array:
-        return self._allowed(self._typical)
+    @property
+    def has_inner_steps(self) -> bool:
+        """Whether a narrow kernel may round on the way, and not only its result."""
+        is_arithmetic = self.rule.magnitude in (magnitudes.of_result, magnitudes.of_operands)
+        is_sum = self.rule.magnitude is magnitudes.of_terms
+        return bool(self.rule.nudge) or not (is_arithmetic or is_sum)
 
-    def likely(self) -> Array:
-        """Real rounding. The typical size is a margin, and would swamp the small values."""
-        return self._allowed(self._typical if self.rule.nudge else 0.0) * _LIKELY_SHARE
+    @cached_property
+    def size(self) -> Array:
+        return finite_or_zero(np.abs(self.operation.result))
 
-    def _allowed(self, typical: float) -> Array:
-        result, precision = self.operation.result, self.precision
+    @cached_property
+    def random_terms(self) -> Array:
+        """What independent errors in the terms of a sum add up to, for a relative error of 1."""
+        if self.rule.is_plain_product:
+            return finite_or_zero(magnitudes.of_random_terms(self.operation))
+        return self._magnitude / max(self.terms, 1) ** 0.5
+
+    @cached_property
+    def _quick(self) -> Allowance:
+        precision = self.precision
         if precision is EXACT:
-            return np.zeros((), np.float32)
-        size = finite_or_zero(np.abs(result))
+            return Allowance()
+        # The spacing of denormals. Flushing them is one of the other right answers.
+        spacing = precision.tiny * precision.eps
         if self.rule.is_exact:
-            if self.narrowed:
-                return precision.eps * size + precision.tiny
-            return np.where(size < precision.tiny, size, 0)  # A flushed denormal.
-        magnitude = np.maximum(finite_or_zero(self.rule.magnitude(self.operation)), size)
+            return Allowance(precision.eps * self.size + spacing if self.narrowed else 0.0)
+        wide = Allowance(self._wide(self.operation.typical) + spacing).plus(self._shortcuts)
+        return wide.plus(self._narrow) if precision.is_narrow else wide
+
+    @cached_property
+    def _thorough(self) -> Allowance:
+        if self.precision is EXACT or self.rule.is_exact:
+            return self._quick
+        plain_loop = plain_loop_allowance(self.rule, self.operation, self.terms)
+        return self._quick.plus(Allowance(plain_loop + textbook_winograd(self.operation)))
+
+    @cached_property
+    def _shortcuts(self) -> Allowance:
+        total = Allowance()
+        for name in sorted(self.profile.shortcuts):
+            if SHORTCUTS[name].applies_to(self.operation.node):
+                total = total.plus(SHORTCUTS[name].allowance(self))
+        return total
+
+    @cached_property
+    def _magnitude(self) -> Array:
+        return np.maximum(finite_or_zero(self.rule.magnitude(self.operation)), self.size)
+
+    @property
+    def _wide_eps(self) -> float:
+        """Narrow kernels do their inner steps in float32."""
+        return min(self.precision.eps, FLOAT32.eps)
+
+    def _wide(self, typical: float) -> Array:
+        limit = self._wide_eps * self.rule.limit
+        length_limit = self._wide_eps * self.rule.length_limit(self.terms)
         # Scaled first, since a mask at the type's limit would overflow.
-        eps = min(precision.eps, FLOAT32.eps)
-        allowed = (eps * self.rule.limit) * magnitude + (eps * self._length_limit) * size
-        allowed += eps * (self.rule.limit + self._length_limit) * typical + precision.tiny
-        if precision.is_narrow:
-            if self.rule.is_product:
-                random = finite_or_zero(magnitudes.of_random_terms(self.operation))
-                magnitude = np.minimum(magnitude, size + 1.5 * random)
-            allowed += (precision.eps * _NARROW_LIMIT) * (magnitude + typical)
-        return allowed
+        return limit * self._magnitude + length_limit * self.size + (limit + length_limit) * typical
 
-    def accumulator_allowance(self) -> Array | None:
-        """What summing in fp16 adds, as ARM and some GPUs do. No hardware sums in bf16."""
-        if self.precision != FP16 or not self.terms:
-            return None
-        size = finite_or_zero(np.abs(self.operation.result))
-        return FP16.eps * _FP16_ACCUMULATOR * self.terms**0.5 * (size + self._typical)
+    @cached_property
+    def _narrow(self) -> Allowance:
+        if self.rule.is_plain_product:
+            scale = np.hypot(self.size, 2**0.5 * self.random_terms)
+        elif self.has_inner_steps:
+            scale = np.minimum(self._magnitude, self.size + self.operation.typical)
+            scale = scale + bool(self.rule.nudge) * self.operation.typical
+        else:
+            scale = self.size
+        return self._narrow_noise(scale)
 
-
-def finite_or_zero(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, values.dtype.type(0))
+    def _narrow_noise(self, scale: Array) -> Allowance:
+        eps = self.precision.eps
+        return noise(_NARROW_DEVIATION * eps * scale, _NARROW_PEAK, _NARROW_BIAS * eps)

@@ -1,25 +1,67 @@
-"""What only the whole run shows: drift, gaps in coverage, other inputs, one fault seen twice."""
+"""What only the whole run shows: drift, what went unchecked, and other inputs."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from tracediff.core.dtypes import dtype_named
+from tracediff.core.precision import FLOAT32, precision_of
 from tracediff.core.report import Drift, Report, TensorResult, Verdict
 from tracediff.core.source import Source
 from tracediff.trace.reader import Trace
-from tracediff.verdict.findings import Ledger
+from tracediff.verdict.backend import BackendTensors
 from tracediff.verdict.options import Options
 from tracediff.verdict.rules import READ_NO_VALUES
 
 _JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
-# Output made from other inputs is unrelated to the right one, as that of few bugs is.
-_UNRELATED_ERROR = 0.3
+# Output made from other inputs is unrelated to the right one, but of about its size.
+_UNRELATED_ERRORS = 0.3, 2.0
 
 
-def add_drift(report: Report, trace: Trace) -> None:
+@dataclass
+class Gaps:
+    """What the walk met that is no tensor's verdict."""
+
+    # Graph inputs, and outputs that are weights, which the source holds rightly.
+    right_as_given: set[str] = field(default_factory=set)
+    # Dumped graph inputs that are not the trace's.
+    other_inputs: list[str] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    # Unchecked tensors: those that differ from the trace, and those that may.
+    in_doubt: list[TensorResult] = field(default_factory=list)
+    random: list[TensorResult] = field(default_factory=list)
+    # In order, the tensors with "a NaN" or "an infinity" that the trace does not have.
+    non_finite: dict[str, str] = field(default_factory=dict)
+
+
+def conclude(report: Report, backend: BackendTensors, options: Options, gaps: Gaps) -> None:
+    """Add the sentences on the whole run. No tensor's verdict changes."""
+    trace, source = backend.trace, backend.source
     results = {result.name: result for result in report.tensors}
+    _add_profile(report, backend, options)
+    _add_drift(report, trace, results)
+    _add_new_non_finite(report, trace, results, gaps)
+    _add_other_inputs(report, trace, gaps.other_inputs, source)
+    _add_coverage(report, trace, options, gaps)
+    if options.baseline:
+        right = (r.name for r in report.tensors if r.verdict in _JUDGED and not r.shortcut)
+        report.gone = [cause.name for cause in options.baseline.gone(right)]
+    report.notes[:0] = source.notes
+    report.problems[:0] = source.problems
+    report.unpaired = source.unpaired
+
+
+def _add_profile(report: Report, backend: BackendTensors, options: Options) -> None:
+    if options.tolerance:
+        return
+    types = Counter(result.info.dtype for result in report.tensors if "float" in result.info.dtype)
+    own = precision_of(dtype_named(types.most_common(1)[0][0])) if types else FLOAT32
+    report.profile = backend.profile.summary(own, backend.source.layout())
+
+
+def _add_drift(report: Report, trace: Trace, results: dict[str, TensorResult]) -> None:
     for output in trace.outputs:
         result = results.get(output)
         if result is None or result.difference is None:
@@ -32,55 +74,66 @@ def add_drift(report: Report, trace: Trace) -> None:
         report.drift.append(drift)
 
 
-def add_new_nans(report: Report, trace: Trace, poisoned: Collection[str]) -> None:
+def _add_new_non_finite(
+    report: Report, trace: Trace, results: dict[str, TensorResult], gaps: Gaps
+) -> None:
     """Rounding may explain every step on the way to a NaN, but no output may end as one."""
-    results = {result.name: result for result in report.tensors}
-    for output in filter(poisoned.__contains__, trace.outputs):
-        start = results.get(results[output].origin or output)
-        if start and start.verdict is not Verdict.UNCHECKED:
-            first = results[next(iter(poisoned))]
+    if report.new_causes or gaps.other_inputs:
+        return
+    for output in filter(gaps.non_finite.__contains__, trace.outputs):
+        first = results[next(iter(gaps.non_finite))]
+        if first.verdict is not Verdict.CAUSE and not results[output].is_known:
             report.failures.append(
-                f"{output} has a NaN that the reference does not. The first is in "
-                f"{first.name} ({first.node.op}), whose inputs are off by no more than rounding."
+                f"{output} has {gaps.non_finite[output]} that the reference does not. The first "
+                f"is in {first.name} ({first.node.op}), which no fault was found to explain."
             )
             return
 
 
-def add_coverage(report: Report, trace: Trace, options: Options, findings: Ledger) -> None:
+def _add_coverage(report: Report, trace: Trace, options: Options, gaps: Gaps) -> None:
     """What was not checked never counts as a match."""
-    if damaged := findings.damaged:
+    if damaged := gaps.damaged:
         more = f" ({len(damaged) - 1} more tensors are damaged too)" if len(damaged) > 1 else ""
         report.problems.append(f"{damaged[0].rstrip('.')}{more}. Write the dump again.")
-    if report.causes:
+    if report.new_causes:
         return
-    judged = {result.name for result in report.tensors if result.verdict in _JUDGED}
-    uncompared = [name for name in trace.outputs if name not in judged and name in trace.producers]
-    if not judged:
+    checked = {result.name for result in report.tensors if result.verdict in _JUDGED}
+    seen = checked | gaps.right_as_given | {result.name for result in gaps.random}
+    uncompared = [name for name in trace.outputs if name not in seen]
+    selected = [r for r in report.tensors if options.selection.admits(r.name, r.node)]
+    if gaps.in_doubt:
+        first = gaps.in_doubt[0]
+        report.problems.append(
+            f"{first.name} differs from the trace and may hide a fault, but "
+            f"{(first.reason or '').rstrip('.')}."
+        )
+    elif not checked and (trace.producers or uncompared):
         reason = next((f" ({result.reason})" for result in report.tensors if result.reason), "")
         report.problems.append(
             f"no tensor of {report.actual} could be compared{reason}. Dump the nodes' outputs "
             "under the names that `tracediff show` lists."
         )
-    elif findings.unreplayed and not options.allow_partial:
-        first = findings.unreplayed[0]
+    elif selected and not any(result.name in seen for result in selected):
         report.problems.append(
-            f"{first.name} differs from the trace and may hide a fault, but {first.reason}"
+            f"none of the selected tensors could be compared: {_listed([r.name for r in selected])}"
+            f" is {selected[0].verdict.value}. Dump them, or select others."
         )
-    elif uncompared and not options.allow_partial:
+    elif uncompared and not options.allow_partial and not report.failures:
         report.problems.append(
             f"no cause was found, but the graph output {_listed(uncompared)} went uncompared. "
             "Dump it too, or pass --allow-partial to accept what was compared."
         )
+    report.uncompared_outputs = uncompared
 
 
-def add_other_inputs(report: Report, trace: Trace, dumped: Sequence[str], source: Source) -> None:
+def _add_other_inputs(report: Report, trace: Trace, dumped: Sequence[str], source: Source) -> None:
     remedy = "Run it on those that `tracediff export` writes, or record with --inputs."
     if dumped:
         report.problems.append(
             f"the backend ran on other inputs than the trace: {_listed(dumped)} differs. {remedy}"
         )
         return
-    if source.ran_on_given_inputs:
+    if source.ran_on_given_inputs or not report.causes:
         return
     suspects = [
         name
@@ -105,46 +158,22 @@ def _all_readers_fail(name: str, report: Report, trace: Trace) -> bool:
         and (result.mismatch or result.node.op not in READ_NO_VALUES)
         and reads_it(result)
     ]
-    return bool(readers) and all(map(_is_unrelated, readers))
+    # A lone wrong tensor says nothing of the backend. Right ones after it show that it works.
+    works = report.counts["inherited"] > 0 or len(readers) > 1
+    return bool(readers) and all(_is_unrelated(reader, works) for reader in readers)
 
 
-def _is_unrelated(result: TensorResult) -> bool:
+def _is_unrelated(result: TensorResult, works: bool) -> bool:
     mismatch = result.mismatch
     if mismatch is None or result.is_reproduced:
         return False
     # Other sizes give another shape, and two masks or lists of tokens may differ in few places.
     if mismatch.form or result.node.op in ("Cast", "Reshape", "Shape", "Unsqueeze"):
         return True
-    return (result.local_error or 0) > _UNRELATED_ERROR and mismatch.wrong > mismatch.total / 4
-
-
-def fold_shared_regions(report: Report, trace: Trace) -> None:
-    """A fault in an undumped node shows in every dumped tensor that it feeds. Blame the first."""
-    if sum(bool(cause.region) for cause in report.causes) < 2:
-        return
-    missing = {result.name for result in report.tensors if result.verdict is Verdict.MISSING}
-    steps = {result.name: step for step, result in enumerate(report.tensors)}
-    # Undumped tensors that a right tensor was replayed from, and from which step on that counts:
-    # a fault may fade, so a right tensor far down says nothing about the wrong ones before it.
-    vouched: dict[str, float] = defaultdict(lambda: math.inf)
-    for result in reversed(report.tensors):
-        is_right = result.verdict in (Verdict.MATCH, Verdict.INHERITED)
-        if result.node.op not in READ_NO_VALUES:
-            for name in missing.intersection(result.node.reads):
-                since = steps[name] if is_right else vouched[result.name]
-                vouched[name] = min(vouched[name], since)
-    blamed: dict[str, str] = {}
-    withdrawals = {}
-    for cause in report.causes:
-        made = (name for node in cause.region for name in node.outputs if name)
-        suspects = {name for name in made if vouched[name] > steps[cause.name]}
-        first = next((blamed[name] for name in sorted(suspects) if name in blamed), None)
-        if first is None:
-            blamed.update(dict.fromkeys(suspects, cause.name))
-        else:
-            reason = f"it is computed from undumped nodes that are blamed with {first}"
-            withdrawals[cause.name] = reason, first
-    report.withdraw(withdrawals)
+    least, most = _UNRELATED_ERRORS
+    return (
+        works and least < (result.local_error or 0) < most and mismatch.wrong > mismatch.total / 4
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

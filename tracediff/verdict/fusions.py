@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tracediff.core.graph import Node
-from tracediff.verdict.judgement import Question
+from tracediff.verdict.case import Question
 from tracediff.verdict.replay import Replay
-from tracediff.verdict.rules import rule_for
+from tracediff.verdict.rules import ARITHMETIC, rule_for
 
 # Gelu, written out, is five nodes deep.
 _LONGEST_FUSED_CHAIN = 5
+# Its tanh form has nine nodes.
+_MOST_IN_A_PATTERN = 10
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
 _FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -29,9 +33,40 @@ def _chains(replay: Replay, question: Question, ends: list[Node], may_fold: bool
     for _ in range(_LONGEST_FUSED_CHAIN):
         may_fold = may_fold and all(node.op in _AFFINE for node in last)
         names = {name for node in last for name in node.reads if name in producer} - found
-        makers = {name: nodes[producer[name]] for name in names if name not in question.causes}
+        makers = {name: nodes[producer[name]] for name in names if name not in question.wrong}
         chained = {name for name, node in makers.items() if rule_for(node).is_elementwise}
         found |= chained
         found |= {name for name, node in makers.items() if may_fold and node.op in _FOLDED_INTO}
         last = [makers[name] for name in chained]
     return found
+
+
+class Pattern(NamedTuple):
+    """Elementwise nodes that together are one function of one tensor, as a written-out Gelu is."""
+
+    source: str
+    nodes: list[Node]
+    # The tensors between the nodes.
+    inner: set[str]
+
+
+def fused_pattern(replay: Replay, question: Question) -> Pattern | None:
+    """The smallest one that ends in the node, and holds a function that kernels approximate."""
+    steps = {question.index}
+    inner: set[str] = set()
+    while len(steps) <= _MOST_IN_A_PATTERN:
+        nodes = [replay.nodes[step] for step in sorted(steps)]
+        if not all(rule_for(node).is_elementwise for node in nodes):
+            return None
+        made = {name for node in nodes for name in node.outputs}
+        sources = {name for node in nodes for name in node.reads if not replay.is_weight(name)}
+        sources -= made
+        has_function = any(rule_for(node).limit > ARITHMETIC.limit for node in nodes)
+        if len(sources) == 1 and has_function:
+            return Pattern(sources.pop(), nodes, inner) if inner else None
+        latest = max(sources, key=lambda name: replay.producer.get(name, -1), default="")
+        if latest not in replay.producer or latest in question.wrong:
+            return None
+        steps.add(replay.producer[latest])
+        inner.add(latest)
+    return None

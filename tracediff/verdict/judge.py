@@ -2,200 +2,178 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, computable, is_floats
+from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
-from tracediff.core.masks import masks_agree
-from tracediff.core.precision import EXACT, precision_of
+from tracediff.core.masks import is_mask_at_limit, masks_agree
 from tracediff.core.report import Mismatch
-from tracediff.core.scan import scan
+from tracediff.core.scan import scan, typical_size
 from tracediff.core.source import Unjudgeable
-from tracediff.reference.readings import other_readings
-from tracediff.verdict.bounds import Bound
-from tracediff.verdict.case import Case
-from tracediff.verdict.fusions import fusible_inputs
-from tracediff.verdict.judgement import Judgement, Question
-from tracediff.verdict.plain_loops import plain_loop_allowance
-from tracediff.verdict.replay import NodeRun, Replay
+from tracediff.verdict.allowance import Allowance, Block
+from tracediff.verdict.case import Case, Judgement, Question
+from tracediff.verdict.randomness import IsRandom, nearest_possible
+from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
-from tracediff.verdict.rules import ARITHMETIC, READ_NO_VALUES
+from tracediff.verdict.right_answers import RIGHT_ANSWERS, Answer, open_to_the_backend, other_inputs
+from tracediff.verdict.rules import ARITHMETIC, rule_for
+from tracediff.verdict.spread import pooled, spreads
+from tracediff.verdict.ties import is_a_choice
 from tracediff.verdict.tolerance import Tolerance
 
-# Rounding only the operands and the result uses a twentieth of the bound, on average.
-_SIGN_OF_FP16_SUMS = 0.1
-_MOST_FUSION_ERROR = 0.05
+# In eps. One rounding has a relative L2 error of 0.21; below this, no statistic can be off.
+_ONE_ROUNDING = 0.3
+# More perturbed replays fill gaps in the spread. They do not widen it this many times over: after
+# the first pair, and after the third.
+_HOPELESS_AT_ONCE = 20
+_HOPELESS = 2
+_FEWEST_PAIRS = 3
+# Rounding carries few elements across a tie. More than this share is a rule, not chance.
+_MOST_FLIPPED = 1 / 5
+_FEWEST_FOR_A_RULE = 8
+# A tensor that needs this much of its spread, in relative L2 or in eps, could hide a fault.
+_MOST_BELIEVED = 0.05
+_MOST_BELIEVED_EPS = 16
+# With a typical spread past this share of the tensor, a wrong tensor proves nothing either.
+_SWAMPED = 0.5
+
+Exempt = Callable[[Block], Array | bool]
 
 
-class Judge:
-    """Tries the cheap allowances first, and stops as soon as they explain every element."""
-
-    def __init__(self, replay: Replay, tolerance: Tolerance | None) -> None:
-        self.replay = replay
-        self.tolerance = tolerance
-        self._last: tuple[int, NodeRun] | None = None
-
-    def judge(self, question: Question) -> Judgement:
-        """Raises Unjudgeable if the tensor is neither right nor wrong."""
+def judge(replay: Replay, question: Question, tolerance: Tolerance | None = None) -> Judgement:
+    """Raises Unjudgeable if the tensor is neither right nor wrong."""
+    with np.errstate(all="ignore"):
         try:
-            first = self._attempt(question)
-        except Unjudgeable:
-            if second := self._second_opinion(question, may_be_fused=False):
+            case = Case.of(replay, question)
+            first = _against(Answer(case, case.expected), question, tolerance)
+        except (OperatorError, Unjudgeable) as error:
+            if second := _first_right(other_inputs(replay, question), question, tolerance):
                 return second
-            raise
+            raise Unjudgeable(str(error)) from error
         if first.mismatch is None:
             return first
-        is_gross = first.residual is None or (
-            first.residual.is_float and (first.local_error or 0) > _MOST_FUSION_ERROR
+        if case.run.is_random:
+            return _judge_random(case, question)
+        wrong = first.case or case
+        answers = (answer for kind in RIGHT_ANSWERS.values() for answer in kind(wrong, question))
+        return _first_right(answers, question, tolerance) or first
+
+
+def _first_right(
+    answers: Iterable[Answer], question: Question, tolerance: Tolerance | None
+) -> Judgement | None:
+    for answer in answers:
+        with suppress(OperatorError, Unjudgeable):
+            if (judgement := _against(answer, question, tolerance)).mismatch is None:
+                return replace(judgement, note=answer.note)
+    return None
+
+
+def _judge_random(case: Case, question: Question) -> Judgement:
+    """Any values will do that the operator could have drawn."""
+    possible = nearest_possible(case)
+    if possible is None:
+        raise Unjudgeable(f"{case.run.node.op} has a random operator inside. Dump its result")
+    judgement = _against(Answer(case, possible), question, None)
+    if judgement.mismatch is None:
+        raise IsRandom(f"{case.run.node.op} is random; its shape, type and range are right")
+    return judgement
+
+
+def _against(answer: Answer, question: Question, tolerance: Tolerance | None) -> Judgement:
+    """Tries the cheap parts of the allowance first. Each later one only adds to it."""
+    case = answer.case
+    bound, expected, actual = case.bound, as_array(answer.right), as_array(case.actual)
+    if form := form_difference(answer.right, case.actual):
+        return Judgement(mismatch=Mismatch(expected.size, expected.size, form=form), case=case)
+    if bound.narrowed:
+        actual = _with_masks_as_expected(actual, expected, case.replay.backend.trace[case.name])
+    # Exactly rounded operators usually agree bit for bit, which is quicker to see.
+    if bound.rule.limit <= ARITHMETIC.limit and np.array_equal(expected, actual):
+        return Judgement(0.0)
+    found = scan(expected, actual)
+    is_faint = (
+        not bound.precision.is_narrow or found.relative <= _ONE_ROUNDING * bound.precision.eps
+    )
+    if found.identical or (not tolerance and found.peak <= bound.least_peak and is_faint):
+        return Judgement(found.relative)
+    if answer.right is not case.expected:
+        outputs = [*case.run.outputs]
+        outputs[case.output] = answer.right
+        bound = case.replay.bound(replace(case.run, outputs=outputs), case.output, bound.precision)
+    stored = case.replay.backend.source.resolution(case.name)
+
+    def allowance(block: Block, thorough: bool = True) -> Allowance:
+        rounding = tolerance.allowance(expected, block) if tolerance else None
+        return rounding or bound.allowance(block, thorough).plus(
+            Allowance.of_resolution(stored, expected, block)
         )
-        return self._second_opinion(question, may_be_fused=not is_gross) or first
 
-    def _second_opinion(self, question: Question, may_be_fused: bool) -> Judgement | None:
-        """The backend's node may not have read the tensors that were dumped as its inputs.
+    if not Residual(expected, actual, partial(allowance, thorough=False)):
+        return Judgement(found.relative)
+    exempt = open_to_the_backend(case, question, expected, actual)
+    residual = Residual(expected, actual, allowance, exempt)
+    is_perturbed = not (tolerance or case.run.is_random or is_a_choice(case))
+    if residual and is_perturbed and as_array(case.expected).shape == expected.shape:
+        residual = with_spread(residual, case, found.relative)
+    if not residual:
+        return Judgement(found.relative)
+    return Judgement(
+        found.relative, residual.mismatch(), residual, replace(case, residual=residual)
+    )
 
-        A cause may be wrong in the dump alone, and a fused kernel computes its inputs again.
-        """
-        nodes = self.replay.nodes
-        steps = [*self.replay.region(question.index), question.index] if question.causes else []
-        wrong = {name for step in steps for name in nodes[step].reads if name in question.causes}
-        choices = [wrong, *({name} for name in sorted(wrong) if len(wrong) > 1)]
-        if may_be_fused and not self.tolerance:
-            choices.append(fusible_inputs(self.replay, question))
-        for distrusted in filter(None, choices):
-            with suppress(Unjudgeable):
-                judgement = self._attempt(replace(question, distrusted=distrusted, poisoned=False))
-                if judgement.mismatch is None:
-                    return judgement
-        return None
 
-    def _attempt(self, question: Question) -> Judgement:
-        try:
-            with np.errstate(all="ignore"):
-                return self._judge(question, self._run(question))
-        except OperatorError as error:
-            raise Unjudgeable(str(error)) from error
+def with_spread(residual: Residual, case: Case, relative_error: float) -> Residual:
+    """Allow what the rounding of its inputs can do to the node.
 
-    def _run(self, question: Question) -> NodeRun:
-        if question.distrusted:
-            return self.replay.run(question.index, distrusted=question.distrusted)
-        if self._last is None or self._last[0] != question.index:
-            self._last = None
-            self._last = question.index, self.replay.run(question.index)
-        return self._last[1]
-
-    def _judge(self, question: Question, run: NodeRun) -> Judgement:
-        judgement = self._against(run, run, question)
-        if judgement.mismatch:
-            opset = self.replay.reference.opset(run.node)
-            for sentence, outputs in other_readings(run.node, run.inputs, opset):
-                other = self._against(replace(run, outputs=outputs), run, question)
-                if other.mismatch is None:
-                    return replace(other, note=sentence)
-        return judgement
-
-    def _against(self, reading: NodeRun, run: NodeRun, question: Question) -> Judgement:
-        """Judge by one reading of the spec. `run` has ours, which the noisy worlds follow."""
-        shown, output = question.shown, run.node.outputs.index(question.name)
-        bound = self.replay.bound(reading, output, shown.precision)
-        expected, actual = as_array(reading.outputs[output]), as_array(shown.value)
-        if form := form_difference(reading.outputs[output], shown.value):
-            case = Case(self.replay, question.index, output, run, shown.value, bound, None)
-            return Judgement(mismatch=Mismatch(expected.size, expected.size, form=form), case=case)
-        if run.node.op == "TopK" and not run.node.attributes.get("sorted", 1):  # Any order will do.
-            axis = run.node.attributes.get("axis", -1)
-            expected, actual = np.sort(expected, axis), np.sort(actual, axis)
-        if bound.narrowed:
-            recorded = as_array(self.replay.backend.trace[question.name])
-            actual = _with_masks_as_expected(actual, expected, recorded)
-        # Exactly rounded operators usually agree bit for bit, which is quicker to see.
-        if bound.rule.limit <= ARITHMETIC.limit and np.array_equal(expected, actual):
-            return Judgement(0.0)
-        found = scan(expected, actual)
-        if found.identical or (not self.tolerance and found.peak <= bound.least_peak):
-            return Judgement(found.relative)
-        residual = Residual(expected, actual)
-        if question.poisoned and run.node.op not in READ_NO_VALUES:
-            _excuse_spreading(residual)
-        if self.tolerance:
-            residual.allow_tolerance(self.tolerance)
+    Raises Unjudgeable where that is so much that a fault could not be told from it.
+    """
+    nodes = [case.replay.nodes[step] for step in case.replay.region(case.index)]
+    has_jumps = any(rule_for(node).jumps for node in nodes)
+    believed = max(_MOST_BELIEVED, _MOST_BELIEVED_EPS * case.bound.precision.eps)
+    is_large = residual.is_float and believed < relative_error < np.inf
+    is_lone_step = case.bound.rule.jumps and not nodes
+    if is_lone_step and not case.bound.narrowed and _flips_many(residual):
+        return residual
+    widened = residual
+    for pair, spread in enumerate(spreads(case), 1):
+        widened = residual.widened(spread)
+        if is_large and not is_lone_step and (not widened or _is_swamped(residual, spread)):
+            raise Unjudgeable(
+                "rounding alone could change it as much as a fault would. Dump more tensors"
+            )
+        if has_jumps:  # One flip moves an element that no replay has moved yet.
+            is_hopeless = pair >= _FEWEST_PAIRS and _flips_many(widened)
         else:
-            self._allow_rounding(residual, bound, question.name)
-            exact = as_array(run.outputs[output])
-            if residual and exact.shape == expected.shape:
-                allow_noise(residual, exact, self.replay, question, output)
-            if residual:
-                _accept_flushed_inputs(residual, bound)
-        if not residual:
-            return Judgement(found.relative)
-        case = Case(self.replay, question.index, output, run, shown.value, bound, residual)
-        return Judgement(found.relative, residual.mismatch(), residual, case)
-
-    def _allow_rounding(self, residual: Residual, bound: Bound, name: str) -> None:
-        residual.allow(bound.allowed())
-        residual.allow_resolution(self.replay.backend.source.resolution(name))
-        if residual:
-            residual.allow(plain_loop_allowance(bound))
-        if residual and (accumulator := bound.accumulator_allowance()) is not None:
-            # Only for a tensor that shows such sums all over: a lone wrong element does not.
-            used = np.minimum(residual.error / residual.allowed, 1)
-            if np.nanmean(used) > _SIGN_OF_FP16_SUMS:
-                residual.allow(accumulator)
+            is_hopeless = widened.excess > (
+                _HOPELESS if pair >= _FEWEST_PAIRS else _HOPELESS_AT_ONCE
+            )
+        if not widened or is_hopeless:
+            break
+    return widened
 
 
-def allow_noise(
-    residual: Residual, exact: Array, replay: Replay, question: Question, output: int
-) -> None:
-    """Allow for the rounding of undumped or coarsely dumped inputs, if there is any."""
-    precision = question.shown.precision if question.shown.narrowed else EXACT
-
-    def worlds() -> Iterator[Array | None]:
-        for pair in itertools.count(1):
-            for world in (pair, -pair):
-                try:
-                    run = replay.run(question.index, world, precision, question.distrusted)
-                except OperatorError:  # The noise changed a size or an index.
-                    yield None
-                    continue
-                if not run.noisy:
-                    return
-                yield as_array(run.outputs[output])
-
-    residual.allow_spread(exact, worlds())
+def _flips_many(residual: Residual) -> bool:
+    count = np.count_nonzero(residual.wrong)
+    return bool(count >= max(_FEWEST_FOR_A_RULE, _MOST_FLIPPED * residual.wrong.size))
 
 
-def _with_masks_as_expected(actual: Array, expected: Array, recorded: Array) -> Array:
+def _is_swamped(residual: Residual, spread: Allowance) -> bool:
+    usual = pooled(np.asarray(spread.deviation), residual.expected)
+    return usual > _SWAMPED * typical_size(residual.expected)
+
+
+def _with_masks_as_expected(actual: Array, expected: Array, recorded: Value) -> Array:
     """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
-    if recorded.shape != actual.shape:
+    recorded = computable(as_array(recorded))
+    if recorded.shape != actual.shape or not is_mask_at_limit(recorded).any():
         return actual
-    # The walk has put the recorded mask in the place of one that overflowed.
+    # The recorded mask has been put in the place of one that overflowed.
     masks = masks_agree(recorded, np.where(actual == recorded, -np.inf, actual))
-    return np.where(masks, expected, actual) if masks.any() else actual
-
-
-def _excuse_spreading(residual: Residual) -> None:
-    """No standard says how a NaN spreads. What is finite on both sides is still checked."""
-    if residual.is_float:
-        residual.excuse(~(np.isfinite(residual.expected) & np.isfinite(residual.actual)))
-    else:
-        residual.excuse(True)
-
-
-def _accept_flushed_inputs(residual: Residual, bound: Bound) -> None:
-    inputs = bound.operation.inputs
-    flushed = [_flushed(value, bound) for value in inputs]
-    if any(new is not old for new, old in zip(flushed, inputs, strict=True)):
-        residual.accept(bound.operation.rerun(flushed))
-
-
-def _flushed(value: Value, bound: Bound) -> Value:
-    if not is_floats(value):
-        return value
-    size = np.abs(computable(value))
-    denormal = (size < max(precision_of(value.dtype).tiny, bound.precision.tiny)) & (size > 0)
-    return np.where(denormal, np.zeros((), value.dtype), value) if denormal.any() else value
+    return np.where(masks, expected, actual)

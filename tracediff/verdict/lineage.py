@@ -13,10 +13,10 @@ from tracediff.core.precision import Precision
 from tracediff.core.scan import Scan
 from tracediff.verdict.backend import BackendTensor
 
-# All in eps. The scan never clears a tensor whose worst element is further off than this, or
-# than this many of the node's least allowances: a replay allows a long product about as much.
-_HIGHEST_CLEARED_PEAK = 256
-_MOST_ALLOWANCES = 5
+# All in eps. The scan never clears a tensor whose worst element is further off than this, or, in
+# a long product, than this many of the node's least allowances: a replay allows about as much.
+_HIGHEST_CLEARED_PEAK = 64
+_MOST_ALLOWANCES = 4
 # How far the error may grow from a node's inputs to its output without having jumped.
 _PEAK_GROWTH = 4
 _LEVEL_GROWTH = 2
@@ -82,8 +82,11 @@ class Lineage(NamedTuple):
             peak=self.peak + limit / 4, level=self.level + _LEVEL_ADDED / 2, estimated=True
         )
 
-    def clears(self, found: Scan, precision: Precision, limit: float) -> bool:
-        """Whether the error is small, and has not jumped at this node, which may add `limit`."""
+    def clears(self, found: Scan, precision: Precision, limit: float, is_product: bool) -> bool:
+        """Whether the error is small, and has not jumped at this node, which may add `limit`.
+
+        Such a tensor is right by definition, on every path: a replay never overrules this.
+        """
         if not precision.eps or precision.is_narrow or not (limit or self.estimated):
             return False
         peak, level = found.peak / precision.eps, found.relative / precision.eps
@@ -92,7 +95,8 @@ class Lineage(NamedTuple):
         has_jumped = peak > _PEAK_GROWTH * self.peak + limit / 2 or (
             level > _LEVEL_GROWTH * self.level + _LEVEL_ADDED
         )
-        return peak <= max(_HIGHEST_CLEARED_PEAK, _MOST_ALLOWANCES * limit) and not has_jumped
+        highest = max(_HIGHEST_CLEARED_PEAK, limit * (_MOST_ALLOWANCES if is_product else 1))
+        return peak <= highest and not has_jumped
 
     def differs(self, found: Scan, precision: Precision) -> bool:
         """Whether a tensor that is right for its inputs is further off than rounding."""
@@ -111,4 +115,7 @@ CLEAN = Lineage()
 def _holds_poison(shown: BackendTensor) -> bool:
     """A wrong shape or type is infinitely far off too, and excuses nothing."""
     values = computable(as_array(shown.value))
-    return values.dtype.kind in "fc" and not (np.abs(values) <= _POISON).all()
+    if values.dtype.kind == "c":
+        values = np.abs(values)
+    is_float = values.dtype.kind == "f"
+    return is_float and not -_POISON <= values.min(initial=0) <= values.max(initial=0) <= _POISON

@@ -2,40 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, computable, is_float
+from tracediff.core.dtypes import Array, computable
 from tracediff.core.graph import Node
+from tracediff.verdict.operation import Operation
 
-
-@dataclass(frozen=True)
-class Operation:
-    """One output of a node, on known inputs."""
-
-    node: Node
-    opset: int
-    inputs: Sequence[Value]
-    result: Array
-    # The same output on other inputs.
-    rerun: Callable[[Sequence[Value]], Array]
-
-    def size(self, index: int) -> Array:
-        """The absolute values of an input; zero if it is omitted."""
-        value = self.inputs[index] if index < len(self.inputs) else None
-        return np.zeros((), np.float32) if value is None else np.abs(computable(value))
-
-    def on_floats(self, change: Callable[[Array], Array]) -> Array:
-        """The size of the result when every float input is changed."""
-        changed = [
-            change(computable(value)) if value is not None and is_float(value.dtype) else value
-            for value in self.inputs
-        ]
-        return np.abs(computable(self.rerun(changed)))
-
-
+# Approximations of bounded functions aim at an absolute error, as if every result were 1. That
+# must not swallow a tensor whose results are all tiny: it counts up to this many times the largest.
+_FLOOR_REACH = 256
 # A function's slope times its argument's rounding counts for far less than its own error may.
 _ARGUMENT_SHARE = 1 / 8
 
@@ -49,12 +24,24 @@ def of_operands(operation: Operation) -> Array:
 
 
 def of_one(operation: Operation) -> Array:
-    """Approximations of bounded functions and logarithms aim at an absolute error."""
     return np.maximum(np.abs(operation.result), 1)
 
 
+def of_bounded_function(operation: Operation) -> Array:
+    return np.maximum(np.abs(operation.result), _floor(operation))
+
+
+def of_gate(operation: Operation) -> Array:
+    """The input times a bounded function of it."""
+    return np.maximum(np.abs(operation.result), of_operands(operation) * _floor(operation))
+
+
+def _floor(operation: Operation) -> float:
+    return min(1.0, _FLOOR_REACH * operation.largest)
+
+
 def of_angle(operation: Operation) -> Array:
-    return 1 + operation.size(0) * _ARGUMENT_SHARE
+    return _floor(operation) + operation.size(0) * _ARGUMENT_SHARE
 
 
 def of_exponential(operation: Operation) -> Array:
@@ -68,17 +55,38 @@ def of_hyperbolic(operation: Operation) -> Array:
 
 
 def of_terms(operation: Operation) -> Array:
-    return operation.on_floats(np.abs)
+    return np.abs(operation.rerun(operation.changed(np.abs)))
 
 
 def of_random_terms(operation: Operation) -> Array:
     """What independent errors in the terms add up to: the root of their squares."""
-    return np.sqrt(operation.on_floats(np.square))
+    squares = operation.changed(np.square)
+    for position, factor in (0, "alpha"), (2, "beta"):  # Gemm applies each only once.
+        if factor in operation.node.attributes and position < len(squares):
+            squares[position] = operation.size(position) ** 2 * abs(
+                operation.node.attributes[factor]
+            )
+    return np.sqrt(np.abs(operation.rerun(squares)))
 
 
 def of_batch_normalisation(operation: Operation) -> Array:
     x, scale, bias, mean, variance = map(operation.size, range(5))
     return np.abs(operation.rerun([x, scale, bias, -mean, variance]))
+
+
+def of_spectrum(operation: Operation) -> Array:
+    """A fast transform spreads its rounding over all frequencies, however little each holds."""
+    node = operation.node
+    axis = (
+        -2 if node.op == "STFT" else node.attributes.get("axis", 1 if operation.opset < 20 else -2)
+    )
+    if node.op == "DFT" and len(operation.inputs) > 2 and operation.inputs[2] is not None:
+        axis = operation.inputs[2].item()
+    bins = operation.result.shape[axis]
+    length = 2 * (bins - 1) if node.attributes.get("onesided", node.op == "STFT") else bins
+    # Other lengths than powers of two go by Bluestein's chirp, whose angle grows with the length.
+    angle = length * _ARGUMENT_SHARE / 8 if length & (length - 1) else 0
+    return (1 + angle) * np.abs(operation.result).max((axis, -1), keepdims=True, initial=0)
 
 
 def of_softmax(operation: Operation) -> Array:

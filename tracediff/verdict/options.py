@@ -8,12 +8,14 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from tracediff.core.errors import TracediffError
+from tracediff.verdict.shortcuts import SHORTCUTS
 from tracediff.verdict.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from tracediff.core.graph import Node
     from tracediff.core.report import TensorResult
     from tracediff.trace.reader import Trace
+    from tracediff.verdict.baseline import Baseline
     from tracediff.verdict.case import Case
 
 PRECISION_NAMES = ("tf32", "fp16", "bf16")
@@ -60,14 +62,17 @@ class Options:
     on_failure: str = "terminate"
     # What the backend computes in, where that is less than it dumps.
     precision: str | None = None
+    # The shortcuts that are accepted, by name.
+    allow: tuple[str, ...] = ()
     tolerance: Tolerance | None = None
+    baseline: Baseline | None = None
     selection: Selection = field(default_factory=Selection)
     allow_partial: bool = False
-    # Replay even what the scan clears, which gives every tensor its `local_error`.
+    # Replay even what the scan clears, to give every tensor its `local_error`. No verdict changes.
     replay_all: bool = False
     statistics: bool = False
     explain: bool = True
-    # Sees each cause as it is found. The whole run may still withdraw it.
+    # Sees each cause as it is found.
     on_cause: Callable[[TensorResult, Case], None] | None = None
 
     def __post_init__(self) -> None:
@@ -75,3 +80,8 @@ class Options:
             raise TracediffError(f"on_failure is {self.on_failure!r}. Use terminate or continue.")
         if self.precision not in (None, *PRECISION_NAMES):
             raise TracediffError(f"precision is {self.precision!r}. Use fp16, bf16 or tf32.")
+        for name in self.allow:
+            if name not in SHORTCUTS:
+                raise TracediffError(f"there is no shortcut {name!r}. Use {', '.join(SHORTCUTS)}.")
+        if self.allow and self.tolerance:
+            raise TracediffError("a fixed tolerance is the whole rule. Drop it, or drop --allow.")

@@ -7,29 +7,29 @@ import math
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable
-from tracediff.verdict.bounds import Bound, finite_or_zero
-from tracediff.verdict.magnitudes import Operation
+from tracediff.verdict.allowance import finite_or_zero
+from tracediff.verdict.operation import Operation
+from tracediff.verdict.rules import Rule
 
 _CENTRING = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
-# A variance that has lost more than this is a fault, however it came about.
-_MOST_CANCELLATION = 4e-3
+# A sum or a variance that has lost more than this is a fault, however it came about.
+_MOST_LOST = 4e-3
 
 
-def plain_loop_allowance(bound: Bound) -> Array | float:
+def plain_loop_allowance(rule: Rule, operation: Operation, terms: float) -> Array | float:
     """For sums, softmax and normalisations; zero for other operators."""
-    rule, operation = bound.rule, bound.operation
-    if bound.terms < 2 or rule.is_product or rule.nudge or not bound.precision.eps:
+    if terms < 2 or rule.is_product or rule.nudge:
         return 0.0
     x = computable(operation.inputs[0])
-    if not x.size or x.size % bound.terms:
+    if not x.size or x.size % terms:
         return 0.0
-    rows = x.reshape(-1, round(bound.terms))
+    rows = x.reshape(-1, round(terms))
     if operation.node.op == "Softmax":
         drift = _drift(np.exp(rows - rows.max(1, keepdims=True)))
     else:
         centred = rows - rows.mean(1, keepdims=True)
         drift = max(map(_drift, (np.abs(rows), rows * rows, centred * centred)))
-    allowance = 2 * drift * rule.magnitude(operation) if drift else 0.0
+    allowance = min(2 * drift, _MOST_LOST) * rule.magnitude(operation) if drift else 0.0
     if operation.node.op in _CENTRING and operation.result.shape == x.shape:
         return allowance + _one_pass_variance(rows, operation).reshape(x.shape)
     return allowance
@@ -51,4 +51,4 @@ def _one_pass_variance(rows: Array, operation: Operation) -> Array:
     variance = rows.var(1, keepdims=True) + operation.node.attributes.get("epsilon", 1e-5)
     lost = np.finfo(rows.dtype).eps * math.sqrt(rows.shape[1]) * mean * mean / variance
     standardised = np.abs(rows - mean) / np.sqrt(variance)
-    return np.minimum(lost, _MOST_CANCELLATION) * standardised * operation.size(1).max()
+    return np.minimum(lost, _MOST_LOST) * standardised * operation.size(1).max()

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 
-import numpy as np
-
-from tracediff.core.dtypes import Array, Value, computable, is_floats
-from tracediff.core.forms import as_array
+from tracediff.core.dtypes import Array, Value, computable
+from tracediff.core.errors import OperatorError
+from tracediff.core.forms import as_array, form_difference
 from tracediff.core.graph import Node
-from tracediff.core.precision import EXACT, FLOAT32, TF32, Precision, precision_of
-from tracediff.core.source import Resolution, Unjudgeable
+from tracediff.core.precision import EXACT, Precision, precision_of
+from tracediff.core.scan import scan
+from tracediff.core.source import Unjudgeable
 from tracediff.reference.evaluator import Reference
+from tracediff.reference.inner_precision import inner_precision
 from tracediff.reference.region import Regions
 from tracediff.verdict.backend import BackendTensor, BackendTensors
 from tracediff.verdict.bounds import Bound
-from tracediff.verdict.magnitudes import Operation
-from tracediff.verdict.noise import block_maxima, perturbed, unless_whole
-from tracediff.verdict.rules import ARITHMETIC, rule_for
+from tracediff.verdict.noise import RoundingNoise
+from tracediff.verdict.operation import Operation
+from tracediff.verdict.profile import Profile
+from tracediff.verdict.rules import rule_for
 
 
 @dataclass
@@ -32,193 +36,181 @@ class NodeRun:
     captured: list[Value]
     outputs: list[Value]
     # The coarsest precision in which the backend held an input narrower than the model does.
-    narrowed_to: Precision
-    # Whether any noise went into this run; if not, other worlds would give the same.
-    noisy: bool
+    narrowed_to: Precision = EXACT
+    # Whether any noise went into this run; if not, every other would give the same.
+    noisy: bool = False
+    # Whether two right backends may differ on the node.
+    is_random: bool = False
 
 
 @dataclass
-class PerturbedRun:
-    """Estimates of undumped tensors: exact in world 0, with rounding noise in any other."""
+class _Estimates:
+    """The undumped tensors of one run: exact in run 0, and with rounding noise in any other."""
 
-    number: int
+    run: int
+    # What the undumped nodes work in, where each tensor declares its own type.
     precision: Precision
-    distrusted: Collection[str] = ()
-    estimates: dict[str, Value] = field(default_factory=dict)
+    values: dict[str, Value] = field(default_factory=dict)
     computed: set[int] = field(default_factory=set)
     noisy: bool = False
 
 
 class Replay:
+    # A node is asked about once for each of its outputs.
+    _last: tuple[int, NodeRun] | None
+
     def __init__(self, backend: BackendTensors, nodes: Sequence[Node]) -> None:
         self.backend = backend
         self.nodes = nodes
         self.reference = Reference(backend.model)
         self._regions = Regions(nodes)
         self.producer = self._regions.producer
-        self._worlds: dict[tuple[int, Precision], PerturbedRun] = {}
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        for index, node in enumerate(nodes):
+            for name in dict.fromkeys(node.reads):
+                self.readers[name].append(index)
+        self._start_afresh()
 
-    @cached_property
-    def _readers(self) -> dict[str, list[int]]:
-        readers = defaultdict(list)
-        for index, node in enumerate(self.nodes):
-            for name in node.reads:
-                readers[name].append(index)
-        return readers
+    def supposing(
+        self,
+        profile: Profile | None = None,
+        hidden: Collection[str] = (),
+        replaced: Mapping[str, Value] | None = None,
+    ) -> Replay:
+        """A replay under another profile, or as if some tensors were undumped or otherwise."""
+        view = copy.copy(self)
+        view.backend = self.backend.supposing(profile, frozenset(hidden), replaced)
+        view._start_afresh()
+        return view
 
-    def region(
-        self, index: int, distrusted: Collection[str] = (), known: Collection[str] = ()
-    ) -> list[int]:
+    def region(self, index: int, known: Collection[str] = ()) -> list[int]:
         """The nodes between the dumped tensors and node `index`, in execution order."""
         return self._regions.before(
             index,
-            lambda name: (
-                name in known or (name not in distrusted and self.backend.find(name) is not None)
-            ),
+            lambda node, name: name in known or self.backend.operand(node, name) is not None,
         )
 
-    def run(
-        self,
-        index: int,
-        world: int = 0,
-        precision: Precision = EXACT,
-        distrusted: Collection[str] = (),
-    ) -> NodeRun:
-        """Replay a node, and first its region, which is taken to work in `precision`.
+    def is_weight(self, name: str) -> bool:
+        if name in self.producer:
+            return self.nodes[self.producer[name]].op == "Constant"
+        return name in self.backend.model.weights
 
-        Dumped tensors that are `distrusted` count as missing. Raises OperatorError if the
-        reference cannot run a node, and Unjudgeable for a random one.
+    def run(self, index: int, run: int = 0, precision: Precision = EXACT) -> NodeRun:
+        """Replay a node, and first its region. Any `run` but 0 is perturbed by rounding noise.
+
+        Raises OperatorError if the reference fails, and Unjudgeable after a random one.
         """
-        state = PerturbedRun(world, precision, distrusted)
-        if not distrusted:
-            state = self._worlds.setdefault((world, precision), state)
-        state.noisy = bool(world and state.estimates)
-        region = self.region(index, distrusted, state.estimates)
-        needed = {name: step for step in (*region, index) for name in self.nodes[step].reads}
+        if not run and self._last and self._last[0] == index:
+            return self._last[1]
+        self._last = self._last if run else None
+        state = self._estimates.setdefault((run, precision), _Estimates(run, precision))
+        region = self.region(index, state.values)
+        steps = (*region, index)
+        needed = {name: step for step in steps for name in self.nodes[step].reads}
+        state.noisy = bool(run) and not needed.keys().isdisjoint(state.values)
         for step in region:
-            run = self._run(self.nodes[step], state)
-            outputs = self._with_rounding(run, state) if world else run.outputs
-            state.estimates.update(zip(run.node.outputs, outputs, strict=True))
+            inner = self._run(self.nodes[step], state, is_judged=False)
+            outputs = self._with_own_error(inner, state) if run else inner.outputs
+            state.values.update(zip(inner.node.outputs, outputs, strict=True))
             state.computed.add(step)
-            done = [name for name in run.node.reads if needed[name] == step]
-            self._free(done, state, index)
-        run = self._run(self.nodes[index], state)
-        for other in self._worlds.values():
-            self._free(list(other.estimates), other, index)
-        return run
+            self._free([name for name in inner.node.reads if needed[name] == step], state, index)
+        judged = self._run(self.nodes[index], state, is_judged=True)
+        for other in self._estimates.values():
+            self._free(list(other.values), other, index)
+        self._last = self._last if run else (index, judged)
+        return judged
 
-    def bound(self, run: NodeRun, output: int, precision: Precision) -> Bound:
-        """The rounding of one output, for a backend that shows `precision`."""
-        node, rule = run.node, rule_for(run.node)
+    def local_error(self, index: int, name: str, actual: Value) -> float | None:
+        """The relative L2 error that the node added to an output, if it can be replayed."""
+        with suppress(OperatorError, Unjudgeable):
+            run = self.run(index)
+            expected = run.outputs[run.node.outputs.index(name)]
+            if not run.is_random and not form_difference(expected, actual):
+                return scan(as_array(expected), as_array(actual)).relative
+        return None
+
+    def bound(self, run: NodeRun, output: int, precision: Precision = EXACT) -> Bound:
+        """The rounding of one output, for a backend that holds it in `precision`."""
+        node, rule, opset = run.node, rule_for(run.node), self.reference.opset(run.node)
         result = as_array(run.outputs[output])
         own = precision_of(result.dtype)
         if own is EXACT or own.is_quantised:
             precision = EXACT
-        elif self.backend.stated is not TF32 or rule.is_product:
-            precision = max(own, precision, run.narrowed_to, self.backend.stated)
         else:
-            precision = max(own, precision, run.narrowed_to)
+            precision = max(own, precision, run.narrowed_to, self.backend.profile.of(node))
+            if inner := inner_precision(node, opset):
+                precision = max(precision, precision_of(inner))
 
         def rerun(inputs: Sequence[Value]) -> Array:
-            return as_array(self.reference.run_node(node, inputs, run.captured)[output])
+            return computable(as_array(self.reference.run_node(node, inputs, run.captured)[output]))
 
-        opset = self.reference.opset(node)
         operation = Operation(node, opset, run.inputs, computable(result), rerun)
-        return Bound(rule, operation, precision, precision.eps > own.eps)
+        return Bound(rule, operation, self.backend.profile, precision, precision.eps > own.eps)
 
-    def _run(self, node: Node, world: PerturbedRun) -> NodeRun:
-        narrowed_to = EXACT
-        rule = rule_for(node)
-        values: list[Value] = []
-        for position, name in enumerate(node.inputs + node.captures):
-            shown = None if name in world.distrusted else self.backend.find(name)
-            if shown is None and (not name or name in self.producer):
-                estimate = world.estimates.get(name) if name else None
-                shown = BackendTensor(estimate, EXACT)
-            shown = shown or self.backend.given(name)
-            if name:
-                shown = shown._replace(value=self.backend.source.as_read(node, name, shown.value))
-            if shown.narrowed:
-                narrowed_to = max(narrowed_to, shown.precision)
-            is_setting = rule.first_setting is not None and position >= rule.first_setting
-            nudged = world.number and not is_setting and _holds_floats(shown.value)
-            values.append(self._nudged(name, shown, node, world) if nudged else shown.value)
+    def _start_afresh(self) -> None:
+        self._last = None
+        self._estimates: dict[tuple[int, Precision], _Estimates] = {}
+        self._rounding = RoundingNoise(self.backend, self.producer, self.is_weight)
+
+    def _run(self, node: Node, state: _Estimates, is_judged: bool) -> NodeRun:
+        operands = [self._operand(node, name, state) for name in node.inputs + node.captures]
+        narrowed_to = max((each.precision for each in operands if each.narrowed), default=EXACT)
+        values = [each.value for each in operands]
+        if state.run:
+            moved = self._rounding.of_operands(
+                node, operands, state.run, state.precision, is_judged
+            )
+            state.noisy |= any(new is not old for new, old in zip(moved, values, strict=True))
+            values = moved
         inputs, captured = values[: len(node.inputs)], values[len(node.inputs) :]
-        if self.reference.is_random(node, inputs):
-            raise Unjudgeable(f"{node.op} is random")
-        outputs = self.reference.run_node(node, inputs, captured, visit=self._inner_visit(world))
-        return NodeRun(node, inputs, captured, outputs, narrowed_to, world.noisy)
+        is_random = self.reference.is_random(node, inputs)
+        if is_random and not is_judged:
+            raise Unjudgeable(f"{node.op} is random, and its result is not in the dump")
+        outputs = self.reference.run_node(node, inputs, captured, visit=self._inner_visit(state))
+        return NodeRun(node, inputs, captured, outputs, narrowed_to, state.noisy, is_random)
 
-    def _inner_visit(self, world: PerturbedRun) -> Callable[..., list[Value]]:
+    def _operand(self, node: Node, name: str, state: _Estimates) -> BackendTensor:
+        if not name:
+            return BackendTensor(None, EXACT)
+        operand = self.backend.operand(node, name)
+        if operand is None and name in self.producer:
+            operand = BackendTensor(state.values.get(name), EXACT)
+        operand = operand or self.backend.given(name)
+        return operand._replace(value=self.backend.source.as_read(node, name, operand.value))
+
+    def _inner_visit(self, state: _Estimates) -> Callable[..., list[Value]]:
         """Inside a body, carry on with the backend's values where it dumped them."""
 
         def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
-            if world.number and not node.captures:
-                outputs = self._with_rounding(
-                    NodeRun(node, [*inputs], [], outputs, EXACT, True), world
-                )
-            dumped = [self.backend.find(name) for name in node.outputs]
+            if state.run and not node.captures:
+                run = NodeRun(node, [*inputs], [], outputs)
+                outputs = self._with_own_error(run, state, is_stored=True)
+            dumped = map(self.backend.find, node.outputs)
             return [
-                shown.value if shown and name not in world.distrusted else output
-                for name, shown, output in zip(node.outputs, dumped, outputs, strict=True)
+                each.value if each else made for each, made in zip(dumped, outputs, strict=True)
             ]
 
         return visit
 
-    def _nudged(self, name: str, shown: BackendTensor, reader: Node, world: PerturbedRun) -> Value:
-        """A known input, moved by as much as what the backend really read may differ from it."""
-        rule, precision = rule_for(reader), shown.precision
-        relative = rule.nudge * min(precision_of(shown.value.dtype).eps, FLOAT32.eps)
-        if shown.narrowed or (
-            precision.is_narrow and not (rule.is_exact or precision.is_quantised)
-        ):
-            relative += precision.eps / 2
-        elif world.precision.is_narrow and name not in self.producer:
-            relative += world.precision.eps / 2  # A weight, which the backend has rounded.
-        # An estimate has been moved by its resolution already.
-        is_estimate = precision is EXACT
-        resolution = Resolution() if is_estimate else self.backend.source.read_resolution(name)
-        is_blocked = rule.block_rounding and name == reader.inputs[0]
-        if not (relative or resolution or is_blocked):
-            return shown.value
-        world.noisy = True
-        size = np.abs(computable(shown.value))
-        amplitude = unless_whole(shown.value, relative * size, precision) + resolution.at(size)
-        if is_blocked:
-            largest = block_maxima(size, reader.attributes["block_size"])
-            amplitude = amplitude + rule.block_rounding * largest
-        return perturbed(shown.value, amplitude, name, world.number)
-
-    def _with_rounding(self, run: NodeRun, world: PerturbedRun) -> list[Value]:
+    def _with_own_error(
+        self, run: NodeRun, state: _Estimates, is_stored: bool = False
+    ) -> list[Value]:
         outputs = list(run.outputs)
-        for output, (name, value) in enumerate(zip(run.node.outputs, outputs, strict=True)):
-            if not name or not _holds_floats(value):
-                continue
-            bound = self.bound(run, output, world.precision)
-            resolution = self.backend.source.read_resolution(name)
-            if bound.rule.is_exact and not bound.narrowed and not resolution:
-                continue
-            world.noisy = True
-            amplitude = bound.likely()
-            # A function that saturates gives whole numbers too, and its approximations do not.
-            if bound.rule.limit <= ARITHMETIC.limit or not np.any(computable(value) % 1):
-                amplitude = unless_whole(value, amplitude, bound.precision)
-            amplitude = amplitude + resolution.at(np.abs(computable(value)))
-            outputs[output] = perturbed(value, amplitude, name, world.number)
+        for output, (name, value) in enumerate(zip(run.node.outputs, run.outputs, strict=True)):
+            bound = partial(self.bound, run, output, state.precision)
+            key = name, state.precision
+            outputs[output] = self._rounding.of_result(key, value, bound, state.run, is_stored)
+            state.noisy |= outputs[output] is not value
         return outputs
 
-    def _free(self, names: list[str], world: PerturbedRun, cursor: int) -> None:
+    def _free(self, names: list[str], state: _Estimates, cursor: int) -> None:
         """Drop estimates that no replay from `cursor` on is likely to need."""
         for name in names:
-            if name in world.estimates and not any(
-                reader >= cursor or not (reader in world.computed or self._is_dumped(reader))
-                for reader in reversed(self._readers[name])
+            if name in state.values and not any(
+                reader >= cursor or not (reader in state.computed or self._is_dumped(reader))
+                for reader in reversed(self.readers[name])
             ):
-                del world.estimates[name]
+                del state.values[name]
 
     def _is_dumped(self, index: int) -> bool:
         return any(name in self.backend.source for name in self.nodes[index].outputs)
-
-
-def _holds_floats(value: Value) -> bool:
-    return is_floats(value) and value.size > 0

@@ -1,140 +1,192 @@
-"""Element by element: which errors the allowances so far leave unexplained."""
+"""Holding a tensor against the right one: element by element, then as a whole."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable, is_float
 from tracediff.core.masks import is_mask
-from tracediff.core.precision import precision_of
 from tracediff.core.report import Element, Mismatch
-from tracediff.core.scan import scan, typical_size
-from tracediff.core.source import Resolution, Unjudgeable
-from tracediff.verdict.bounds import finite_or_zero
-from tracediff.verdict.tolerance import Tolerance
+from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, part_of
 
-_FEWEST_PAIRS = 3
-_MOST_PAIRS = 16
-# A few worlds can all miss one element; the whole tensor's spread does not.
-_POOLED_SPREAD = 2
-# Flips of quantised values may add up in the backend where they cancel in every world.
-_UNSEEN_SPREAD = 1.5
-# Past this relative error, noise that explains a tensor would explain a fault too.
-_MOST_DOUBT = 0.25
+# Elements at a time, so that a huge tensor needs no huge temporaries.
+_BLOCK = 1 << 21
+# How far a statistic of n independent errors may stray, in units of 1 / sqrt(n).
+_CHANCE = 3
+_SAMPLE = 4093
+
+
+class _Sums(NamedTuple):
+    """Over the elements with noise, each in units of its own allowed error."""
+
+    error_squares: float = 0.0
+    error_times_expected: float = 0.0
+    expected_squares: float = 0.0
+    noise_squares: float = 0.0
+    noise_times_expected_squares: float = 0.0
+    count_of_elements: float = 0.0
 
 
 class Residual:
-    """Starts with no error allowed. Use it with numpy's warnings off."""
+    """True if the allowance leaves some error unexplained. Use it with numpy's warnings off."""
 
-    def __init__(self, expected: Array, actual: Array) -> None:
+    def __init__(
+        self,
+        expected: Array,
+        actual: Array,
+        allowance: Callable[[Block], Allowance],
+        exempt: Callable[[Block], Array | bool] = lambda block: False,
+    ) -> None:
         self.expected, self.actual = computable(expected), computable(actual)
         self.is_float = is_float(expected.dtype) or expected.dtype.kind == "c"
-        self._precision = precision_of(expected.dtype)
-        self.error = distance(self.expected, self.actual)
-        self.allowed: Array = np.zeros((), np.float32)
-        self.wrong: Array = np.asarray(self.error > 0)
+        self._allowance = allowance
+        self._exempt = exempt
+        self.wrong = np.zeros(expected.shape, bool)
+        # The largest ratio of an error to what is allowed.
+        self.excess = 0.0
+        # What is wrong with a tensor whose elements are each within their bounds.
+        self.overall: str | None = None
+        self._worst = -1.0, (0,) * expected.ndim, 0.0
+        sums, bias = [], 0.0
+        for block in blocks(expected.shape):
+            if (error := self._error_in(block)).any():
+                part = allowance(block)
+                self._mark(block, error, part.fixed + part.peak)
+                if np.any(part.peak) and self.expected.dtype.kind == "f" and not self.excess > 1:
+                    sums.append(self._sum(block, error, part))
+                    bias = max(bias, part.bias)
+        if sums and not self.excess > 1:
+            self._test_as_a_whole(_Sums(*map(sum, zip(*sums, strict=True))), bias)
 
     def __bool__(self) -> bool:
-        return bool(self.wrong.any())
-
-    def allow(self, error: Array | float) -> None:
-        self.allowed = self.allowed + finite_or_zero(np.asarray(error))
-        self.excuse(self.error <= self.allowed)
-
-    def allow_resolution(self, resolution: Resolution) -> None:
-        if resolution and self.expected.dtype.kind in "fciu":
-            self.allow(resolution.at(np.abs(self.expected)))
-
-    def allow_tolerance(self, tolerance: Tolerance) -> None:
-        self.allow_resolution(Resolution(tolerance.rtol, tolerance.atol))
-
-    def excuse(self, elements: Array | bool) -> None:
-        self.wrong = np.asarray(self.wrong & ~np.asarray(elements))
-
-    def accept(self, alternative: Array) -> None:
-        """Excuse the elements that agree with another right result."""
-        if alternative.shape == self.actual.shape:
-            self.excuse(distance(computable(alternative), self.actual) <= self.allowed)
-
-    def allow_spread(self, exact: Array, worlds: Iterator[Array | None]) -> None:
-        """Allow what rounding noise does to `exact`, taking pairs of worlds while that helps.
-
-        Raises Unjudgeable if the noise leaves no way to tell a fault from rounding.
-        """
-        exact, fixed = computable(exact), self.allowed
-        spread: Array = np.zeros((), np.float32)
-        for pair in range(1, _MOST_PAIRS + 1):
-            results = list(islice(worlds, 2))
-            if not results:
-                return
-            for result in results:
-                if result is not None and result.shape == exact.shape:
-                    spread = np.maximum(spread, finite_or_zero(distance(exact, computable(result))))
-            before = np.count_nonzero(self.wrong)
-            self.allowed = fixed
-            self.allow(
-                spread * (_UNSEEN_SPREAD if self.is_float else 1)
-                + _POOLED_SPREAD * self._pooled(spread)
-            )
-            if self._precision.is_narrow and not self._precision.is_quantised and spread.any():
-                # Noise of less than one step may be rounded away in every world.
-                self.allow(self._precision.eps * np.abs(exact))
-            left = np.count_nonzero(self.wrong)
-            if left and self._is_hopeless():
-                return
-            if self._is_in_doubt(spread):
-                raise Unjudgeable("rounding alone could change it as much as a fault would")
-            is_stuck = pair >= _FEWEST_PAIRS and left > 0.9 * before
-            if not left or (is_stuck and not self._is_a_tail()):
-                return
-
-    def _is_a_tail(self) -> bool:
-        """A few elements barely past the spread, as any further world would have too."""
-        is_barely = not np.any(self.wrong & (self.error > 2 * self.allowed))
-        return is_barely and bool(self.wrong.mean() < 1e-3)
+        return self.excess > 1
 
     @cached_property
-    def _relative_error(self) -> float:
-        return scan(self.expected, self.actual).relative
+    def error(self) -> Array:
+        return distance(self.expected, self.actual)
 
-    def _is_in_doubt(self, spread: Array) -> bool:
-        if not self.is_float or not _MOST_DOUBT < self._relative_error < np.inf:
-            return False
-        return not self or self._pooled(spread) > _MOST_DOUBT * typical_size(self.expected)
+    @cached_property
+    def allowed(self) -> Array:
+        """For each element. Like `error`, it takes as much memory as the tensor."""
+        whole = self._allowance(())
+        return finite_or_zero(np.asarray(whole.fixed + whole.peak))
 
-    def _is_hopeless(self) -> bool:
-        """More worlds fill gaps in the spread. They do not widen much of it many times over."""
-        far_off = self.wrong & (self.error > 20 * self.allowed)
-        return self.is_float and bool(far_off.mean() > 0.05)
+    def allowed_in(self, block: Block) -> Array:
+        part = self._allowance(block)
+        return finite_or_zero(np.asarray(part.fixed + part.peak))
 
-    def _pooled(self, spread: Array) -> float:
-        if not self.is_float or self.expected.dtype.kind == "c":
-            return 0.0
-        # The spread at a mask or a pole says nothing of the other elements.
-        unmasked = ~is_mask(finite_or_zero(self.expected))
-        return typical_size(np.broadcast_to(spread, unmasked.shape)[unmasked])
+    def widened(self, more: Allowance) -> Residual:
+        """With more allowed. `more` is for the whole tensor."""
+        shape, allowance = self.expected.shape, self._allowance
+
+        def both(block: Block) -> Allowance:
+            return allowance(block).plus(more.of_block(block, shape))
+
+        return Residual(self.expected, self.actual, both, self._exempt)
 
     def mismatch(self) -> Mismatch:
-        flat = int(np.argmax(np.where(self.wrong, self.error, -1)))
-        worst = element(self.expected, self.actual, flat)
-        allowed = float(np.broadcast_to(self.allowed, self.wrong.shape)[worst.index])
-        return Mismatch(int(np.count_nonzero(self.wrong)), self.wrong.size, worst, allowed)
+        _, index, allowed = self._worst
+        worst = Element(index, _plain(self.expected[index]), _plain(self.actual[index]))
+        count = int(np.count_nonzero(self.wrong))
+        return Mismatch(count, self.wrong.size, worst, allowed, overall=self.overall)
+
+    def _error_in(self, block: Block) -> Array:
+        error = distance(part_of(self.expected, block), part_of(self.actual, block))
+        error[np.broadcast_to(self._exempt(block), error.shape)] = 0
+        return error
+
+    def _mark(self, block: Block, error: Array, allowed: Array | float) -> None:
+        allowed = np.broadcast_to(finite_or_zero(np.asarray(allowed)), error.shape)
+        wrong = error > allowed
+        if not wrong.any():
+            return
+        part_of(self.wrong, block)[...] = wrong
+        ratio = float(np.max(error[wrong] / allowed[wrong].astype(np.float64)))
+        self.excess = max(self.excess, ratio, math.nextafter(1, 2))
+        inner = np.unravel_index(np.argmax(np.where(wrong, error, -1)), error.shape)
+        if error[inner] > self._worst[0]:
+            starts = [part.start for part in block] + [0] * (error.ndim - len(block))
+            index = tuple(int(start + at) for start, at in zip(starts, inner, strict=True))
+            self._worst = float(error[inner]), index, float(allowed[inner])
+
+    def _sum(self, block: Block, error: Array, part: Allowance) -> _Sums:
+        expected = finite_or_zero(part_of(self.expected, block))
+        counts = np.asarray((part.peak > 0) & ~np.asarray(self._exempt(block)) & ~is_mask(expected))
+        weights = finite_or_zero(np.asarray(counts / (part.fixed + part.peak), expected.dtype))
+        left = np.copysign(
+            np.maximum(error - part.fixed, 0), part_of(self.actual, block) - expected
+        )
+        errors, sizes, noises = (
+            finite_or_zero(np.ravel(values * weights)).astype(np.float64)
+            for values in (left, expected, part.deviation)
+        )
+        spread = noises * sizes
+        products = (errors, errors), (errors, sizes), (sizes, sizes), (noises, noises)
+        dots = (float(one @ other) for one, other in (*products, (spread, spread)))
+        return _Sums(*dots, np.count_nonzero(weights))  # type: ignore[call-arg]
+
+    def _test_as_a_whole(self, sums: _Sums, most_bias: float) -> None:
+        """Rounding is unbiased, and small on average. Bugs rarely are."""
+        if not sums.noise_squares or not sums.error_squares:
+            return
+        # Equal values round alike, so they count once.
+        sample = self.expected.flat[:: self.expected.size // _SAMPLE | 1]
+        independent = min(np.unique(sample).size, sums.count_of_elements)
+        bias = most = 0.0
+        if sums.expected_squares:
+            bias = sums.error_times_expected / sums.expected_squares
+            chance = math.sqrt(sums.noise_times_expected_squares) / sums.expected_squares
+            most = most_bias + _CHANCE * chance * math.sqrt(sums.count_of_elements / independent)
+        taken = min(max(bias, -most_bias), most_bias)
+        rest = sums.error_squares - taken * (2 * bias - taken) * sums.expected_squares
+        slack = 1 + _CHANCE / math.sqrt(independent)
+        ratio = math.sqrt(max(rest, 0) / sums.noise_squares) / slack
+        if abs(bias) > most:
+            ratio = abs(bias) / most if most else math.inf
+            direction = "large" if bias > 0 else "small"
+            self.overall = f"they are {abs(bias):.2g} too {direction} on average, relatively"
+        elif ratio > 1:
+            self.overall = f"their errors are {ratio:.2g} times what rounding can add up to"
+        if self.overall:
+            self._mark_the_noisiest()
+            self.excess = ratio
+
+    def _mark_the_noisiest(self) -> None:
+        """No element is past its bound, so those past a usual error stand for the tensor."""
+        for share in (1.0, 0.0):
+            for block in blocks(self.expected.shape):
+                part = self._allowance(block)
+                self._mark(block, self._error_in(block), part.fixed + share * part.deviation)
+            if self.wrong.any():
+                return
+
+
+def blocks(shape: tuple[int, ...]) -> Iterator[Block]:
+    """Blocks that cover a tensor. Each holds whole rows, unless one row is too large."""
+    if math.prod(shape) <= _BLOCK:
+        yield ()
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= _BLOCK)
+    step = _BLOCK // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(*shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*(slice(at, at + 1) for at in outer), slice(start, start + step))
 
 
 def distance(expected: Array, actual: Array) -> Array:
     """|actual - expected|: zero for NaN against NaN, and infinite for NaN against a number."""
-    differs = np.asarray(expected != actual)
     if expected.dtype.kind in "fc":
         error = np.asarray(np.abs(actual - expected))
-        if np.isnan(error).any():
-            error[np.isnan(error)] = np.inf
-            error[~differs | (np.isnan(expected) & np.isnan(actual))] = 0
+        if (is_nan := np.isnan(error)).any():
+            error[is_nan] = np.inf
+            error[(expected == actual) | (np.isnan(expected) & np.isnan(actual))] = 0
         return error
+    differs = np.asarray(expected != actual)
     if expected.dtype.kind in "iu":
         # At least 1, since float64 cannot tell large integers apart.
         return np.asarray(np.maximum(np.abs(actual.astype(np.float64) - expected), differs))

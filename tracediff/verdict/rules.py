@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 from tracediff.core.dtypes import Array
 from tracediff.core.graph import Node
 from tracediff.verdict import magnitudes
-from tracediff.verdict.magnitudes import Operation
+from tracediff.verdict.operation import Operation
 
 Shape = tuple[int, ...]
 # How many terms each element sums, given the shapes of the inputs and of the output.
 Terms = Callable[[Node, Sequence[Shape], Shape], float]
+
+
+_NOT_ELEMENTWISE = (magnitudes.of_interpolation, magnitudes.of_spectrum)
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,10 @@ class Rule:
     nudge: float = 0
     # Inputs from this one on are settings, such as sizes and exponents, and are never nudged.
     first_setting: int | None = None
-    # What the node itself may round its first input by, as a share of each block's largest value.
-    block_rounding: float = 0
+    # Whether the result jumps, so that an input's last bit can change it by a whole step.
+    jumps: bool = False
+    # Whether each result is one of the inputs, or its negative, and so needs no rounding.
+    picks: bool = False
 
     @property
     def is_exact(self) -> bool:
@@ -39,7 +44,13 @@ class Rule:
 
     @property
     def is_elementwise(self) -> bool:
-        return not self.is_exact and self.terms is None and not self.nudge
+        is_local = self.terms is None and self.magnitude not in _NOT_ELEMENTWISE
+        return is_local and not self.is_exact and not self.nudge
+
+    @property
+    def is_plain_product(self) -> bool:
+        """Whether a formula covers the rounding of its narrow operands."""
+        return self.is_product and self.magnitude is magnitudes.of_terms
 
     def count_terms(self, node: Node, inputs: Sequence[Shape], output: Shape) -> float:
         try:
@@ -80,41 +91,45 @@ def _group(node: Node, inputs: Sequence[Shape], output: Shape) -> float:
 
 
 READ_NO_VALUES = ("Shape", "Size")
-MOVES = Rule(0)
+MOVES = Rule(0, picks=True)
+_WIDENS_OR_ROUNDS = Rule(0)
+_DECISION = Rule(0, jumps=True)
 ARITHMETIC = Rule(16)
 _FUNCTION = Rule(32)
 _SUM = Rule(32, magnitudes.of_terms, _reduced)
 _PRODUCT = replace(_SUM, terms=_inner, is_product=True)
 _NORMALISATION = Rule(16, per_root_term=1)
-_QUANTISATION = Rule(16, nudge=8)
+_QUANTISATION = Rule(16, nudge=8, jumps=True)
 _GENERAL = Rule(64, terms=_longest_axis, per_root_term=2, nudge=16)
 
 _FAMILIES: list[tuple[Rule, str]] = [
     (
         MOVES,
-        """ArgMax ArgMin BitCast Cast CastLike Ceil CenterCropPad Compress Concat ConcatFromSequence
-        Constant ConstantOfShape DepthToSpace Dropout Equal Expand EyeLike Flatten Floor Gather
-        GatherElements GatherND GlobalMaxPool Greater GreaterOrEqual Hardmax Identity IsInf IsNaN
-        Less LessOrEqual MaxPool MaxUnpool NonZero OneHot Optional OptionalGetElement
-        OptionalHasElement Pad ReduceMax ReduceMin Reshape ReverseSequence Round Scatter
-        ScatterElements ScatterND SequenceAt SequenceConstruct SequenceEmpty SequenceErase
-        SequenceInsert SequenceLength Shape Sign Size Slice SpaceToDepth Split SplitToSequence
-        Squeeze TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Where""",
+        """BitCast CenterCropPad Compress Concat ConcatFromSequence Constant ConstantOfShape
+        DepthToSpace Dropout Expand EyeLike Flatten Gather GatherElements GatherND GlobalMaxPool
+        Identity IsInf IsNaN MaxPool MaxUnpool OneHot Optional OptionalGetElement OptionalHasElement
+        Pad ReduceMax ReduceMin Reshape ReverseSequence Scatter ScatterElements ScatterND SequenceAt
+        SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength Shape Size Slice
+        SpaceToDepth Split SplitToSequence Squeeze TensorScatter Tile Transpose Trilu Unsqueeze
+        Where""",
     ),
     (
-        ARITHMETIC,
-        "Abs Clip DequantizeLinear Div LeakyRelu Max Min Mul Neg PRelu Relu Shrink ThresholdedRelu",
+        _DECISION,
+        """ArgMax ArgMin Cast Ceil Equal Floor Greater GreaterOrEqual Hardmax Less
+        LessOrEqual NonMaxSuppression NonZero Round Sign TopK Unique""",
     ),
+    (replace(ARITHMETIC, picks=True), "Abs Clip Max Min Neg Relu"),
+    (ARITHMETIC, "DequantizeLinear Div LeakyRelu Mul PRelu Shrink ThresholdedRelu"),
     (replace(ARITHMETIC, magnitude=magnitudes.of_operands), "Add Mean Sub Sum"),
     (Rule(16, terms=lambda node, inputs, output: output[0], first_setting=0), "Range"),
     (_FUNCTION, "Log1p Reciprocal Sqrt"),
     (
-        replace(_FUNCTION, magnitude=magnitudes.of_one),
+        replace(_FUNCTION, magnitude=magnitudes.of_bounded_function),
         """Acos Acosh Asin Asinh Atan Atanh Celu Elu Erf HardSigmoid Log Selu Sigmoid Softplus
         Softsign Tanh""",
     ),
     (
-        replace(_FUNCTION, magnitude=magnitudes.of_operands),
+        replace(_FUNCTION, magnitude=magnitudes.of_gate),
         "BiasGelu FastGelu Gelu HardSwish Mish QuickGelu Swish",
     ),
     (replace(_FUNCTION, magnitude=magnitudes.of_angle), "Cos Sin"),
@@ -144,6 +159,7 @@ _FAMILIES: list[tuple[Rule, str]] = [
     ),
     (Rule(32, magnitudes.of_interpolation, first_setting=1), "Resize Upsample"),
     (replace(_GENERAL, magnitude=magnitudes.of_one), "SoftmaxCrossEntropyLoss"),
+    (replace(_GENERAL, magnitude=magnitudes.of_spectrum, terms=None, nudge=0), "DFT STFT"),
     (_QUANTISATION, "DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear"),
     (
         replace(_GENERAL, is_product=True),
@@ -152,8 +168,8 @@ _FAMILIES: list[tuple[Rule, str]] = [
     ),
 ]
 _RULES = {op: rule for rule, ops in _FAMILIES for op in ops.split()}
-# MatMulNBits may round its activations to fp16, bf16 or int8.
-_ACCURACY_LEVELS = {2: 2**-11, 3: 2**-8, 4: 1 / 254}
+# The codes of float32, float16, float64 and bfloat16.
+_FLOAT_TYPES = (1, 10, 11, 16)
 _KNOWN_DOMAINS = ("", "com.microsoft")
 
 
@@ -167,7 +183,14 @@ def rule_for(node: Node) -> Rule:
         return _GENERAL
     if node.op in ("Resize", "Upsample") and attributes.get("mode", "nearest") == "nearest":
         return replace(MOVES, first_setting=1)
-    if node.op == "MatMulNBits":
-        level = attributes.get("accuracy_level", 0)
-        return replace(rule, block_rounding=_ACCURACY_LEVELS.get(level, 0))
+    if node.op == "CastLike" or (node.op == "Cast" and attributes.get("to") in _FLOAT_TYPES):
+        return _WIDENS_OR_ROUNDS
+    if node.op == "GridSample" and attributes.get("mode") == "nearest":
+        return replace(rule, jumps=True)
     return rule
+
+
+def must_round(node: Node) -> bool:
+    """Whether a lower precision would show in the node's float result."""
+    rule = rule_for(node)
+    return not (rule.is_exact or rule.picks)

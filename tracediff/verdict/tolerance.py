@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tracediff.core.dtypes import Array
 from tracediff.core.errors import TracediffError
+from tracediff.core.source import Resolution
+from tracediff.verdict.allowance import Allowance, Block
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,6 @@ class Tolerance:
         if not all(0 <= (value or 0) < float("inf") for value in (atol, rtol)):
             raise TracediffError("--atol and --rtol must be finite, and zero or more.")
         return cls(atol or 0.0, rtol or 0.0)
+
+    def allowance(self, expected: Array, block: Block) -> Allowance:
+        return Allowance.of_resolution(Resolution(self.rtol, self.atol), expected, block)

@@ -1,39 +1,44 @@
-"""The one comparison: walk a trace against a source, then conclude on the whole run."""
+"""The one comparison: walk a trace against a source, and give each tensor its verdict."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracediff.core.dtypes import Value
+from tracediff.core.dtypes import Value, computable
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.graph import Node
+from tracediff.core.masks import masks_agree
 from tracediff.core.precision import FLOAT32
-from tracediff.core.report import Mismatch, Report, TensorResult, Verdict
+from tracediff.core.report import Report, TensorResult, Verdict
 from tracediff.core.scan import INCOMPARABLE, Scan, scan
 from tracediff.core.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
-from tracediff.verdict import conclusions
+from tracediff.verdict.allowance import part_of
 from tracediff.verdict.backend import BackendTensor, BackendTensors
-from tracediff.verdict.findings import Ledger
-from tracediff.verdict.golden import GoldenJudge
-from tracediff.verdict.judgement import Explain, Judgement, Question
+from tracediff.verdict.blame import Blame
+from tracediff.verdict.case import FLUSHED_NOTE, Explain, Judgement, Question
+from tracediff.verdict.conclusions import Gaps, conclude
 from tracediff.verdict.lineage import CLEAN, Lineage, Origin
-from tracediff.verdict.low_precision import fold_low_precision
 from tracediff.verdict.options import Options, Selection
+from tracediff.verdict.profile import Profile
+from tracediff.verdict.randomness import IsRandom
+from tracediff.verdict.recorded import judge_by_record
+from tracediff.verdict.residual import blocks
 from tracediff.verdict.rules import rule_for
 from tracediff.verdict.statistics import statistics
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
-    from tracediff.verdict.judge import Judge
+    from tracediff.verdict.replay import Replay
 
 # Correct float32 runtimes end within about 35 eps of the reference.
 _USUAL_DRIFT = 64 * FLOAT32.eps
+_REARRANGING = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
 
 
 def walk_trace(
@@ -47,36 +52,19 @@ def walk_trace(
     """Give every tensor its verdict. `model` is that of a golden trace, if it is at hand."""
     if trace.header.weight_files:
         _ = trace.weight_files  # Refuses changed weights, even if no replay would read them.
-    walk = Walk(trace, source, options, model, explain)
-    report = walk.run()
-
-    def walk_again(**changes: Any) -> Report:
-        plain = replace(options, explain=False, statistics=False, replay_all=False, on_cause=None)
-        return Walk(trace, source, replace(plain, **changes), model).run()
-
-    if report.causes:
-        conclusions.fold_shared_regions(report, trace)
-        if not options.precision and not options.tolerance:
-            fold_low_precision(report, walk.ledger.fit_lower_precision, walk_again)
-    else:
-        conclusions.add_new_nans(report, trace, walk.new_nans)
-    conclusions.add_drift(report, trace)
+    report = Walk(trace, source, options, model, explain).run()
     outputs_differ = any(drift.difference.relative > _USUAL_DRIFT for drift in report.drift)
-    if options.selection and not report.causes and outputs_differ:
-        for cause in walk_again(selection=Selection(), on_failure="terminate").causes:
-            report.failures.append(
-                f"A graph output differs because of {cause.node.label} ({cause.node.op}), which "
-                "the selection left out. Compare without a selection to see it."
-            )
-    conclusions.add_other_inputs(report, trace, walk.other_inputs, source)
-    conclusions.add_coverage(report, trace, options, walk.ledger)
-    report.notes[:0] = source.notes
-    report.problems[:0] = source.problems
-    report.unpaired = source.unpaired
+    if options.selection and report.exit_status != 1 and outputs_differ:
+        plain = replace(options, statistics=False, replay_all=False, on_cause=None)
+        everything = replace(plain, selection=Selection(), on_failure="terminate")
+        whole = Walk(trace, source, everything, model, explain).run()
+        report.failures += [
+            f"A graph output differs because of {cause.node.label} ({cause.node.op}), which "
+            "the selection left out. Compare without a selection to see it."
+            for cause in whole.new_causes[:1]
+        ]
+        report.problems += [problem for problem in whole.problems if problem not in report.problems]
     return report
-
-
-_REARRANGING = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
 
 
 class Walk:
@@ -89,7 +77,8 @@ class Walk:
         explain: Explain | None = None,
     ) -> None:
         self.trace, self.source, self.options, self.model = trace, source, options, model
-        self.backend = BackendTensors(trace, source, options.precision, lambda: trace.model)
+        profile = Profile.stated(options.precision, options.allow)
+        self.backend = BackendTensors(trace, source, profile, lambda: model or trace.model)
         header = trace.header
         self.report = Report(
             model=trace.name,
@@ -100,40 +89,39 @@ class Walk:
             inputs={name: trace.info(name) for name in header.inputs},
             weights=header.weights,
         )
-        self.ledger = Ledger(self.report, options, explain)
-        # Dumped graph inputs that are not the trace's.
-        self.other_inputs: list[str] = []
-        # In order, the tensors with a NaN that the trace does not have.
-        self.new_nans: dict[str, None] = {}
+        self.blame = Blame(self.report, source, options, lambda: self.replay, explain)
+        self.gaps = Gaps()
         self._lineages: dict[str, Lineage] = {}
+        self._origins: dict[str, Origin] = {}
+        # Tensors that are right for float32 denormals flushed, which may mean an infinity.
+        self._flushed: set[str] = set()
         self._scans: dict[str, Scan] = {}
-        self._causes: set[str] = set()
 
     @cached_property
-    def judge(self) -> Judge | GoldenJudge:
-        if self.trace.header.outputs_only:
-            return GoldenJudge(self.backend, self.model, self.options)
-        from tracediff.verdict.judge import Judge
-        from tracediff.verdict.replay import Replay
+    def replay(self) -> Replay:
+        from tracediff.verdict.replay import Replay  # It imports onnx, which a pass seldom needs.
 
-        return Judge(Replay(self.backend, self.trace.nodes), self.options.tolerance)
+        return Replay(self.backend, self.trace.nodes)
 
     def run(self) -> Report:
-        nodes, report = self.trace.nodes, self.report
+        nodes, report, source = self.trace.nodes, self.report, self.source
         selection = self.options.selection
         selected = selection.pick(self.trace) if selection else None
         last_reader = {name: index for index, node in enumerate(nodes) for name in node.reads}
-        self._check_inputs()
+        self._check_given()
         # What the nodes inside a body pass on to its owner.
         inner = CLEAN
         for index, node in enumerate(nodes):
-            parents = [self._lineages.get(name, CLEAN) for name in node.reads]
+            reads = node.reads
+            if source.is_cut:
+                reads = tuple(name for name in reads if not source.was_fed(node, name))
+            parents = [self._lineages.get(name, CLEAN) for name in reads]
             lineage = Lineage.joined(parents if node.scope else [*parents, inner])
             inner = inner if node.scope else CLEAN
             for name in node.outputs:
                 if not name or name not in self.trace:
                     continue
-                if self._causes and self.options.on_failure == "terminate":
+                if self.blame.has_new_fault and self.options.on_failure == "terminate":
                     report.not_reached += not node.scope
                 elif selected is not None and name not in selected:
                     report.not_selected += not node.scope
@@ -145,53 +133,71 @@ class Walk:
             for name in node.reads + node.outputs:
                 if last_reader.get(name, index) <= index:
                     self.backend.forget(name)
+        conclude(report, self.backend, self.options, self.gaps)
         return report
 
-    def _check_inputs(self) -> None:
-        for name in self.trace.header.inputs:
-            if shown := self.backend.find(name):
-                found = _scan(self.trace[name], shown.value)
-                resolution = self.source.resolution(name)
-                allowed = shown.precision.eps * shown.narrowed + resolution.relative
-                if found.peak > allowed and found.largest > np.max(resolution.absolute):
-                    self.other_inputs.append(name)
-                    self._lineages[name] = Lineage.of(found, shown, Origin(False, -1, name))
+    def _check_given(self) -> None:
+        """What no node makes: the graph's inputs, and outputs that are weights."""
+        trace = self.trace
+        unmade = [name for name in trace.outputs if name not in trace.producers]
+        for name in dict.fromkeys([*trace.header.inputs, *unmade]):
+            if (held := self.backend.find(name)) is None:
+                continue
+            found, resolution = _scan(trace[name], held.value), self.source.resolution(name)
+            allowed = held.precision.eps * held.narrowed + resolution.relative
+            if found.peak <= allowed or found.largest <= np.max(resolution.absolute):
+                self.gaps.right_as_given.add(name)
+            elif name in trace.header.inputs and not self.source.ran_on_given_inputs:
+                self.gaps.other_inputs.append(name)
+                self._lineages[name] = Lineage.of(found, held, Origin(False, -1, name))
+            elif name in unmade:
+                self.report.failures.append(
+                    f"The graph output {name} is wrong. No node makes it: the backend has only "
+                    "to hand back what it was given."
+                )
 
     def _visit(self, index: int, node: Node, name: str, lineage: Lineage) -> None:
         result = TensorResult(name, node, self.trace.info(name), Verdict.MISSING)
+        if name in self.source or not node.scope:
+            self.report.tensors.append(result)
         if name not in self.source:
             self._pass_on(name, node, lineage)
-            if not node.scope:
-                self.report.tensors.append(result)
             return
-        self.report.tensors.append(result)
         try:
-            shown = self.backend.read(name)
+            held = self.backend.read(name)
         except Unjudgeable as error:
-            self.ledger.add_unchecked(result, error)
+            result.verdict, result.reason = Verdict.UNCHECKED, str(error)
+            self.gaps.damaged += [str(error)] * error.damaged
             self._pass_on(name, node, lineage)
             return
-        question = Question(index, name, shown, lineage.poisoned, self._causes)
-        if found := self._scan_of_rearranged(node, name, shown):
+        rearranged = self._scan_of_rearranged(node, name, held)
+        found = rearranged or _scan(self.trace[name], held.value)
+        if self.options.statistics and not form_difference(self.trace[name], held.value):
+            result.statistics = statistics(as_array(self.trace[name]), as_array(held.value), found)
+        question = Question(index, name, lineage.poisoned, self.blame.wrong)
+        origin: Origin | None
+        if fault := self.source.fault_at(name):
+            origin = self._origin(self.blame.blame_outright(result, fault), index)
+        elif rearranged:
             result.local_error = 0.0
-            origin = self._decide_if_inherited(result, question, found, lineage)
+            origin = self._match_or_inherit(result, index, held, found, lineage)
         else:
-            expected = self.trace[name]
-            found = _scan(expected, shown.value)
-            if self.options.statistics and not form_difference(expected, shown.value):
-                result.statistics = statistics(as_array(expected), as_array(shown.value), found)
-            origin = self._decide(result, question, found, lineage)
-        if result.verdict is Verdict.CAUSE and (maker := self.source.maker(name)):
-            result.node, result.region = maker, tuple(n for n in result.region if n is not maker)
-        result.difference = found.difference
-        self._scans[name] = found
-        self._lineages[name] = Lineage.of(found, shown, origin)
-        if math.isinf(found.largest) and _has_new_nan(self.trace[name], shown.value):
-            self.new_nans[name] = None
+            origin = self._decide(result, question, held, found, lineage)
+        if result.verdict is Verdict.MISSING:  # What the source holds is another tensor.
+            self._pass_on(name, node, lineage)
+            return
+        result.difference, self._scans[name] = found.difference, found
+        self._lineages[name] = Lineage.of(found, held, origin)
+        if (
+            math.isinf(found.largest)
+            and name not in self._flushed
+            and (kind := _new_non_finite(self.trace[name], held.value))
+        ):
+            self.gaps.non_finite[name] = kind
 
-    def _scan_of_rearranged(self, node: Node, name: str, shown: BackendTensor) -> Scan | None:
+    def _scan_of_rearranged(self, node: Node, name: str, held: BackendTensor) -> Scan | None:
         """An input that is rightly reshaped or transposed differs from the trace just as it did."""
-        if node.op not in _REARRANGING or node.domain or self.options.statistics:
+        if node.op not in _REARRANGING or node.domain or self.source.is_cut:
             return None
         found, info = self._scans.get(node.inputs[0]), self.trace.info(name)
         if found in (None, INCOMPARABLE) or self.options.tolerance or not info.is_tensor:
@@ -200,67 +206,75 @@ class Walk:
         if node.op == "Transpose":
             right = right.transpose(node.attributes.get("perm"))
         right = right.reshape(info.shape)
-        is_right = not form_difference(right, shown.value) and np.array_equal(right, shown.value)
+        is_right = not form_difference(right, held.value) and np.array_equal(right, held.value)
         return found if is_right else None
 
     def _decide(
-        self, result: TensorResult, question: Question, found: Scan, lineage: Lineage
+        self,
+        result: TensorResult,
+        question: Question,
+        held: BackendTensor,
+        found: Scan,
+        lineage: Lineage,
     ) -> Origin | None:
         """Set the verdict, and return where the tensor's difference began, if it has one."""
-        name, shown, node = result.name, question.shown, result.node
-        result.verdict = Verdict.MATCH
-        if fault := self.source.fault_at(name):
-            size = math.prod(result.info.shape)
-            result.verdict, result.explanation = Verdict.CAUSE, fault
-            result.mismatch = Mismatch(size, size, form=fault)
-            self._causes.add(name)
-            return Origin(False, question.index, name)
-        if self._is_cleared(node, name, shown, found, lineage):
+        name, index, tolerance = result.name, question.index, self.options.tolerance
+        by_record = judge_by_record(self.backend, name, tolerance) if tolerance else None
+        if by_record:
+            is_cleared = by_record.mismatch is None
+        else:
+            limit, is_product = self._limit(result.node, name), rule_for(result.node).is_product
+            is_cleared = found.identical or lineage.clears(found, held.precision, limit, is_product)
+        if is_cleared:
+            result.verdict = Verdict.MATCH
+            self.blame.vouch_for(result.node)
+            if self.options.replay_all and not self.report.is_golden:
+                result.local_error = self.replay.local_error(index, name, held.value)
             return None
         try:
-            judgement = self.judge.judge(question)
+            judgement = self._judge(question, by_record)
         except Unjudgeable as error:
-            if found.identical:
-                return None
-            self.ledger.add_unchecked(result, error)
-            return lineage.origin or Origin(True, question.index, name)
+            result.verdict, result.reason = Verdict.UNCHECKED, str(error)
+            (self.gaps.random if isinstance(error, IsRandom) else self.gaps.in_doubt).append(result)
+            return lineage.origin or Origin(True, index, name)
         result.local_error = judgement.local_error
-        self.ledger.add_note(judgement.note)
-        if self.options.tolerance and not judgement.mismatch and not lineage.origin:
+        if judgement.note and judgement.note not in self.report.notes:
+            self.report.notes.append(judgement.note)
+        if judgement.note == FLUSHED_NOTE and not held.precision.is_narrow and not lineage.origin:
+            self._flushed.add(name)
+        if by_record and not judgement.mismatch and not lineage.origin:
             # A fixed rule fails the first tensor past it, however the error came about.
-            judgement = self._judge_by_tolerance(name, shown)
-        if judgement.mismatch and not found.identical:
-            self._causes.add(name)
-            self.ledger.add_cause(result, judgement)
-            return Origin(False, question.index, name)
-        return self._decide_if_inherited(result, question, found, lineage)
+            judgement = by_record
+        if judgement.mismatch:
+            cause = self.blame.settle(result, question, judgement)
+            return self._origin(cause, index) if cause else None
+        self.blame.vouch_for(result.node)
+        return self._match_or_inherit(result, index, held, found, lineage)
 
-    def _decide_if_inherited(
-        self, result: TensorResult, question: Question, found: Scan, lineage: Lineage
+    def _judge(self, question: Question, by_record: Judgement | None) -> Judgement:
+        if self.report.is_golden:
+            return by_record or judge_by_record(self.backend, question.name, None, self.model)
+        from tracediff.verdict.judge import judge
+
+        return judge(self.replay, question, self.options.tolerance)
+
+    def _match_or_inherit(
+        self, result: TensorResult, index: int, held: BackendTensor, found: Scan, lineage: Lineage
     ) -> Origin | None:
         """For a tensor that is right given its inputs."""
-        name, precision = result.name, question.shown.precision
+        name, precision = result.name, held.precision
         result.verdict = Verdict.MATCH
         if precision.eps:
-            precision = max(precision, self.backend.stated)
+            precision = max(precision, self.backend.profile.compute)
         is_coarse = self.source.resolution(name) and not lineage.origin
         if not self.options.tolerance and (is_coarse or not lineage.differs(found, precision)):
             return None
-        origin = lineage.origin or Origin(True, question.index, name)
+        origin = lineage.origin or Origin(True, index, name)
         result.verdict, result.origin = Verdict.INHERITED, origin.name
         return origin
 
-    def _is_cleared(
-        self, node: Node, name: str, shown: BackendTensor, found: Scan, lineage: Lineage
-    ) -> bool:
-        if self.options.tolerance:
-            return found.identical or not self._judge_by_tolerance(name, shown).mismatch
-        if self.options.replay_all:
-            return False
-        return found.identical or lineage.clears(found, shown.precision, self._limit(node, name))
-
-    def _judge_by_tolerance(self, name: str, shown: BackendTensor) -> Judgement:
-        return GoldenJudge(self.backend, None, self.options).judge(Question(0, name, shown, False))
+    def _origin(self, cause: str, index: int) -> Origin:
+        return self._origins.setdefault(cause, Origin(False, index, cause))
 
     def _pass_on(self, name: str, node: Node, lineage: Lineage) -> None:
         self._lineages[name] = lineage.through_missing(self._limit(node, name))
@@ -277,10 +291,18 @@ class Walk:
         )
 
 
-def _has_new_nan(expected: Value, actual: Value) -> bool:
-    if form_difference(expected, actual):
-        return False
-    return bool(np.any(np.isnan(as_array(actual)) & ~np.isnan(as_array(expected))))
+def _new_non_finite(expected: Value, actual: Value) -> str | None:
+    """ "a NaN" or "an infinity", if the tensor has one where the reference has none."""
+    if form_difference(expected, actual) or computable(as_array(actual)).dtype.kind not in "fc":
+        return None
+    right, got, kind = as_array(expected), as_array(actual), None
+    for block in blocks(right.shape):
+        wanted, given = computable(part_of(right, block)), computable(part_of(got, block))
+        if np.any(np.isnan(given) & ~np.isnan(wanted)):
+            return "a NaN"
+        if np.any(np.isinf(given) & np.isfinite(wanted) & ~masks_agree(wanted.real, given.real)):
+            kind = "an infinity"
+    return kind
 
 
 def _scan(expected: Value, actual: Value) -> Scan:

@@ -43,6 +43,8 @@ class Comparison:
             raise TracediffError(f"--max-drift is {max_drift}. Give a share, such as 0.05 for 5%.")
         report = _compare(self.expected, self.actual, options, self.backend, self.converted)
         report.notes[:0] = self.expected.notes
+        if options.baseline and options.baseline.is_updated:
+            options.baseline.update_from(report)
         if max_drift is not None:
             _limit_drift(report, self.expected, max_drift)
         return report

@@ -79,7 +79,7 @@ class RecordedRun:
     def region(self, name: str, *known: Container[str]) -> list[Node]:
         """The nodes that compute `name` from constants and known tensors; its own node is last."""
         index, stops = self.made_at[name], (self.constants, *known)
-        before = self._regions.before(index, lambda read: any(read in stop for stop in stops))
+        before = self._regions.before(index, lambda _, read: any(read in stop for stop in stops))
         return [self.nodes[step] for step in (*before, index)]
 
     def rerun(self, nodes: Iterable[Node], changed: Mapping[str, Value]) -> dict[str, Value]:

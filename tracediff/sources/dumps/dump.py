@@ -19,7 +19,7 @@ from tracediff.core.source import FULL_RESOLUTION, Resolution, Source, Unjudgeab
 from tracediff.sources.dumps.ages import age_of, left_over
 from tracediff.sources.dumps.conventions.evidence import ConventionSamples, sample_distance
 from tracediff.sources.dumps.conventions.headerless import Headerless
-from tracediff.sources.dumps.conventions.layout import AmbiguousLayout, LayoutConvention
+from tracediff.sources.dumps.conventions.layout import NHWC_NOTE, AmbiguousLayout, LayoutConvention
 from tracediff.sources.dumps.conventions.shapes import Shapes
 from tracediff.sources.dumps.conventions.types import Types, as_written
 from tracediff.sources.dumps.copies import Copy, agree
@@ -207,6 +207,9 @@ class Dump(Source):
                 f"{self._entry(newer).label}, so it is left from an earlier run. Empty "
                 f"{self.label} and run the backend again."
             )
+
+    def layout(self) -> str | None:
+        return "nhwc" if NHWC_NOTE in self.notes else None
 
     def distance_from_trace(self) -> float:
         """The mean over all tensors that have an entry to themselves."""

@@ -1,0 +1,141 @@
+"""Known causes, in a TOML file that a team can review."""
+
+from __future__ import annotations
+
+import json
+import math
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tracediff.core.errors import TracediffError
+from tracediff.core.files import replacing
+from tracediff.core.report import Report, Verdict
+
+# A known cause has grown once its error, or its share of wrong elements, is this many times larger.
+_GROWTH = 1.25
+_MOST_BYTES = 64 << 20
+_HEADER = """\
+# Known causes. tracediff reports them, but fails only if one grows or a new one appears.
+# `error` is the node's own relative L2 error, and `wrong` the share of wrong elements.
+# Write this file again with --update-baseline.
+"""
+
+
+class KnownCause(NamedTuple):
+    # A tensor's name. Each command says what it stands for.
+    name: str
+    op: str
+    error: float = 0.0
+    wrong: float = 1.0
+    # What is wrong where no number says it, such as a shape or a crash.
+    form: str = ""
+    # For the reader alone.
+    why: str = ""
+
+    def growth_from(self, known: KnownCause) -> str | None:
+        """How this is worse than what the baseline holds, if it is."""
+        if self.form != known.form:
+            return f"it was: {known.form or 'wrong values'}"
+        if self.error > _GROWTH * known.error:
+            return f"its error grew from {known.error:.2g} to {self.error:.2g}"
+        if self.wrong > _GROWTH * known.wrong:
+            return f"its wrong elements grew from {known.wrong:.2%} to {self.wrong:.2%}"
+        return None
+
+
+@dataclass
+class Baseline:
+    path: Path
+    # Whether every cause counts as known, and the file is to be written.
+    is_updated: bool = False
+    causes: dict[tuple[str, str], KnownCause] = field(default_factory=dict)
+    # What this run has found, by the same keys.
+    seen: dict[tuple[str, str], KnownCause] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, path: Path | None, update: bool) -> Baseline | None:
+        """From the values of --baseline and --update-baseline."""
+        if path is None:
+            if update:
+                raise TracediffError("--update-baseline needs the file. Add --baseline FILE.")
+            return None
+        if not path.exists():
+            if update:
+                return cls(path, update)
+            raise TracediffError(f"there is no baseline {path}. Add --update-baseline to write it.")
+        return cls(path, update, {(cause.name, cause.op): cause for cause in _read(path)})
+
+    def admits(self, cause: KnownCause) -> tuple[bool, str | None]:
+        """Whether the cause is known, and if it is listed but not, how it has grown."""
+        key = cause.name, cause.op
+        earlier = self.seen.get(key)
+        if earlier is None or cause.growth_from(earlier):
+            self.seen[key] = cause
+        if self.is_updated:
+            return True, None
+        growth = cause.growth_from(self.causes[key]) if key in self.causes else None
+        return key in self.causes and growth is None, growth
+
+    def gone(self, right: Iterable[str]) -> list[KnownCause]:
+        """The listed causes whose names are among those found right."""
+        names = set(right)
+        return [c for key, c in self.causes.items() if c.name in names and key not in self.seen]
+
+    def update_from(self, report: Report) -> None:
+        """Write the file, unless the comparison could not be made."""
+        if report.problems:
+            report.notes.append(f"{self.path} was left as it is, since the run is incomplete.")
+            return
+        judged = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
+        seen = {tensor.name for tensor in report.tensors if tensor.verdict in judged}
+        self.write(name for name, _ in self.causes if name not in seen)
+        report.notes.append(f"Wrote the baseline {self.path}.")
+
+    def write(self, unjudged: Iterable[str] = ()) -> None:
+        """What this run found, and the listed causes that it had no way to see."""
+        names = set(unjudged)
+        kept = {key: cause for key, cause in self.causes.items() if cause.name in names}
+        text = _HEADER + "".join(map(_entry, (kept | self.seen).values()))
+        with replacing(self.path) as partial:
+            partial.write_bytes(text.encode())
+
+
+def _entry(cause: KnownCause) -> str:
+    lines = ["", "[[cause]]"]
+    for key, value in cause._asdict().items():
+        if isinstance(value, float):
+            lines.append(f"{key} = {'inf' if math.isinf(value) else repr(float(f'{value:.3g}'))}")
+        elif value or key == "name":
+            # JSON's strings are TOML's, but for DEL.
+            text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+            lines.append(f"{key} = {text}")
+    return "\n".join([*lines, ""])
+
+
+def _read(path: Path) -> list[KnownCause]:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if others := tables.keys() - {"cause"}:
+            raise ValueError(f"it has the key {min(others)!r}")
+        return [_cause(table) for table in tables.get("cause", [])]
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise TracediffError(
+            f"{path} is no baseline: {str(error).rstrip('.')}. Mend it, or name another file."
+        ) from error
+
+
+def _cause(table: dict[str, object]) -> KnownCause:
+    for key in {"name", "op"} - table.keys():
+        raise ValueError(f"a cause has no {key}")
+    for key, value in table.items():
+        is_number = isinstance(value, int | float) and value >= 0
+        is_valid = is_number if key in ("error", "wrong") else isinstance(value, str)
+        if key not in KnownCause._fields or not is_valid:
+            raise ValueError(f"the cause {table['name']!r} has {key} = {value!r}")
+    numbers = {key: float(table[key]) for key in ("error", "wrong") if key in table}  # type: ignore[arg-type]
+    return KnownCause(**table | numbers)  # type: ignore[arg-type]

@@ -1,0 +1,236 @@
+"""Who is at fault for a wrong tensor. Blame needs proof, and one fault is one cause."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tracediff.core.errors import OperatorError
+from tracediff.core.graph import Node
+from tracediff.core.report import Evidence, Mismatch, Report, ShortcutFinding, TensorResult, Verdict
+from tracediff.core.source import Source, Unjudgeable
+from tracediff.verdict.allowance import Allowance
+from tracediff.verdict.case import Case, Explain, Explanation, Judgement, Question
+from tracediff.verdict.options import Options
+from tracediff.verdict.residual import Residual
+from tracediff.verdict.rules import ARITHMETIC, READ_NO_VALUES
+
+if TYPE_CHECKING:
+    from tracediff.verdict.overwriting import Overwrite
+    from tracediff.verdict.recognition import Offer, Recogniser
+    from tracediff.verdict.replay import Replay
+
+_EVIDENCE_BYTES = 256 << 20
+
+
+class Blame:
+    """Gives each wrong tensor its verdict, in execution order."""
+
+    def __init__(
+        self,
+        report: Report,
+        source: Source,
+        options: Options,
+        replay: Callable[[], Replay],
+        explain: Explain | None,
+    ) -> None:
+        self._report, self._source, self._options = report, source, options
+        self._replay, self._explain = replay, explain or (lambda case: None)
+        # Every tensor that was wrong for its inputs, whoever is at fault.
+        self.wrong: set[str] = set()
+        # Whether a cause fails the run that is no shortcut, so that `terminate` may stop.
+        self.has_new_fault = False
+        self._evidence_room = _EVIDENCE_BYTES
+        self._shortcuts: dict[Offer, ShortcutFinding] = {}
+        self._first_cause_of_node: dict[int, str] = {}
+        # Undumped tensors: those that a cause was computed from, and those that a right one was.
+        self._suspects: dict[str, str] = {}
+        self._vouched: set[str] = set()
+
+    def settle(self, result: TensorResult, question: Question, judgement: Judgement) -> str | None:
+        """Set the verdict, and return the cause that the tensor's difference goes back to."""
+        self.wrong.add(result.name)
+        case = judgement.case
+        if case is None:
+            return self._blame(result, judgement, None)
+        if first := self._first_cause_of_node.get(question.index):
+            return _inherit(result, first)
+        seeks_shortcuts = not self._options.tolerance and not self._source.types_are_declared
+        if seeks_shortcuts and (offer := self._recogniser.known(question, judgement)):
+            return _inherit(result, self._add_to_shortcut(offer, result))
+        if first := self._shared_fault(case):
+            result.verdict, result.origin = Verdict.UNCHECKED, first
+            result.reason = f"it is computed from undumped nodes that are blamed with {first}"
+            return first
+        if case.residual is not None and not self._source.types_are_declared:
+            from tracediff.verdict.overwriting import dumped_too_late, read_overwritten
+
+            replay, actual = case.replay, case.actual
+            if overwrite := read_overwritten(replay, question):
+                return _inherit(result, self._blame_writer(overwrite, result.node))
+            if isinstance(actual, np.ndarray) and (
+                late := dumped_too_late(replay, question, actual)
+            ):
+                self._disown(result, late)
+                return None
+        explanation = self._explain(case)
+        is_slip = explanation and explanation.is_reproduced and not explanation.is_rounding
+        if not is_slip and (widened := self._as_fused_pattern(question, judgement)):
+            explanation = self._explain(widened.case) if widened.case else None
+            is_slip = explanation and explanation.is_reproduced and not explanation.is_rounding
+            judgement = widened
+            explanation = explanation or Explanation(
+                "these nodes are computed as one function of their input, and not exactly", False
+            )
+        if seeks_shortcuts and not is_slip:
+            if offer := self._recogniser.new(question, replace(judgement, case=case)):
+                self._add_to_shortcut(offer, result)
+                if not (explanation and explanation.is_rounding):
+                    explanation = Explanation(offer.description, False)
+            elif not self.has_new_fault and (
+                offer := self._recogniser.unproven(question, judgement)
+            ):
+                self._report.notes.append(
+                    f"{result.name} comes from too many undumped nodes to tell a fault from a "
+                    f"shortcut. Its error is no larger than that of {offer.description}. "
+                    "Dump more tensors to find out."
+                )
+        return self._blame(result, judgement, explanation, question.index)
+
+    def blame_outright(self, result: TensorResult, fault: str) -> str:
+        """For a node that the source itself knows to be wrong."""
+        size = math.prod(result.info.shape)
+        self.wrong.add(result.name)
+        mismatch = Mismatch(size, size, form=fault)
+        return self._blame(result, Judgement(mismatch=mismatch), Explanation(fault, False))
+
+    def vouch_for(self, node: Node) -> None:
+        """A right tensor clears the undumped ones that its node read."""
+        if node.op not in READ_NO_VALUES:
+            self._vouched.update(name for name in node.reads if name not in self._source)
+
+    @cached_property
+    def _recogniser(self) -> Recogniser:
+        from tracediff.verdict.recognition import Recogniser
+
+        return Recogniser(self._replay())
+
+    def _blame(
+        self,
+        result: TensorResult,
+        judgement: Judgement,
+        explanation: Explanation | None,
+        index: int | None = None,
+    ) -> str:
+        result.verdict, result.mismatch, result.origin = Verdict.CAUSE, judgement.mismatch, None
+        if explanation:
+            result.explanation, result.is_reproduced = explanation[:2]
+        residual, case = judgement.residual, judgement.case
+        if residual is not None and self._evidence_room > 0:
+            result.evidence = Evidence(residual.expected, residual.actual, residual.wrong)
+            self._evidence_room -= 2 * residual.expected.nbytes + residual.wrong.nbytes
+        result.node = self._source.maker(result.name) or result.node
+        if case:
+            region = (case.replay.nodes[step] for step in case.replay.region(case.index))
+            result.region = tuple(n for n in region if n.op != "Constant" and n != result.node)
+        self._look_up_in_baseline(result)
+        # What follows a known cause must stand in the baseline by itself, so that it cannot grow.
+        if not result.is_known and not result.shortcut:
+            self.has_new_fault = True
+            if case and index is not None:
+                self._first_cause_of_node[index] = result.name
+                self._suspects.update(dict.fromkeys(self._undumped_sources(case), result.name))
+        if case and self._options.on_cause:
+            self._options.on_cause(result, case)
+        return result.name
+
+    def _look_up_in_baseline(self, result: TensorResult) -> None:
+        if (baseline := self._options.baseline) and (mismatch := result.mismatch):
+            from tracediff.verdict.baseline import KnownCause
+
+            cause = KnownCause(
+                result.name,
+                result.node.op,
+                0.0 if mismatch.form else result.local_error or 0.0,
+                mismatch.wrong / max(mismatch.total, 1),
+                mismatch.form or "",
+                result.explanation or "",
+            )
+            result.is_known, result.growth = baseline.admits(cause)
+
+    def _add_to_shortcut(self, offer: Offer, result: TensorResult) -> str:
+        """Returns the first tensor that showed it, which stands for them all."""
+        if offer not in self._shortcuts:
+            self._shortcuts[offer] = ShortcutFinding(offer.name, offer.description, offer.words)
+            self._report.shortcuts.append(self._shortcuts[offer])
+        finding, result.shortcut = self._shortcuts[offer], offer.name
+        finding.tensors.append(result.name)
+        finding.largest_error = max(finding.largest_error, result.local_error or 0)
+        return finding.tensors[0]
+
+    def _shared_fault(self, case: Case) -> str | None:
+        """A fault in an undumped node shows in every dumped tensor that it feeds."""
+        names = self._undumped_sources(case) if self._suspects else ()
+        return next((self._suspects[name] for name in names if name in self._suspects), None)
+
+    def _undumped_sources(self, case: Case) -> list[str]:
+        nodes = case.replay.nodes
+        region = (nodes[step] for step in case.replay.region(case.index, self._vouched))
+        return [name for node in region if node.reads for name in node.outputs if name]
+
+    def _as_fused_pattern(self, question: Question, judgement: Judgement) -> Judgement | None:
+        """Arithmetic whose error is a curve of an earlier tensor did not read its own inputs."""
+        from tracediff.verdict import signs
+        from tracediff.verdict.fusions import fused_pattern
+
+        case, residual = judgement.case, judgement.residual
+        if case is None or residual is None or case.bound.rule.limit > ARITHMETIC.limit:
+            return None
+        pattern = fused_pattern(case.replay, question) if residual.is_float else None
+        if pattern is None:
+            return None
+        backend = case.replay.backend
+        source = backend.find(pattern.source) or backend.given(pattern.source)
+        with np.errstate(all="ignore"):
+            if not signs.follows(source.value, residual) or signs.is_a_factor(residual):
+                return None
+            try:
+                widened = Case.of(case.replay.supposing(hidden=pattern.inner), question)
+            except (OperatorError, Unjudgeable):
+                return None
+        return replace(judgement, case=replace(widened, residual=residual))
+
+    def _blame_writer(self, overwrite: Overwrite, reader: Node) -> str:
+        writer = next(r for r in reversed(self._report.tensors) if r.name == overwrite.writer)
+        if writer.verdict is not Verdict.CAUSE:
+            backend = self._replay().backend
+            before = (backend.find(overwrite.lost) or backend.given(overwrite.lost)).value
+            with np.errstate(all="ignore"):
+                lost = Residual(before, overwrite.contents, lambda block: Allowance())
+            text = (
+                f"it overwrites its input {overwrite.lost} in place, "
+                f"which {reader.label} ({reader.op}) reads later"
+            )
+            self._blame(writer, Judgement(None, lost.mismatch(), lost), Explanation(text, True))
+        return writer.name
+
+    def _disown(self, result: TensorResult, overwrite: Overwrite) -> None:
+        self._replay().backend.disown(result.name, f"{overwrite.writer} was written over it")
+        self.wrong.discard(result.name)
+        result.verdict, result.local_error = Verdict.MISSING, None
+        note = (
+            "Some tensors were dumped after a node had written its result over them in place. "
+            "They count as missing."
+        )
+        if note not in self._report.notes:
+            self._report.notes.append(note)
+
+
+def _inherit(result: TensorResult, origin: str) -> str:
+    result.verdict, result.origin = Verdict.INHERITED, origin
+    return origin

@@ -1,0 +1,115 @@
+"""Nodes that write their result over their input, which the dump or a later node still needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tracediff.core.dtypes import Array
+from tracediff.core.scan import scan
+from tracediff.core.source import Unjudgeable
+from tracediff.verdict.case import Question
+from tracediff.verdict.judge import judge
+from tracediff.verdict.replay import Replay
+from tracediff.verdict.rules import READ_NO_VALUES, rule_for
+
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+# How many tensors are tried as a buffer's later contents.
+_MOST_WRITERS = 8
+# In relative L2: how near the trace's value of a tensor is to a right backend's.
+_ALIKE = 0.1
+
+
+class Overwrite(NamedTuple):
+    # The tensor whose buffer was written over, and the output of the first node to do so.
+    lost: str
+    writer: str
+    # What the buffer held in the end.
+    contents: Array
+
+
+def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
+    """Whether the node is right for an input that another reader has written over."""
+
+    def has_run(name: str) -> bool:
+        return replay.producer[name] < question.index
+
+    steps = [*replay.region(question.index), question.index]
+    for name in dict.fromkeys(name for step in steps for name in replay.nodes[step].reads):
+        for overwrite in _possible_overwrites(replay, name, has_run):
+            supposed = replay.supposing(replaced={name: overwrite.contents})
+            if overwrite.writer not in question.wrong and _is_right(supposed, question):
+                return overwrite
+    return None
+
+
+def dumped_too_late(replay: Replay, question: Question, actual: Array) -> Overwrite | None:
+    """Whether the dump holds a reader's right result under this tensor's name."""
+    name, backend = question.name, replay.backend
+
+    def holds_it(later: str) -> bool:
+        """Until something has gone wrong the trace tells, and no later tensor need be read."""
+        if question.wrong and set(question.wrong) != {name}:
+            return True
+        return scan(backend.trace[later].reshape(actual.shape), actual).relative < _ALIKE
+
+    for overwrite in _possible_overwrites(replay, name, holds_it):
+        first = backend.find(overwrite.writer)
+        if first is None or not np.array_equal(np.ravel(first.value), actual.ravel()):
+            continue
+        reader = Question(replay.producer[overwrite.writer], overwrite.writer)
+        if not _is_right(replay.supposing(hidden={name}), reader):
+            continue
+        # A Relu is also right after a node that wrongly applies one, so that takes more evidence.
+        is_proven = not _is_right(replay, reader) or len(replay.readers[name]) > 1
+        if is_proven or _happens_elsewhere(replay, reader.index):
+            return overwrite
+    return None
+
+
+def _possible_overwrites(
+    replay: Replay, name: str, is_wanted: Callable[[str], bool]
+) -> Iterator[Overwrite]:
+    """The results that may lie in the tensor's buffer, directly or through views and each other."""
+    trace = replay.backend.trace
+    if name not in trace or not (info := trace.info(name)).is_tensor:
+        return
+    size = int(np.prod(info.shape))
+    waiting: list[tuple[str, str | None]] = [(name, None)]
+    for buffer, first_writer in waiting:
+        for index in replay.readers.get(buffer, ()):
+            node = replay.nodes[index]
+            made = node.outputs[0]
+            if len(waiting) > _MOST_WRITERS:
+                return
+            if made not in trace or node.op in READ_NO_VALUES or rule_for(node).is_product:
+                continue
+            if trace.info(made).dtype != info.dtype or np.prod(trace.info(made).shape) != size:
+                continue
+            writer = first_writer if node.op in _VIEWS else first_writer or made
+            waiting.append((made, writer))
+            held = replay.backend.find(made) if node.op not in _VIEWS and is_wanted(made) else None
+            if writer and held and np.size(held.value) == size:
+                yield Overwrite(name, writer, held.value.reshape(info.shape))
+
+
+def _happens_elsewhere(replay: Replay, index: int) -> bool:
+    """Whether another such node's dumped input equals its output, though not in the trace."""
+    backend, op = replay.backend, replay.nodes[index].op
+    others = [node for at, node in enumerate(replay.nodes) if node.op == op and at != index]
+    for node in others[:_MOST_WRITERS]:
+        names = node.inputs[0], node.outputs[0]
+        before, after = map(backend.find, names)
+        are_equal = before and after and np.array_equal(before.value, after.value)
+        if are_equal and not np.array_equal(*(backend.trace[name] for name in names)):
+            return True
+    return False
+
+
+def _is_right(replay: Replay, question: Question) -> bool:
+    with suppress(Unjudgeable):
+        return judge(replay, question).mismatch is None
+    return False

@@ -1,0 +1,199 @@
+"""Accuracy that backends give up on purpose, and how much error each way can explain."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, computable
+from tracediff.core.graph import Node
+from tracediff.core.precision import FLOAT32, FP16, Precision
+from tracediff.verdict.allowance import Allowance, finite_or_zero, noise
+from tracediff.verdict.operation import Operation
+from tracediff.verdict.rules import rule_for
+
+# In eps of float32, against the size of a tile's terms. Tiles up to 6 on the points 0, ±1, ±2 and
+# ±1/2 stay within the first; MNN's, on 0, ±1, ±2 and ±3, have a deviation of half the second.
+_TEXTBOOK_WINOGRAD = 384
+_WINOGRAD_DEVIATION = 2400
+# In eps of a narrow type, in which only small tiles are used.
+_NARROW_WINOGRAD_DEVIATION = 4
+# In deviations: a tile's corner is five times as noisy as its average.
+_WINOGRAD_PEAK = 24
+_LONGEST_TILE = 8
+# In eps, against the size of the terms of the largest element.
+_STRASSEN_DEVIATION = 4
+# In eps of fp16, for one operand or one partial sum.
+_FP16_DEVIATION = 0.42
+# In deviations, for noise that is the sum of many roundings.
+_SUM_PEAK = 4
+# A function that is off by more than this share of its largest result is wrong, not approximate.
+_MOST_APPROXIMATION = 0.01
+
+# The absolute errors that WGSL and Vulkan allow.
+_GPU_SINE, _GPU_ARCSINE, _GPU_TANH, _GPU_LOG = 2.0**-11, 6.8e-5, 1e-5, 2.0**-21
+_GPU_ARCTANGENT = 4096 * FLOAT32.eps
+# A Pade tanh that is clamped at ±5 is 1e-4 off. Erf by the tanh form of Gelu, a slip, is 3.6e-4.
+_FITTED = 1.5e-4
+
+
+class KnownBound(Protocol):
+    """What a shortcut may ask of the bound that it widens."""
+
+    @property
+    def operation(self) -> Operation: ...
+    @property
+    def precision(self) -> Precision: ...
+    @property
+    def terms(self) -> float: ...
+    @property
+    def size(self) -> Array: ...
+    @property
+    def random_terms(self) -> Array: ...
+
+
+class Shortcut(NamedTuple):
+    # What the backend does, as the report says it.
+    description: str
+    applies_to: Callable[[Node], bool]
+    allowance: Callable[[KnownBound], Allowance]
+
+
+def _is_tiled(node: Node) -> bool:
+    steps = (*node.attributes.get("strides", ()), *node.attributes.get("dilations", ()))
+    kernel = node.attributes.get("kernel_shape", (2,))
+    return node.op == "Conv" and set(steps) <= {1} and max(kernel) > 1
+
+
+def _tile_terms(operation: Operation) -> Array | float:
+    """The size of the terms in each element's tile, since rounding leaks within one."""
+    x, weight = map(computable, operation.inputs[:2])
+    if max(weight.shape[2:]) == 1:
+        return 0.0
+    energy = np.square(x, dtype=np.float64)
+    for axis in range(2, x.ndim):
+        energy = _moving_mean(energy, axis, _LONGEST_TILE - 1)
+    squares = [energy.astype(x.dtype), np.square(weight), *[None] * len(operation.inputs[2:])]
+    return finite_or_zero(np.sqrt(np.abs(operation.rerun(squares))))
+
+
+def _moving_mean(values: Array, axis: int, reach: int) -> Array:
+    length = values.shape[axis]
+    sums = np.insert(np.cumsum(finite_or_zero(values), axis), 0, 0, axis)
+    starts = np.maximum(np.arange(length) - reach, 0)
+    ends = np.minimum(np.arange(length) + reach + 1, length)
+    counts = (ends - starts).reshape(-1, *[1] * (values.ndim - 1 - axis))
+    return (sums.take(ends, axis) - sums.take(starts, axis)) / counts
+
+
+def textbook_winograd(operation: Operation) -> Array | float:
+    """This much stays rounding, and needs no flag."""
+    if not _is_tiled(operation.node):
+        return 0.0
+    eps = min(float(np.finfo(operation.result.dtype).eps), FLOAT32.eps)
+    return _TEXTBOOK_WINOGRAD * eps * _tile_terms(operation)
+
+
+def _winograd(bound: KnownBound) -> Allowance:
+    narrow = _NARROW_WINOGRAD_DEVIATION * bound.precision.eps
+    deviation = max(_WINOGRAD_DEVIATION * FLOAT32.eps, narrow)
+    return noise(deviation * _tile_terms(bound.operation), _WINOGRAD_PEAK)
+
+
+def _is_matrix_product(node: Node) -> bool:
+    is_pointwise = node.op == "Conv" and max(node.attributes.get("kernel_shape", (1,))) == 1
+    return is_pointwise or node.op in ("Gemm", "MatMul")
+
+
+def _strassen(bound: KnownBound) -> Allowance:
+    """It adds rows and columns before it multiplies, so the largest leak into their partners."""
+    largest = float(np.maximum(bound.random_terms, bound.size).max(initial=0))
+    return noise(_STRASSEN_DEVIATION * bound.precision.eps * largest, _SUM_PEAK)
+
+
+def _is_long_sum(node: Node) -> bool:
+    rule = rule_for(node)
+    return rule.terms is not None and not rule.is_exact
+
+
+def _fp16_sums(bound: KnownBound) -> Allowance:
+    """Each partial sum is rounded. It grows from nothing to the result, or wanders by chance."""
+    partial_sums = np.hypot(bound.size / 3**0.5, bound.random_terms / 2**0.5)
+    # A bias past this is a sum that has stopped growing.
+    bias = FP16.eps * _FP16_DEVIATION * math.sqrt(bound.terms)
+    return noise(bias * partial_sums, _SUM_PEAK, bias / 2)
+
+
+def _nothing(bound: KnownBound) -> Allowance:
+    """For a shortcut that is replayed: exactly for a node alone, and as noise in a region."""
+    return Allowance()
+
+
+# The absolute error of an approximated function, from its first input and its result's size.
+FunctionError = Callable[[Array, Array], Any]
+
+
+def _through_tanh(error: float) -> dict[str, FunctionError]:
+    gates = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu", "Swish")
+    return {
+        "Tanh": lambda x, size: error,
+        "Sigmoid": lambda x, size: error / 2,
+        "Mish": lambda x, size: error * np.abs(x),
+        **dict.fromkeys(gates, lambda x, size: error / 2 * np.maximum(np.abs(x), size)),
+    }
+
+
+def _gpu_power(x: Array, size: Array) -> Array:
+    """exp2(y * log2(x)): the exponent multiplies the logarithm's absolute error."""
+    exponent = finite_or_zero(np.abs(np.log2(size) / np.log2(np.abs(x))))
+    return size * exponent * _GPU_LOG
+
+
+_GPU_FUNCTIONS: dict[str, FunctionError] = {
+    **_through_tanh(_GPU_TANH),
+    **dict.fromkeys(("Sin", "Cos"), lambda x, size: _GPU_SINE),
+    **dict.fromkeys(("Asin", "Acos"), lambda x, size: _GPU_ARCSINE),
+    "Tan": lambda x, size: _GPU_SINE * (1 + size) * np.hypot(1, size),
+    "Atan": lambda x, size: _GPU_ARCTANGENT * size,
+    "Log": lambda x, size: _GPU_LOG,
+    "Pow": _gpu_power,
+}
+_FITTED_FUNCTIONS: dict[str, FunctionError] = {
+    **_through_tanh(_FITTED),
+    **dict.fromkeys(("Erf", "Elu", "Celu", "Selu", "Softplus"), lambda x, size: _FITTED),
+    **dict.fromkeys(("Exp", "Softmax"), lambda x, size: _FITTED * size),
+    "LogSoftmax": lambda x, size: _FITTED,
+}
+
+
+def _approximated(errors: dict[str, FunctionError], bound: KnownBound) -> Allowance:
+    operation = bound.operation
+    error = errors[operation.node.op](computable(operation.inputs[0]), bound.size)
+    return Allowance(np.minimum(error, _MOST_APPROXIMATION * operation.largest))
+
+
+def _functions(description: str, errors: dict[str, FunctionError]) -> Shortcut:
+    return Shortcut(description, lambda node: node.op in errors, partial(_approximated, errors))
+
+
+SHORTCUTS = {
+    "fp16-weights": Shortcut(
+        "weights stored in fp16, with float32 arithmetic",
+        lambda node: not rule_for(node).picks,
+        _nothing,
+    ),
+    "int8-activations": Shortcut(
+        "activations quantised to int8 on the fly",
+        lambda node: node.op in ("Gemm", "MatMul", "MatMulNBits"),
+        _nothing,
+    ),
+    "fp16-sums": Shortcut("sums accumulated in fp16", _is_long_sum, _fp16_sums),
+    "winograd": Shortcut("Winograd convolution with large tiles", _is_tiled, _winograd),
+    "strassen": Shortcut("Strassen's matrix product", _is_matrix_product, _strassen),
+    "gpu-functions": _functions("GPU functions, as exact as WGSL and Vulkan ask", _GPU_FUNCTIONS),
+    "fitted-functions": _functions("fitted forms of tanh, erf or exp", _FITTED_FUNCTIONS),
+}

@@ -1,0 +1,102 @@
+"""What the rounding of a node's inputs does to it, measured by replaying it with noise.
+
+That covers undumped nodes before it, narrow and coarsely stored inputs, and operators whose own
+rounding has no formula.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, computable
+from tracediff.core.errors import OperatorError
+from tracediff.core.forms import as_array
+from tracediff.core.masks import is_mask
+from tracediff.core.precision import EXACT
+from tracediff.core.scan import typical_size
+from tracediff.core.source import Unjudgeable
+from tracediff.verdict.allowance import Allowance, finite_or_zero
+from tracediff.verdict.case import Case
+from tracediff.verdict.replay import NodeRun
+from tracediff.verdict.residual import distance
+
+_MOST_PAIRS = 12
+_SAMPLE = 4093
+# Flips of quantised values may add up in the backend where they cancel in every replay.
+_UNSEEN_SPREAD = 1.5
+# A few perturbed replays may leave an element unmoved, so add the tensor's typical spread.
+_POOLED_SPREAD = 2
+# The noise is 3.6 times a real rounding, so that it carries every near tie across. A deviation
+# is twice one.
+_DEVIATION_SHARE = 0.6
+
+
+def perturbed_runs(case: Case) -> Iterator[list[NodeRun]]:
+    """Pairs of replays with opposite noise, less any that fail. None if no rounding comes in."""
+    precision = case.bound.precision if case.bound.narrowed else EXACT
+    if not case.replay.backend.source.types_are_declared:
+        precision = EXACT  # The profile says what the undumped nodes work in.
+    for pair in range(1, _MOST_PAIRS + 1):
+        runs = []
+        for number in (pair, -pair):
+            try:
+                runs.append(case.replay.run(case.index, number, precision))
+            except OperatorError:  # The noise changed a size or an index.
+                continue
+            if not runs[-1].noisy:
+                return
+        yield runs
+
+
+def spreads(case: Case) -> Iterator[Allowance]:
+    """The allowance that the first pair of perturbed replays shows, the first two, and so on.
+
+    Raises Unjudgeable if rounding can change the result's shape.
+    """
+    exact = computable(as_array(case.expected))
+    is_continuous = case.bound.precision is not EXACT and exact.dtype.kind == "f"
+    largest = squares = np.zeros((), np.float32)
+    bias = 0.0
+    for pair, runs in enumerate(perturbed_runs(case), 1):
+        results = [computable(as_array(run.outputs[case.output])) for run in runs]
+        if not results or any(result.shape != exact.shape for result in results):
+            raise Unjudgeable("rounding alone could change its shape. Dump the tensors before it")
+        for result in results:
+            moved = finite_or_zero(distance(exact, result))
+            largest = np.maximum(largest, moved)
+            if is_continuous:
+                squares = squares + np.square(moved, dtype=np.float64)
+                bias = max(bias, _bias(exact, result))
+        if not is_continuous:
+            yield Allowance(largest)
+            continue
+        peak = _UNSEEN_SPREAD * largest + _POOLED_SPREAD * pooled(largest, exact)
+        deviation = _DEVIATION_SHARE * np.sqrt(squares / (2 * pair)).astype(exact.dtype)
+        if case.bound.precision.is_narrow and case.bound.rule.picks:
+            # The region's last rounding has no other bound, and noise below a step is lost in it.
+            last = case.bound.one_rounding()
+            yield Allowance(0.0, peak, deviation, bias).plus(last)
+        else:
+            yield Allowance(0.0, peak, deviation, bias)
+
+
+def pooled(spread: Array, exact: Array) -> float:
+    """The typical spread. That at a mask or near a pole says nothing of the other elements."""
+    step = exact.size // _SAMPLE | 1
+    sample = np.broadcast_to(spread, exact.shape).flat[::step]
+    sample = sample[~is_mask(finite_or_zero(exact.flat[::step]))]
+    return (
+        min(typical_size(sample), 2 * float(np.median(sample[sample > 0]))) if sample.any() else 0
+    )
+
+
+def _bias(exact: Array, result: Array) -> float:
+    """The relative error that all elements share, as a rounded scalar gives them."""
+    step = exact.size // _SAMPLE | 1
+    right, moved = (
+        finite_or_zero(side.flat[::step]).astype(np.float64) for side in (exact, result)
+    )
+    right, moved = right[~is_mask(right)], moved[~is_mask(right)]
+    return abs(float((moved - right) @ right / (right @ right))) if right.any() else 0.0
