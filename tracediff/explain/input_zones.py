@@ -30,7 +30,7 @@ def by_input(case: Case, wrong: Array, expected: Array) -> Iterator[Zone]:
     among = int(np.count_nonzero(live))
     for text, mask, needed_bits in _by_same_place(case, wrong):
         size = int(np.count_nonzero(mask & live))
-        if needed_bits != FITTED or size <= among * _WIDEST_RANGE:
+        if mask[wrong].all() and (needed_bits != FITTED or size <= among * _WIDEST_RANGE):
             yield Zone(text, size, among, needed_bits, mask.view)
     for text, mask in _by_reach(case, expected):
         if mask[wrong].all() and not mask.all():
@@ -53,8 +53,7 @@ def _by_same_place(case: Case, wrong: Array) -> Iterator[tuple[str, Array, int]]
     if node.op in ELEMENTWISE and len(node.inputs) == 2 and operands.keys() == set(node.inputs):
         a, b = (operands[name] for name in node.inputs)
         for text, mask in ("equal inputs", a == b), ("inputs of unlike sign", (a < 0) != (b < 0)):
-            if np.asarray(mask)[wrong].all():
-                yield f"only {text} are wrong", np.asarray(mask), FIXED
+            yield f"only {text} are wrong", np.asarray(mask), FIXED
 
 
 def _value_zones(x: Array, failed: Array, op: str) -> Iterator[tuple[str, Array, int]]:

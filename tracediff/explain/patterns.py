@@ -140,7 +140,7 @@ def _reordered(target: Target) -> str | None:
         if actual.min() >= 0 and actual.max() < x.shape[axis]:  # noqa: SIM102
             if np.array_equal(np.take_along_axis(x, actual, axis), run.outputs[0]):
                 return "the indices point at the right values, but break ties in another way"
-    if np.unique(actual.flat[target.probes]).size < 2:
+    if np.unique(actual.flat[target.probes]).size < 2 or actual.size < 4:
         return None
     slack = target.tolerance[target.wrong].max()
     for axis in (*range(actual.ndim), None):

@@ -40,7 +40,7 @@ def changed_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if np.unique(wanted).size < _FEWEST_CLAMPED:
         return
     low, high = np.fmin.reduce(actual, None), np.fmax.reduce(actual, None)
-    if low < high and np.isin(given, (low, high)).all():
+    if low < high and given.size > np.unique(given).size and np.isin(given, (low, high)).all():
         floor, ceiling = (given == low).any(), (given == high).any()
         if floor and ceiling:
             text = f"the results are clamped to between {shown(low)} and {shown(high)}"
