@@ -61,6 +61,16 @@ def cases(table):
 
 
 SUMS = [
+    (
+        PRODUCT,
+        lambda y, a, b: a[:, :384] @ b[:384] + a[:, 384:] @ b[:3],
+        "for the last 3 of 387 terms, input B is read from its start",
+    ),
+    (
+        Operator("ReduceSum", ROWS, ints(1)),
+        lambda y, x, _: y + np.pad(x[1:, :3].sum(1), (0, 1))[:, None],
+        "it runs 3 past the end of its 37 terms",
+    ),
     (PRODUCT, weighted(np.s_[-3:]), "the last 3 of 387 terms are left out"),
     (PRODUCT, weighted(np.s_[100:141]), "terms 100 to 140 of 387 are left out"),
     (PRODUCT, weighted(128, 2), "term 128 of 387 is counted twice"),
@@ -196,6 +206,12 @@ PARTS = [
 ]
 NUMBERS = [
     (
+        Operator("Log", np.exp(MATRIX * 5)),
+        lambda y, x: np.log(x + 1e-6),
+        "1e-06 is added to the input",
+    ),
+    (Operator("Tanh", MATRIX), lambda y, x: 2 * y + 1, "the right one times 2, plus 1"),
+    (
         Operator("Mul", whole(2**16, 2**20), whole(2**16, 2**20, seed=1)),
         lambda y, *_: y.astype(np.int32).astype(np.int64),
         "the result wraps around at 32 bits, as int32 does",
@@ -256,7 +272,20 @@ NUMBERS = [
         "the maximum is not subtracted",
     ),
 ]
+GEMM = Operator("Gemm", MATRIX, normal(10, 7, seed=1), normal(7, seed=2), alpha=0.5, beta=2.0)
 SIBLINGS = [
+    (GEMM, lambda y, a, b, c: a @ b + c, "attributes alpha and beta ignored"),
+    (GEMM, lambda y, a, b, c: 2 * a @ b + c / 2, "attributes beta and alpha are exchanged"),
+    (
+        Operator("Gelu", MATRIX, approximate="tanh"),
+        lambda y, x: x / 2 * (1 + np.tanh(0.7978846 * (x + 0.44715 * x**3))),
+        "in the Mul of Gelu's formula: behaves as if its constant were 0.44715, not 0.044715",
+    ),
+    (
+        Operator("Sum", MATRIX, MATRIX * 2, normal(10)),
+        lambda y, a, b, c: a + b,
+        "only the first 2 of its 3 inputs are used",
+    ),
     (
         Operator("SimplifiedLayerNormalization", ROWS + 1, np.ones(37, np.float32)),
         lambda y, x, _: standardised(x, x.mean(1)[:, None], x.var(1)[:, None]),
@@ -406,6 +435,15 @@ def test_a_tail_is_found_behind_a_fused_activation():
     assert cause.explanation == "in dense (MatMul): the last 3 of 387 terms are left out"
 
 
+def test_a_fused_kernel_applies_its_steps_in_another_order():
+    nodes = [node("Add", ["x", "b"], ["p"], name="bias"), node("Relu", ["p"], ["y"], name="act")]
+    bias = normal(10, seed=1)
+    cause = explained(
+        nodes, {"x": MATRIX}, "y", {"y": MATRIX.clip(0) + bias}, ["p"], weights={"b": bias}
+    )
+    assert cause.explanation == "in bias (Add): it is applied after act (Relu), not before"
+
+
 def test_a_huge_tensor_is_explained_from_a_part_in_little_memory(monkeypatch):
     feeds = {"a": normal(2000, 1), "b": normal(1, 4000, seed=1)}
     model = make_model([node("Add", ["a", "b"], ["y"])], feeds)
@@ -424,5 +462,5 @@ def test_a_huge_tensor_is_explained_from_a_part_in_little_memory(monkeypatch):
     assert tracediff.compare(trace, {"y": y}).causes[0].explanation == "only one element is wrong"
     assert peaks[0] < y.nbytes / 10
     cause = tracediff.compare(trace, {"y": feeds["a"] - feeds["b"]}).causes[0]
-    assert cause.explanation == "in [0:65,:], the part examined: behaves as Sub"
+    assert cause.explanation == "in [0:65,0:4000], the part examined: behaves as Sub"
     assert peaks[1] < y.nbytes

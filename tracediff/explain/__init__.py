@@ -9,7 +9,7 @@ import numpy as np
 from tracediff.core.forms import as_array
 from tracediff.explain.excerpt import excerpt
 from tracediff.explain.hypothesis import MISFITS, Budget
-from tracediff.explain.patterns import pattern, pattern_of_huge, with_symptom
+from tracediff.explain.patterns import other_shape, pattern, pattern_of_huge, with_symptom
 from tracediff.explain.search import Search
 from tracediff.explain.target import Errors, Target
 from tracediff.verdict.case import Case, Explanation
@@ -35,11 +35,12 @@ class Explainer:
     def explain(self, case: Case) -> Explanation | None:
         size, residual = as_array(case.actual).size, case.residual
         if not size or (residual is None and size > _LARGEST_SEARCHED):
-            return None
+            text = other_shape(case)
+            return Explanation(text, is_reproduced=False) if text else None
         with np.errstate(all="ignore"), suppress(*MISFITS):
             if residual is not None and size > _HUGE:
                 count = np.count_nonzero(residual.wrong)
-                if count > _FEW_WRONG and (part := excerpt(case, residual.wrong)):
+                if count > _FEW_WRONG and (part := excerpt(case, residual)):
                     return self._from_excerpt(*part) or pattern_of_huge(case, residual)
                 if count <= _FEW_WRONG or size > _LARGEST_SEARCHED:
                     return pattern_of_huge(case, residual)

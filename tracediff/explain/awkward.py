@@ -1,4 +1,4 @@
-"""Hypotheses: ties, NaN and negative indices are dealt with in another way."""
+"""Hypotheses: ties, NaN, and negative or repeated indices are dealt with in another way."""
 
 from __future__ import annotations
 
@@ -69,6 +69,9 @@ def misread_negative_indices(step: Suspect, target: Target) -> Iterator[Hypothes
         for how, misread in _MISREADINGS.items() if (indices < 0).any() else ():
             changed = np.where(indices < 0, misread(indices), indices)
             yield Hypothesis(f"{subject} are {how}", step.variant({position: changed}), "negative")
+
+
+def repeated_indices(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if step.node.op in ("ScatterElements", "ScatterND", "Scatter") and len(step.operands) == 3:
         indices, updates = step.operands[1], step.operands[2]
         is_nd = step.node.op == "ScatterND"
@@ -76,3 +79,12 @@ def misread_negative_indices(step: Suspect, target: Target) -> Iterator[Hypothes
         backwards = {1: np.flip(indices, axes), 2: np.flip(updates, axes)}
         text = "of the updates to one place, the first is kept, not the last"
         yield Hypothesis(text, step.variant(backwards))
+        if step.attributes.get("reduction") == "add":
+            text = "of the updates to one place, only the last is added"
+            yield Hypothesis(text, partial(_last_update_added, step))
+
+
+def _last_update_added(step: Suspect) -> Value:
+    data = step.operands[0]
+    placed = step.run({0: np.zeros_like(data)}, {"reduction": None})
+    return placed and step.giving(partial(np.add, data, placed[0]))()

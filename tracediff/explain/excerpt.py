@@ -12,14 +12,15 @@ from tracediff.core.errors import OperatorError
 from tracediff.core.scan import scan
 from tracediff.explain.target import Errors, Target
 from tracediff.verdict.case import Case
+from tracediff.verdict.residual import Residual
 
 _EXCERPT = 1 << 18
 _SAME = 1e-5
 
 
-def excerpt(case: Case, wrong: Array) -> tuple[str, Target] | None:
+def excerpt(case: Case, residual: Residual) -> tuple[str, Target] | None:
     """The part around the first wrong element, if the node can compute that part alone."""
-    run, right = case.run, case.run.outputs[case.output]
+    run, right, wrong = case.run, case.expected, residual.wrong
     if len(run.outputs) > 1 or run.captured or not isinstance(right, np.ndarray):
         return None
     window = _window(wrong)
@@ -34,8 +35,9 @@ def excerpt(case: Case, wrong: Array) -> tuple[str, Target] | None:
             if output.shape == right[window].shape and scan(right[window], output).peak < _SAME:
                 part = replace(run, inputs=inputs, outputs=[output])
                 small = replace(case, run=part, actual=case.actual[window], residual=None)
-                cuts = (":" if cut.start is None else f"{cut.start}:{cut.stop}" for cut in window)
-                return format_shape(cuts), Target(small, Errors(wrong[window], None), is_part=True)
+                errors = Errors(wrong[window], residual.allowed_in(window))
+                cuts = [f"{cut.start}:{cut.stop}" for cut in window]
+                return format_shape(cuts), Target(small, errors, is_part=True)
     return None
 
 
@@ -45,7 +47,7 @@ def _window(wrong: Array) -> tuple[slice, ...]:
     for length, at in zip(wrong.shape, np.unravel_index(wrong.argmax(), wrong.shape), strict=True):
         kept = min(max(_EXCERPT * length // size, 1), length)
         start = min(int(at), length - kept)
-        window.append(slice(start, start + kept) if kept < length else slice(None))
+        window.append(slice(start, start + kept))
         size = size // length * kept
     return tuple(window)
 

@@ -17,6 +17,8 @@ from tracediff.explain.wording import shown
 _MOST_WIDENINGS = 5
 _MOST_STEPS = 12
 _MOST_OPERANDS = 5
+# Two numbers fit any two elements.
+_LINE_BITS = 48
 # The cosine between the error and the effect of a number, below which it is not to blame.
 _LEAST_LIKENESS = 0.3
 _FLOAT32_DIGITS = 9
@@ -51,16 +53,21 @@ def fitted_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 
 
 def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    """A factor on a whole operand, as for a bias that is added twice, or a clamp on it."""
+    """A factor on a whole operand, as for a bias that is added twice, an epsilon or a clamp."""
     for position, value in step.data_operands(_MOST_OPERANDS):
         if value.size == 1 or not is_float(value.dtype):
             continue
         subject, x = step.subject(position), computable(value)
+        sizes = np.abs(x[np.isfinite(x) & (x != 0)])
+        least, largest = float(sizes.min(initial=1)), float(sizes.max(initial=0))
         scaled = partial(_with_operand, step, position, partial(np.multiply, x))
         yield from _fitted(target, scaled, 1, f"{subject} is multiplied by {{}}")
+        moved = partial(_with_operand, step, position, partial(np.add, x))
+        yield from _fitted(target, moved, 0, f"{{}} is added to {subject}", stride=least / 8)
         clamped = partial(_with_operand, step, position, partial(_clamped, x))
-        largest = float(np.abs(x[np.isfinite(x)]).max(initial=0))
-        yield from _fitted(target, clamped, largest, f"{subject} is clamped to ±{{}}", way=-1)
+        yield from _fitted(
+            target, clamped, largest, f"{subject} is clamped to ±{{}}", stride=-largest / 8
+        )
 
 
 def _clamped(x: Array, limit: float) -> Array:
@@ -76,8 +83,26 @@ def _with_operand(
 def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     right = target.expected
     text = "the output is off by a constant"
+    if np.unique(target.actual.flat[target.probes]).size == 1 < target.probes.size:
+        return  # One value in the place of many is no factor, however small.
     yield from _fitted(target, lambda factor: right * factor, 1, f"{text} factor of {{}}")
     yield from _fitted(target, lambda offset: right + offset, 0, f"{text} offset of {{}}")
+
+
+def factor_and_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right, given = (side.flat[target.probes] for side in (target.expected, target.actual))
+    if (
+        target.can_be_fitted
+        and np.isfinite(right + given).all()
+        and np.ptp(given)
+        and np.ptp(right)
+    ):
+        factor, offset = (
+            float(f"{number:.7g}") for number in np.polyfit(right.astype(float), given, 1)
+        )
+        text = f"the output is the right one times {factor:.5g}, plus {offset:.5g}"
+        line = partial(np.polyval, (factor, offset), target.expected)
+        yield Hypothesis(text, line, is_fitted=True, choice_bits=_LINE_BITS)
 
 
 def _with_attribute(step: Suspect, name: str, value: float) -> Value:
@@ -90,11 +115,11 @@ def _with_scalar(step: Suspect, position: int, value: float) -> Value:
 
 
 def _fitted(
-    target: Target, variant: Variant, right: float, text: str, group: str = "", way: int = 1
+    target: Target, variant: Variant, right: float, text: str, group: str = "", stride: float = 0
 ) -> Iterator[Hypothesis]:
     if not target.can_be_fitted or not math.isfinite(right):
         return
-    found = _least_squares(target, variant, right, way)
+    found = _least_squares(target, variant, right, stride or abs(right) / 8 or 1e-3)
     if found is None:
         return
     value, misfit = found
@@ -108,7 +133,7 @@ def _fitted(
 
 
 def _least_squares(
-    target: Target, variant: Variant, right: float, way: int
+    target: Target, variant: Variant, right: float, stride: float
 ) -> tuple[float, float] | None:
     """The best number and the misfit left, by secant steps; None if it is nowhere near."""
     error = target.gaps(target.expected)
@@ -116,7 +141,6 @@ def _least_squares(
         return None
     size = float(np.linalg.norm(error))
     # An epsilon of 1e-12 must move a long way before it shows.
-    stride = way * (abs(right) / 8 or 1e-3)
     for _ in range(_MOST_WIDENINGS):
         gaps = target.gaps(variant(right + stride))
         if gaps is None:

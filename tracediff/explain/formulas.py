@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable
+from tracediff.core.dtypes import Array, computable, is_float
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
@@ -35,6 +35,12 @@ def _softmax(x: Array, axes: tuple[int, ...], shift: Any = 0) -> Array:
 
 def _largest(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(x.max(axes, keepdims=True))
+
+
+def _cut(exact: Array, nearest: Array) -> Array:
+    return np.where(
+        abs(computable(nearest)) > abs(exact), np.nextafter(nearest, nearest * 0), nearest
+    )
 
 
 _TIES = "only inputs at x.5 are wrong: they are rounded"
@@ -94,6 +100,19 @@ _OF_OPERANDS: _Formulas = {
             np.maximum(np.minimum(x, high), low)
         )
     },
+    "BitShift": {
+        "the amount is taken modulo the type's width (shifting left)": lambda x, amount: (
+            x << (amount % (8 * x.itemsize))
+        ),
+        "the amount is taken modulo the type's width (shifting right)": lambda x, amount: (
+            x >> (amount % (8 * x.itemsize))
+        ),
+    },
+    "Concat": {
+        "the inputs are joined end to end in memory, whatever the axis": lambda *parts: (
+            np.concatenate(parts, None)
+        )
+    },
     "PRelu": {"computed as max(x, slope * x)": lambda x, slope: np.maximum(x, slope * x)},
     "Where": {
         "computed by multiplying with the mask, so NaN and Inf leak from the other side": (
@@ -139,5 +158,11 @@ def other_formulas(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         return
     for text, formula in _OF_OPERANDS.get(op, {}).items():
         yield Hypothesis(text, step.giving(partial(formula, *operands)), "formula")
+    x, right = operands[0], step.outputs[0]
+    if op == "LeakyRelu":
+        largest = partial(np.maximum, x, step.attributes["alpha"] * x)
+        yield Hypothesis("computed as max(x, alpha * x)", step.giving(largest))
+    if op == "Cast" and is_float(right.dtype) and x.dtype.kind == "f":
+        yield Hypothesis("rounds toward zero, not to nearest", step.giving(partial(_cut, x, right)))
     for text, formula in _OVER_AXES.get(op, {}).items():
-        yield Hypothesis(text, step.giving(partial(formula, operands[0], step.axes)), "formula")
+        yield Hypothesis(text, step.giving(partial(formula, x, step.axes)), "formula")

@@ -150,6 +150,9 @@ def moved_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             axes = f"ax{'is' if len(resized) == 1 else 'es'} {listed(np.array(resized))}"
             text = f"the results are right, but some are missing at the {end} of {axes}"
             yield Hypothesis(text, expected[tuple(map(cut, actual.shape))].view, "moves")
+    # Slices of zeros and ones are much alike.
+    if np.unique(actual.flat[target.probes]).size < _FEWEST_FOUND:
+        return
     for axis in range(actual.ndim):
         if (
             resized in ([], [axis])

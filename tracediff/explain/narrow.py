@@ -17,6 +17,7 @@ from tracediff.explain.target import Target
 from tracediff.verdict.rules import rule_for
 
 _LARGEST_ERROR = 0.1
+_MOST_DROPPED_BITS = 20
 Rounding = Callable[[Array], Array]
 
 
@@ -58,7 +59,9 @@ def _narrow_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         del roundings["rounded to float32"]
     for how, rounding in roundings.items():
         on_operands = partial(_on_rounded, step, floats, rounding)
-        if np.array_equal(rounding(probed), probed, equal_nan=True):
+        if _is_held(rounding, probed):
+            if _is_held(rounding, target.expected.flat[target.probes]) and len(floats) == 1:
+                continue  # The node itself gives that type.
             stored = partial(_stored, target, rounding)
             text = f"lower precision: the result is {how}"
             yield Hypothesis(text, partial(stored, target.expected.view), "result")
@@ -72,6 +75,10 @@ def _narrow_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             yield Hypothesis(f"lower precision: the weights are {how}", on_weights, how)
 
 
+def _is_held(rounding: Rounding, values: Array) -> bool:
+    return np.array_equal(rounding(values), values, equal_nan=True)
+
+
 def _are_telling(weights: dict[int, Array], rounding: Rounding) -> bool:
     """A constant of 1.00009 that acts as 1 was more likely taken for 1 than rounded to fp16."""
     rounded = [rounding(value) for value in weights.values()]
@@ -82,14 +89,21 @@ def _fewer_bits(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     """The backend's values may all end in zeros, as those of a table or an estimate do."""
     if target.actual.dtype != np.float32 or not step.is_last:
         return
-    used = int(np.bitwise_or.reduce(target.actual.flat[target.probes].view(np.uint32)))
-    if 0 < (dropped := (used & -used).bit_length() - 1) < 20:
+    dropped, never_used = (
+        _trailing_zeros(side.flat[target.probes]) for side in (target.actual, target.expected)
+    )
+    if never_used < dropped < _MOST_DROPPED_BITS:
         for how, rounds in ("rounded", True), ("truncated", False):
             text = f"lower precision: the result is {how} to {24 - dropped} bits"
             rounding = partial(_shortened, dropped, rounds)
             yield Hypothesis(
                 text, partial(_stored, target, rounding, target.expected.view), "result"
             )
+
+
+def _trailing_zeros(values: Array) -> int:
+    used = int(np.bitwise_or.reduce(values.astype(np.float32).view(np.uint32)))
+    return max((used & -used).bit_length() - 1, 0)
 
 
 def long_sums(step: Suspect, target: Target) -> Iterator[Hypothesis]:

@@ -12,6 +12,7 @@ from tracediff.core.dtypes import Array, Value, computable
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
+from tracediff.explain.wording import shown
 
 _UNCENTRED = ("RMSNormalization", "SimplifiedLayerNormalization")
 _BY_CHANNEL = ("InstanceNormalization", "GroupNormalization", "BatchNormalization")
@@ -105,8 +106,20 @@ def other_statistics(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         unbiased = variance * count / np.float32(count - 1)
         forms["the variance is divided by n - 1, not n"] = mean, unbiased
         forms["the sum of squares is not divided by n"] = mean, variance * count
+    x = rows.reshape(step.operands[0].shape)
+    everything = tuple(range(x.ndim))
+    others = [*(everything[first:] for first in everything), (0, *everything[2:]), everything[1:2]]
+    for axes in dict.fromkeys(others) if norm.is_centred and not step.is_heavy else ():
+        over = (
+            np.broadcast_to(f(x, axes, keepdims=True), x.shape).reshape(rows.shape)
+            for f in (np.mean, np.var)
+        )
+        forms[f"the mean and the variance are taken over axes {shown(list(axes))}"] = (
+            next(over),
+            next(over),
+        )
     for text, statistics in forms.items():
-        yield Hypothesis(text, partial(norm.output, *statistics))
+        yield Hypothesis(text, partial(norm.output, *statistics), "statistics")
     for text, deviation in _DEVIATIONS.items():
         yield Hypothesis(
             text, partial(norm.output, mean, variance, deviation(variance, norm.epsilon))

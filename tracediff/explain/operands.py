@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, format_shape, is_float
+from tracediff.core.dtypes import Array, Value, format_shape, is_float
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
@@ -21,6 +21,7 @@ _BROADCASTING = frozenset(
     """.split()  # noqa: SIM905
 )
 _BINARY_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum")
+_VARIADIC = ("Concat", "Max", "Mean", "Min", "Sum")
 _BIAS_NAMES = ("B", "C", "bias")
 # Reordering a weight of this size takes time, and would spoil much of the output.
 _LARGE_WEIGHT = 1 << 16
@@ -58,16 +59,46 @@ def swapped_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 
 
 def dropped_inputs(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    yield from _one_dropped(step)
+    optional = [position for position in step.operands if position and step.may_omit(position)]
+    for positions in dict.fromkeys([*combinations(optional[:4], 2), tuple(optional)]):
+        if len(positions) > 1:
+            *names, last = map(step.formal_name, positions)
+            text = f"inputs {', '.join(names)} and {last} are left out"
+            yield Hypothesis(text, step.variant(dict.fromkeys(positions)), "dropped")
+    count = len(step.inputs)
+    for kept in dict.fromkeys((2, count - 1)) if count > 2 and step.node.op in _VARIADIC else ():
+        text = f"only the first {kept} of its {count} inputs are used"
+        yield Hypothesis(text, step.variant(dict.fromkeys(range(kept, count))), "dropped")
+
+
+def _one_dropped(step: Suspect) -> Iterator[Hypothesis]:
     for position, value in list(step.operands.items())[1:_MOST_OPERANDS]:
         name = step.formal_name(position)
         is_bias = name in _BIAS_NAMES and position > 1
         text = f"{step.subject(position)} is left out"
         if step.may_omit(position):
-            yield Hypothesis(text, step.variant({position: None}))
+            yield Hypothesis(text, step.variant({position: None}), "dropped")
         elif is_bias and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.zeros_like(value)}))
         if "scale" in name.lower() and name != "scales" and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.ones_like(value)}))
+
+
+def exchanged_nodes(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """A fused kernel may apply its steps in another order, such as the bias after the Relu."""
+    if (reader := step.reader) and 0 in step.operands and len(reader.outputs) == 1:
+        text = f"it is applied after {reader.node.label} ({reader.node.op}), not before"
+        yield Hypothesis(text, partial(_exchanged, step, reader))
+
+
+def _exchanged(step: Suspect, reader: Suspect) -> Value:
+    position = reader.node.inputs.index(step.node.outputs[0])
+    if step.operands[0].shape != step.outputs[0].shape:
+        return None
+    first = reader.run({position: step.operands[0]})
+    second = first and step.run({0: first[0]})
+    return reader.carried_on(second and second[:1])
 
 
 def reordered_weights(step: Suspect, target: Target) -> Iterator[Hypothesis]:

@@ -18,6 +18,7 @@ from tracediff.core.source import Unjudgeable
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
+from tracediff.explain.wording import shape_difference
 from tracediff.verdict.replay import Replay
 
 _HIGHEST_RANK = 5
@@ -46,7 +47,11 @@ def other_layouts(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 def _layouts(right: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Array]]:
     """Views whose elements, in order, are those of another layout."""
     if right.shape != shape:
-        yield "the values are right and in order, but the shape is not", right
+        detail = shape_difference(right.shape, shape)
+        yield (
+            "the values are right and in order, but the shape is not" + (detail and f": {detail}"),
+            right,
+        )
     long_axes = [axis for axis, length in enumerate(right.shape) if length > 1]
     if len(long_axes) > _HIGHEST_RANK:
         return
@@ -65,6 +70,15 @@ def _layouts(right: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Array]
             yield f"{start}: its memory is read as if transposed by {format_shape(order)}", view
         for axis in long_axes:
             yield f"the output is reversed along axis {axis}", np.flip(right, axis)
+
+
+def blocked_layouts(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right = target.expected
+    for width in (4, 8, 16) if target.has_right_form and right.ndim > 2 else ():
+        if right.shape[1] % width == 0:
+            blocks = right.reshape(len(right), right.shape[1] // width, width, -1).swapaxes(2, 3)
+            text = f"the output is in a blocked layout: its channels are packed {width} at a time"
+            yield Hypothesis(text, partial(blocks.reshape, right.shape))
 
 
 class Neighbours:

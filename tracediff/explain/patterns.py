@@ -12,9 +12,9 @@ from tracediff.core.precision import FP16, precision_of
 from tracediff.core.scan import scan, typical_size
 from tracediff.explain.narrow import first_value, past
 from tracediff.explain.operators import ELEMENTWISE, FUNCTIONS
-from tracediff.explain.suspect import known_inputs
+from tracediff.explain.suspect import known_inputs, undumped_nodes
 from tracediff.explain.target import Target
-from tracediff.explain.wording import axis_noun, axis_remark, shown
+from tracediff.explain.wording import axis_noun, axis_remark, shape_difference, shown
 from tracediff.explain.zones import NATURAL, Zone, by_place
 from tracediff.verdict.case import Case, Explanation
 from tracediff.verdict.residual import Residual, distance
@@ -31,8 +31,9 @@ _APPROXIMATED = FUNCTIONS | {"Softmax", "LogSoftmax"}
 
 
 def pattern(target: Target) -> Explanation | None:
+    parts: list[str | None]
     if target.residual is None:
-        parts = [_extra_results(target)]
+        parts = [_extra_results(target) or other_shape(target.case)]
     elif target.has_right_form:
         where = _where(target.zones, target.residual.wrong) if _stand_out(target) else None
         how = _examples(target) or _reordered(target) or _by_slice(target) or _values(target, where)
@@ -197,6 +198,14 @@ def _values(target: Target, where: str | None) -> str | None:
     return "the wrong values are off by one" if given.size > 2 and set(steps) == {-1, 1} else None
 
 
+def other_shape(case: Case) -> str:
+    right, given = case.expected, case.actual
+    if not isinstance(right, np.ndarray) or not isinstance(given, np.ndarray):
+        return ""
+    empty = "the output is empty" * (given.size == 0 < right.size)
+    return ": ".join(filter(None, [empty, shape_difference(right.shape, given.shape)]))
+
+
 def _extra_results(target: Target) -> str | None:
     right, given = target.expected, target.actual
     if right.ndim != given.ndim or right.dtype != given.dtype or right.size < 2:
@@ -231,7 +240,7 @@ def _fits(values: Array, dtype: np.dtype) -> bool:
 
 def _good_bits(target: Target) -> str | None:
     case, right = target.case, target.expected
-    nodes = (case.run.node, *(case.replay.nodes[at] for at in case.replay.region(case.index)))
+    nodes = (case.run.node, *undumped_nodes(case))
     if right.dtype.kind != "f" or not any(node.op in _APPROXIMATED for node in nodes):
         return None
     if target.wrong.size < max(_FEWEST_ELEMENTS, _LEAST_SHARE * np.count_nonzero(right)):

@@ -25,10 +25,11 @@ from tracediff.explain import (
     values,
     windows,
 )
+from tracediff.explain.definitions import defining_nodes
 from tracediff.explain.hypothesis import MISFITS, Budget, Hypothesis, OutOfTime
-from tracediff.explain.suspect import Suspect, SuspectRegion
+from tracediff.explain.suspect import Suspect, SuspectRegion, undumped_nodes
 from tracediff.explain.target import ROUNDING_FLOOR, Extent, Fit, Target
-from tracediff.verdict.case import Explanation
+from tracediff.verdict.case import Case, Explanation
 from tracediff.verdict.replay import Replay
 
 # Hypotheses whose misfits are within this factor cannot be told apart.
@@ -36,6 +37,12 @@ _ALIKE = 1.5
 _MOST_STATED = 2
 # A broad kind has some dozens of hypotheses for a node.
 _BROAD_BITS = 6
+_IN_DEFINITIONS = (
+    operands.skipped_node,
+    settings.other_settings,
+    fitting.fitted_settings,
+    siblings.other_operators,
+)
 
 
 class Cost(Enum):
@@ -79,17 +86,20 @@ class Search:
             HypothesisKind(operands.swapped_operands),
             HypothesisKind(siblings.other_operators),
             HypothesisKind(formulas.other_formulas),
-            HypothesisKind(normalisations.other_statistics),
+            HypothesisKind(normalisations.other_statistics, Cost.FALLBACK),
             HypothesisKind(operands.reordered_weights),
             HypothesisKind(outputs.other_layouts, Cost.CHEAP, names_node=False),
             HypothesisKind(awkward.other_end_of_ties, Cost.FALLBACK),
             HypothesisKind(awkward.skipped_nan, Cost.FALLBACK),
             HypothesisKind(awkward.misread_negative_indices, Cost.FALLBACK),
+            HypothesisKind(awkward.repeated_indices, Cost.FALLBACK),
             HypothesisKind(integers.other_roundings, Cost.FALLBACK),
             HypothesisKind(integers.other_integer_types, Cost.FALLBACK),
             HypothesisKind(settings.other_sizes, Cost.FALLBACK),
             HypothesisKind(windows.other_padding, Cost.FALLBACK),
             HypothesisKind(misreadings.other_gate_orders, Cost.FALLBACK),
+            HypothesisKind(settings.pairs_of_settings, Cost.FALLBACK),
+            HypothesisKind(operands.exchanged_nodes, Cost.FALLBACK),
             HypothesisKind(narrow.lower_precision, Cost.FALLBACK),
             HypothesisKind(narrow.long_sums, Cost.FALLBACK),
             HypothesisKind(fitting.fitted_settings, Cost.FALLBACK),
@@ -99,12 +109,15 @@ class Search:
             HypothesisKind(values.one_value, Cost.FALLBACK, names_node=False),
             HypothesisKind(sums.miscounted_terms, Cost.BROAD),
             HypothesisKind(outputs.Neighbours(replay).contents, Cost.FALLBACK, names_node=False),
+            HypothesisKind(fitting.factor_and_offset, Cost.BROAD, names_node=False),
+            HypothesisKind(outputs.blocked_layouts, Cost.BROAD, names_node=False),
             HypothesisKind(moves.moved_inputs, Cost.BROAD, names_node=False),
             HypothesisKind(moves.moved_results, Cost.BROAD, names_node=False),
             HypothesisKind(values.uncleared_accumulator, Cost.BROAD, names_node=False),
             HypothesisKind(misreadings.changed_operands, Cost.BROAD),
             HypothesisKind(fitting.fitted_operands, Cost.BROAD),
             HypothesisKind(misreadings.misindexed_operands, Cost.BROAD),
+            HypothesisKind(sums.misread_terms, Cost.BROAD),
         ]
         self._last_success: dict[tuple[str, ...], tuple[int, int]] = {}
 
@@ -112,7 +125,7 @@ class Search:
         found: list[_Found] = []
         ops: tuple[str, ...] = ()
         with suppress(OutOfTime, OperatorError):
-            region = SuspectRegion(target.case, budget, alone=target.is_part)
+            region = SuspectRegion.of(target.case, budget, alone=target.is_part)
             ops = tuple(step.node.op for step in region.steps)
             is_heavy = any(step.is_heavy for step in region.steps)
             # Light nodes get the whole search, so that earlier causes do not change its result.
@@ -120,9 +133,12 @@ class Search:
             for rank in self._order(region, target, last):
                 if self._is_worth_trying(rank[0], found, is_heavy):
                     with suppress(*MISFITS):
-                        found.extend(self._try(rank, region, target))
+                        found.extend(self._try(rank, region, target, _place_in_region))
                 if rank == last and found and found[-1].rank == last:
                     break
+            if not any(entry.fit.extent is Extent.WHOLE for entry in found):
+                with suppress(*MISFITS):
+                    found.extend(self._in_definition(target, budget))
         if not found:
             return None
         best, *rivals = stated = self._best(found)
@@ -133,6 +149,18 @@ class Search:
             is_reproduced=best.fit.extent < Extent.SCATTERED,
             is_rounding=all(entry.hypothesis.is_rounding for entry in stated),
         )
+
+    def _in_definition(self, target: Target, budget: Budget) -> Iterator[_Found]:
+        """A slip in one step of the operator's formula, such as a mistyped constant."""
+        if not (nodes := defining_nodes(target.case)):
+            return
+        region = SuspectRegion(target.case, budget, nodes)
+        for place, kind in enumerate(self._kinds):
+            for depth in range(len(region.steps) * (kind.hypotheses in _IN_DEFINITIONS)):
+                for entry in self._try((place, depth), region, target, _place_in_definition):
+                    if entry.fit.is_decisive:
+                        yield entry
+                        return
 
     def _is_worth_trying(self, place: int, found: list[_Found], is_heavy: bool) -> bool:
         cost = self._kinds[place].cost
@@ -156,10 +184,14 @@ class Search:
         )
 
     def _try(
-        self, rank: tuple[int, int], region: SuspectRegion, target: Target
+        self,
+        rank: tuple[int, int],
+        region: SuspectRegion,
+        target: Target,
+        name: Callable[[Suspect, Case], str],
     ) -> Iterator[_Found]:
         kind, step = self._kinds[rank[0]], region.steps[rank[1]]
-        place = f"in {step.node.label} ({step.node.op}): " * (kind.names_node and region.is_fused)
+        place = name(step, target.case) if kind.names_node else ""
         settled = set()
         for hypothesis in kind.hypotheses(step, target):
             region.budget.check()
@@ -192,3 +224,12 @@ class Search:
             and not best.hypothesis.is_literal
         ]
         return [best, *rivals][:_MOST_STATED]
+
+
+def _place_in_region(step: Suspect, case: Case) -> str:
+    is_fused = any(node.op != "Constant" for node in undumped_nodes(case))
+    return f"in {step.node.label} ({step.node.op}): " if is_fused else ""
+
+
+def _place_in_definition(step: Suspect, case: Case) -> str:
+    return f"in the {step.node.op} of {case.run.node.op}'s formula: "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice, permutations
+from itertools import combinations, islice, permutations, product
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from tracediff.reference.schemas import attribute_values, default_attributes
 
 _LONGEST_LIST = 16
 _MOST_ORDERS = 24
+_PAIR_BITS = 6
 # Attributes that later opsets turned into inputs.
 _LIST_INPUTS = ("pads", "axes", "split")
 _MOST_GROWTH = 16
@@ -55,6 +56,47 @@ def other_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if node.op in ("Gemm", "FusedGemm") and alpha != 1:
         text = f"alpha also scales the bias: behaves as beta={shown(alpha * beta)}"
         yield Hypothesis(text, step.variant(attributes={"beta": float(alpha * beta)}))
+
+
+def pairs_of_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """One slip can touch several attributes: a parser that reads none, or mixes up the axes."""
+    node = step.node
+    defaults = attribute_values(default_attributes(node.domain, node.op, step.opset))
+    own = {name: step.attributes[name] for name in node.attributes if name in step.attributes}
+    ignorable = [n for n, value in own.items() if _can_be_ignored(step, n, value, defaults.get(n))]
+    for names in dict.fromkeys([*combinations(ignorable, 2), tuple(ignorable)]):
+        if len(names) > 1:
+            text = f"attributes {', '.join(names[:-1])} and {names[-1]} ignored"
+            yield Hypothesis(text, step.variant(attributes=dict.fromkeys(names)), "pair")
+    for (first, a), (second, b) in combinations(step.attributes.items(), 2):
+        is_alike = isinstance(a, np.floating | list) and np.shape(a) == np.shape(b)
+        if is_alike and type(a) is type(b) and a != b and "kernel_shape" not in (first, second):
+            text = f"attributes {first} and {second} are exchanged"
+            yield Hypothesis(text, step.variant(attributes={first: b, second: a}), "pair")
+    by_axis: dict[str, Any] = {
+        name: own[name][::-1] for name in ("strides", "dilations", "kernel_shape") if name in own
+    }
+    if node.op.startswith("Conv"):
+        by_axis.pop("kernel_shape", None)
+    if by_axis:
+        if pads := own.get("pads"):
+            by_axis["pads"] = pads[: len(pads) // 2][::-1] + pads[len(pads) // 2 :][::-1]
+        text = f"the spatial axes are exchanged in {', '.join(by_axis)}"
+        yield Hypothesis(text, step.variant(attributes=by_axis), "pair")
+    words = {name: value for name, value in step.attributes.items() if isinstance(value, str)}
+    for first, second in combinations(words if not step.is_heavy else (), 2):
+        choices = [
+            string_choices(node.domain, node.op, step.opset, name) for name in (first, second)
+        ]
+        for a, b in product(*choices):
+            if a != words[first] and b != words[second]:
+                text = f"behaves as {first}={a} with {second}={b}"
+                yield Hypothesis(
+                    text,
+                    step.variant(attributes={first: a, second: b}),
+                    "pair",
+                    choice_bits=_PAIR_BITS,
+                )
 
 
 def other_sizes(step: Suspect, target: Target) -> Iterator[Hypothesis]:
@@ -127,7 +169,7 @@ def _alternatives(step: Suspect, name: str, value: Any, default: Any) -> Iterato
         known = {axis % rank for axis in (value, default) if axis is not None and rank}
         others = [axis for axis in range(rank) if axis not in known and not _grows(step, axis)]
     elif isinstance(value, int) and named_type(name, value) == value:
-        others = [1 - value] if value in (0, 1) else [value - 1, value + 1]
+        others = [1 - value] if value in (0, 1) else [value - 1, value + 1, -value]
     elif _is_short_list(value):
         if name == "axes":
             own = sorted(axis % rank for axis in value) if rank else []
@@ -174,7 +216,7 @@ def _shifted_pads(pads: list[int]) -> list[list[int]]:
             if all(0 <= start <= total for start, total in zip(starts, totals, strict=False)):
                 moved.append(starts)
     kept_size = [s + [t - start for start, t in zip(s, totals, strict=False)] for s in moved]
-    return [*kept_size, begins + begins, ends + ends]
+    return [*kept_size, begins + begins, ends + ends, [max(pad, 0) for pad in pads]]
 
 
 def _without_repeats(values: list[Any], *known: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Hypotheses: terms of a sum are left out, or counted twice.
+"""Hypotheses: terms of a sum are left out, counted twice, or read from the wrong place.
 
 A sum's terms each have a weight, which is 1 in the right result. The usual tails are tried one by
 one. Where the effect of each term can be had, the weights are also solved for.
@@ -7,8 +7,9 @@ one. Where the effect of each term can be had, the weights are also solved for.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
 from tracediff.explain.terms import Terms, sums_in
+from tracediff.explain.windows import run_over
 from tracediff.explain.wording import listed, stretch, verb
 from tracediff.explain.zones import log_ways
 
@@ -45,13 +47,43 @@ def miscounted_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             yield from _solved(terms, target, _effects(terms, target))
 
 
+def misread_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """A vector loop's tail that starts from the wrong place, or that runs on into the next row."""
+    x, op = step.operands.get(0), step.node.op
+    if x is None or not x.ndim or target.residual is None:
+        return
+    count = x.shape[-1]
+    if op in ("MatMul", "Gemm") and not step.attributes.get("transA"):
+        every = np.arange(count)
+        axes = {0: -1, 1: -1 if step.attributes.get("transB") or step.inputs[1].ndim == 1 else -2}
+        for tail, (position, axis) in product(_tails(count), axes.items()):
+            which = stretch(every[-tail:], count, "term", with_length=True)
+            shifts = {"from its start": count - tail, "one index too early": 1}
+            for how, shift in shifts.items():
+                indices = every - shift * (every >= count - tail)
+                read = step.reading(position, partial(step.operands[position].take, indices, axis))
+                yield Hypothesis(f"for {which}, {step.subject(position)} is read {how}", read)
+    elif op.startswith("Reduce") and step.axes == (x.ndim - 1,):
+        for extra in dict.fromkeys([1, *(-count % width or 1 for width in _VECTOR_WIDTHS[:3])]):
+            text = f"it runs {extra} past the end of its {count:,} terms, into the next row"
+            longer = partial(run_over, x, [*[(0, 0)] * (x.ndim - 1), (0, extra)])
+            share = (count + extra) / count if op == "ReduceMean" else 1
+            yield Hypothesis(text, step.reading(0, partial(_times, longer, share)))
+
+
+def _times(values: Callable[[], Array], factor: float) -> Array:
+    return values() * factor
+
+
+def _tails(count: int) -> list[int]:
+    tails = [1, *(count % width for width in _VECTOR_WIDTHS), 2, 3, *_VECTOR_WIDTHS[:3], count // 2]
+    return [tail for tail in dict.fromkeys(tails) if 0 < tail < count]
+
+
 def _usual_mistakes(count: int) -> Iterator[tuple[Array, int]]:
     """A loop that stops early or starts late, and a vector loop whose tail is lost or overlaps."""
     every = np.arange(count)
-    tails = [1, *(count % width for width in _VECTOR_WIDTHS), 2, 3, *_VECTOR_WIDTHS[:3], count // 2]
-    for tail in dict.fromkeys(tails):
-        if 0 < tail < count:
-            yield every[-tail:], 0
+    yield from ((every[-tail:], 0) for tail in _tails(count))
     yield from ((every[:1], 0), (every[:1], 2), (every[1:], 0), (every[:-1], 0), (every[-1:], 2))
     for width in _VECTOR_WIDTHS[:3]:
         if count > width and (tail := count % width):

@@ -37,13 +37,13 @@ _SETTINGS = frozenset(
     max_output_boxes_per_class total_sequence_length seqlens_k
     """.split()  # noqa: SIM905
 )
-# A changed input of these could ask for any amount of memory or time.
-_SIZED_BY_INPUTS = frozenset(
-    """
-    AffineGrid BlackmanWindow CenterCropPad Col2Im ConstantOfShape DFT Expand HammingWindow
-    HannWindow MaxUnpool MelWeightMatrix OneHot Range STFT Tile
-    """.split()  # noqa: SIM905
-)
+# Changing an input of these could ask for any amount of memory or time, but for the first few.
+_SIZED_BY_INPUTS = {
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "MaxUnpool"), 1),
+    **dict.fromkeys(("OneHot", "STFT", "Tile"), 1),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"), 0),
+    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
+}
 
 
 class Suspect:
@@ -65,9 +65,10 @@ class Suspect:
     @cached_property
     def operands(self) -> dict[int, Array]:
         """By position, the tensors that a hypothesis may change."""
-        if _is_sized_by_inputs(self.node):
+        if has_bodies(self.node.domain, self.node.op):
             return {}
-        inputs = enumerate(self.inputs)
+        kept = _SIZED_BY_INPUTS.get(self.node.op, len(self.inputs))
+        inputs = enumerate(self.inputs[:kept])
         return {at: value for at, value in inputs if isinstance(value, np.ndarray) and value.size}
 
     @cached_property
@@ -82,6 +83,10 @@ class Suspect:
     def is_heavy(self) -> bool:
         size = sum(value.size for value in self.inputs if isinstance(value, np.ndarray))
         return size > (_HEAVY_PRODUCT if rule_for(self.node).is_product else _HEAVY_OTHER)
+
+    @property
+    def reader(self) -> Suspect | None:
+        return self._region.reader_of(self.node)
 
     def is_setting(self, position: int) -> bool:
         return self.formal_name(position) in _SETTINGS
@@ -120,7 +125,8 @@ class Suspect:
 
     def is_weight(self, position: int) -> bool:
         case, name = self._region.case, self.node.inputs[position]
-        return _is_constant(case, name) or name in case.replay.backend.model.weights
+        is_constant = name in self._region.constants or _is_constant(case, name)
+        return is_constant or name in case.replay.backend.model.weights
 
     def variant(
         self,
@@ -198,21 +204,30 @@ class Suspect:
 class SuspectRegion:
     """The cause's node, after the undumped nodes that share its blame if those are few."""
 
-    def __init__(self, case: Case, budget: Budget, alone: bool) -> None:
-        self.case, self.budget = case, budget
-        replay, run = case.replay, case.run
-        before = [replay.nodes[index] for index in replay.region(case.index)]
-        suspects = [node for node in before if node.op != "Constant"]
-        self.is_fused = bool(suspects)
-        self._values: dict[str, Value] = {}
-        if 0 < len(suspects) <= _LARGEST_REGION and not alone:
-            run_region(before, self._run, self._known, self._values)
-        else:
-            suspects = []
-        self._nodes = [*suspects, run.node]
+    def __init__(self, case: Case, budget: Budget, nodes: Sequence[Node]) -> None:
+        """`nodes` lead up to the cause's tensor, from tensors that are known."""
+        self.case, self.budget, run = case, budget, case.run
         names = (*run.node.inputs, *run.node.captures, *run.node.outputs)
-        self._values.update(zip(names, (*run.inputs, *run.captured, *run.outputs), strict=True))
+        self._values = dict(zip(names, (*run.inputs, *run.captured, *run.outputs), strict=True))
+        inner = [node for node in nodes if node is not run.node]
+        self._values = run_region(inner, self._run, self._known, {}) | self._values
+        self.constants = {
+            name for node in nodes if _makes_constant(node, nodes) for name in node.outputs
+        }
+        self._nodes = [node for node in inner if self.constants.isdisjoint(node.outputs)]
+        self._nodes += [run.node] * (len(inner) < len(nodes))
         self.steps = [Suspect(self, node, self._values) for node in reversed(self._nodes)]
+
+    @classmethod
+    def of(cls, case: Case, budget: Budget, alone: bool) -> SuspectRegion:
+        before = undumped_nodes(case)
+        is_small = sum(node.op != "Constant" for node in before) <= _LARGEST_REGION
+        return cls(case, budget, [*(before if is_small and not alone else ()), case.run.node])
+
+    def reader_of(self, node: Node) -> Suspect | None:
+        """The one node of the region that reads this one's first output."""
+        readers = [step for step in self.steps if node.outputs[0] in step.node.inputs]
+        return readers[0] if len(readers) == 1 else None
 
     def carry_on(self, start: Node, outputs: Sequence[Value]) -> Value:
         """The outputs of the cause's node, as a tuple, given other outputs of one node."""
@@ -235,11 +250,12 @@ class SuspectRegion:
 
     def _could_blow_up(self, node: Node, changed: Mapping[str, Value]) -> bool:
         """Whether the node would read other sizes, or broadcast to a far larger shape."""
-        reads_others = not changed.keys().isdisjoint(node.reads[1:])
-        if node.op in ("Expand", "Tile", "Pad", "Resize", "Upsample"):
-            if reads_others:
-                return True
-        elif _is_sized_by_inputs(node):
+        first_size = (
+            1 if node.op in ("Pad", "Resize", "Upsample") else _SIZED_BY_INPUTS.get(node.op)
+        )
+        if first_size is not None and not changed.keys().isdisjoint(node.inputs[first_size:]):
+            return True
+        if has_bodies(node.domain, node.op):
             return True
         values = [changed.get(name, self._values[name]) for name in node.reads]
         shapes = [value.shape for value in values if isinstance(value, np.ndarray)]
@@ -265,17 +281,22 @@ class SuspectRegion:
         return self.case.replay.reference.run_node(node, inputs, captured)
 
 
-def _is_sized_by_inputs(node: Node) -> bool:
-    return node.op in _SIZED_BY_INPUTS or has_bodies(node.domain, node.op)
+def _makes_constant(node: Node, nodes: Sequence[Node]) -> bool:
+    if node.op == "CastLike":
+        return any(other.op == "Constant" and node.inputs[0] in other.outputs for other in nodes)
+    return node.op == "Constant"
+
+
+def undumped_nodes(case: Case) -> list[Node]:
+    return [case.replay.nodes[index] for index in case.replay.region(case.index)]
 
 
 def known_inputs(case: Case) -> dict[str, Array]:
     """The tensors that enter the cause's node or its region, as the backend held them."""
     replay, run = case.replay, case.run
     own = dict(zip(run.node.inputs, run.inputs, strict=True))
-    region = [replay.nodes[index] for index in replay.region(case.index)]
     found = {}
-    for node in (run.node, *region[:_LARGEST_REGION]):
+    for node in (run.node, *undumped_nodes(case)[:_LARGEST_REGION]):
         for name in filter(None, node.inputs):
             if name in own and (_is_known(case, name) or _is_constant(case, name)):
                 found[name] = own[name]

@@ -47,8 +47,7 @@ class Errors(NamedTuple):
     """What the verdict found of a tensor whose form is right."""
 
     wrong: Array
-    # None where it would take too much memory to work out.
-    allowed: Array | None
+    allowed: Array
 
 
 class Extent(IntEnum):
@@ -76,7 +75,7 @@ class Fit(NamedTuple):
 class Target:
     def __init__(self, case: Case, residual: Errors | None, is_part: bool = False) -> None:
         self.case, self.residual, self.is_part = case, residual, is_part
-        self.expected = computable(as_array(case.run.outputs[case.output]))
+        self.expected = computable(as_array(case.expected))
         self.actual = computable(as_array(case.actual))
         self.is_float = is_float(self.actual.dtype) or self.actual.dtype.kind == "c"
         self.has_right_form = residual is not None and isinstance(case.actual, np.ndarray)
@@ -93,6 +92,9 @@ class Target:
     def zones(self) -> list[Zone]:
         """Those that hold every wrong element, the most telling first."""
         if self.residual is None or not self.has_right_form or self.is_part:
+            return []
+        # Where only the errors' sum is too large, no element is wrong by itself.
+        if self.case.residual is not None and self.case.residual.overall:
             return []
         wrong = self.residual.wrong
         found = [*by_input(self.case, wrong, self.expected), *by_place(self.case, wrong)]
@@ -255,17 +257,15 @@ class Target:
 
         residual = self.residual
         if not self.is_float:
-            return picked(
-                0.5 if residual is None or residual.allowed is None else residual.allowed + 0.5
-            )
+            return picked(0.5 if residual is None else residual.allowed + 0.5)
         # A variant's rounding follows its own size, which is the backend's.
         case, precision = self.case, self.case.bound.precision
-        resolution = case.replay.backend.source.resolution(case.run.node.outputs[case.output])
+        resolution = case.replay.backend.source.resolution(case.name)
         eps = min(precision.eps, FLOAT32.eps) or FLOAT32.eps
         relative = eps * _WIDE_LIMIT + precision.is_narrow * precision.eps * _NARROW_LIMIT
         size = finite_or_zero(np.abs(picked(self.actual)))
         typical, right_typical = self._typical_sizes
-        if residual is None or residual.allowed is None:
+        if residual is None:
             relative += 2 * case.bound.least_peak
             absolute = float(np.max(resolution.absolute)) + FLOAT32.tiny
             return (relative + resolution.relative) * size + relative * typical + absolute

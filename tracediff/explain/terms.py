@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, computable
+from tracediff.core.dtypes import Array, Value, computable, is_float
 from tracediff.explain.normalisations import Normalisation
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.windows import sweeps_of
@@ -63,6 +63,15 @@ def sums_in(step: Suspect) -> Iterator[Terms]:
             yield Terms("term", normalisation.rows.shape[1], weighted, remark)
     elif step.axes:
         yield _along(step, 0, step.axes, _neutral(op, x))
+        if op in ("ReduceMean", "GlobalAveragePool") and is_float(x.dtype):
+            terms = _along(step, 0, step.axes)
+            yield terms._replace(
+                weighted=partial(_recounted, terms), remark=", also in their count"
+            )
+
+
+def _recounted(terms: Terms, weights: Array) -> Value:
+    return terms.weighted(weights * weights.size / weights.sum())
 
 
 def _neutral(op: str, x: Array) -> Any:

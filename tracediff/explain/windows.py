@@ -12,6 +12,7 @@ from tracediff.core.dtypes import Array, Value
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
+from tracediff.reference.ops.pooling import window_sums
 from tracediff.reference.ops.sliding import Sweep, sweeps
 
 # With the position of the kernel, where it is an input.
@@ -40,13 +41,17 @@ def other_padding(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield from _mirror_with_edge(step, x)
     if x is None or step.node.op not in (*_SLIDING, *_POOLS):
         return
+    if step.node.op == "AveragePool" and step.attributes.get("ceil_mode"):
+        text = "every sum is divided by the whole kernel's size, also where ceil_mode cuts it short"
+        size = np.prod(step.attributes["kernel_shape"])
+        yield Hypothesis(text, step.giving(lambda: window_sums(x, sweeps_of(step)) / size), "pads")
     widths = [(0, 0), (0, 0), *((axis.before, axis.after) for axis in sweeps_of(step))]
     if not np.any(widths):
         return
     for mode, text in _FILLS.items():
         yield Hypothesis(text, partial(_on_padded, step, partial(_padded, x, widths, mode)), "pads")
     text = "the padding at the ends of a row is read from the next or the previous row"
-    yield Hypothesis(text, partial(_on_padded, step, partial(_run_over, x, widths)), "pads")
+    yield Hypothesis(text, partial(_on_padded, step, partial(run_over, x, widths)), "pads")
 
 
 def _mirror_with_edge(step: Suspect, x: Array) -> Iterator[Hypothesis]:
@@ -61,7 +66,7 @@ def _padded(x: Array, widths: list[tuple[int, int]], mode: Any) -> Array:
     return np.pad(x, widths, mode)
 
 
-def _run_over(x: Array, widths: list[tuple[int, int]]) -> Array:
+def run_over(x: Array, widths: list[tuple[int, int]]) -> Array:
     """As a kernel sees it that checks the bounds of every axis but the last."""
     (before, after), length = widths[-1], x.shape[-1]
     starts = np.arange(0, x.size, length).reshape(*x.shape[:-1], 1)

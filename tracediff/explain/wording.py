@@ -69,3 +69,19 @@ def axis_noun(op: str, axis: int, rank: int) -> str:
 def axis_remark(axis: int, rank: int) -> str:
     """The axis's number, unless its noun leaves no doubt."""
     return "" if rank == 1 or (rank in (2, 4) and axis >= rank - 3) else f" (axis {axis})"
+
+
+def shape_difference(right: tuple[int, ...], given: tuple[int, ...]) -> str:
+    """Empty if it has no plain name."""
+    if [size for size in right if size != 1] == [size for size in given if size != 1]:
+        count = abs(len(given) - len(right))
+        some = "an axis of length 1 is" if count == 1 else f"{count} axes of length 1 are"
+        if count:
+            return f"{some} {'added' if len(given) > len(right) else 'lost'}"
+        return "an axis of length 1 is in another place" if right != given else ""
+    if len(right) != len(given):
+        return ""
+    axes = [axis for axis in range(len(right)) if right[axis] != given[axis]]
+    if len(axes) == 2 and sorted(right) == sorted(given):
+        return f"the lengths of axes {axes[0]} and {axes[1]} are exchanged"
+    return ", and ".join(f"axis {k} has length {given[k]}, not {right[k]}" for k in axes[:3])
