@@ -27,19 +27,18 @@ def export(
     from tracediff.models.places.names import MODELS_FOLDER
     from tracediff.models.rename import renamed
     from tracediff.reports.text import counted
-    from tracediff.workflows.expected import open_named_trace
+    from tracediff.workflows.expected import check_model_unchanged, open_named_trace
 
     with open_named_trace(trace) as found:
         if found.header.outputs_only:
             raise TracediffError(
                 f"{found.path} holds outputs only, and no model. Export a full trace."
             )
+        for note in check_model_unchanged(found, is_named=found.path == Path(trace or "")):
+            say(note)
         folder = output or named_folder(MODELS_FOLDER, found.name)
         model, inputs = found.model, found.inputs
-        # A graph may list a weight among its outputs.
-        outputs = {
-            name: (found if name in found else model.weights)[name] for name in model.outputs
-        }
+        outputs = {name: found[name] for name in model.outputs}
         if plain_names:
             names = plain_tensor_names(model.nodes)
             model = renamed(model, names)

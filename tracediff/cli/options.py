@@ -46,7 +46,7 @@ ExpectedArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="[EXPECTED]",
-        help="A trace, or a model to record now. Default: the trace of -m, else the newest.",
+        help="A trace, or a model to record now. Default: by -m or ACTUAL's name, else the newest.",
         show_default=False,
     ),
 ]

@@ -33,7 +33,7 @@ def record(
 ) -> None:
     """Run a model in the reference, and write every tensor in execution order."""
     from tracediff.models.places.locate import locate_model
-    from tracediff.trace.find import default_path
+    from tracediff.trace.find import path_to_record
     from tracediff.workflows.record import record_model
 
     if output and variant:
@@ -41,7 +41,7 @@ def record(
     chosen = given.chosen()
     options.register_operators(operators)
     located = locate_model(model, given.data_set)
-    path = output or default_path(located.model.name, variant)
+    path = output or path_to_record(located.model.name, variant, located.model.path)
     with progress_bar("recording") as progress:
         recorded = record_model(
             located,

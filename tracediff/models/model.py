@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, ModelProto, TensorProto
 
-from tracediff.core.errors import TracediffError
+from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.models.nodes import all_nodes, execution_order, given_names, node_record, subgraphs
 from tracediff.models.storage.external import file_stamp, find_weight_file
@@ -36,6 +37,11 @@ class Model:
             skeleton, embedded = split_weights(data)
             self.proto = ModelProto.FromString(skeleton)
         except (ValueError, IndexError, DecodeError) as error:
+            if "depth" in str(error).lower():
+                raise TracediffError(
+                    f"{path or name} nests subgraphs deeper than protobuf reads, which is about 30 "
+                    "levels. Move the inner ones into functions."
+                ) from error
             raise self._invalid("it is cut off, or another kind of file") from error
         graph = self.proto.graph
         if not graph.output or not self.proto.opset_import:
@@ -69,7 +75,23 @@ class Model:
             raise TracediffError(
                 f"cannot read the model {path}: {error.strerror}. Check the path."
             ) from error
-        return cls(data, name or path.stem, partial(find_weight_file, path), path)
+        locate = partial(find_weight_file, path)
+        if data[4:8] == b"ORTM":
+            raise TracediffError(
+                f"{path} is in onnxruntime's own .ort format. Give the .onnx file it came from."
+            )
+        form = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+        if form in (None, "protobuf"):
+            return cls(data, name or path.stem, locate, path)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                proto = onnx.load(path, load_external_data=False)
+        except Exception as error:  # Each format's parser has errors of its own.
+            raise TracediffError(
+                f"{path} is no ONNX model as {form} ({first_line(error)}). Export it again."
+            ) from error
+        # With no path: backends read only the binary form, which is written for them.
+        return cls(memoryview(proto.SerializeToString()), name or path.stem, locate)
 
     @classmethod
     def from_proto(cls, proto: ModelProto, name: str = "model") -> Model:

@@ -86,10 +86,11 @@ def execution_order(nodes: Sequence[Node], given: set[str]) -> list[int]:
                 lacking[position] -= 1
                 if not lacking[position]:
                     heapq.heappush(ready, position)
-    for name, positions in waiting.items():
-        raise TracediffError(
-            f"node {nodes[positions[0]].label} reads {name!r}, which nothing makes"
-        )
+    if waiting:
+        made = {name for node in nodes for name in node.outputs}
+        name = min(waiting, key=made.__contains__)
+        fault = "depends on a cycle of nodes" if name in made else "nothing makes"
+        raise TracediffError(f"node {nodes[waiting[name][0]].label} reads {name!r}, which {fault}")
     return order
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -35,11 +36,12 @@ def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, FileContents], lis
     """
     files: dict[str, FileContents] = {}
     left_out = []
+    alike = Counter(name.lower() for name in values)
     for name, value in values.items():
         arrays = {name: value}
         if isinstance(value, list) and value:
             arrays = {f"{name}.{index}": item for index, item in enumerate(value)}
-        named = {f"{quote(key, safe='')}.npy": array for key, array in arrays.items()}
+        named = {_file_name(key, alike[name.lower()] > 1): array for key, array in arrays.items()}
         if not all(isinstance(array, np.ndarray) for array in arrays.values()):
             reason = f"the format cannot hold it ({describe(value)})"
         elif any(key != name and key in values for key in arrays):
@@ -51,6 +53,14 @@ def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, FileContents], lis
             continue
         left_out.append(f"{name} has no .npy file: {reason}.")
     return files, left_out
+
+
+def _file_name(name: str, has_twin: bool) -> str:
+    """Windows and macOS take `X` and `x` for one file, so then capitals are encoded too."""
+    encoded = (
+        f"%{ord(c):02X}" if has_twin and "A" <= c <= "Z" else quote(c, safe="") for c in name
+    )
+    return "".join(encoded) + ".npy"
 
 
 def _npy_pieces(array: Array) -> Iterator[bytes | memoryview]:

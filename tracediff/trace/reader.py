@@ -143,10 +143,19 @@ class Trace(Mapping[str, Value]):
         with self._reading():
             return self.file.model()
 
+    @property
+    def model_file(self) -> Path | None:
+        """The file that the model was recorded from, if there still is one at its place."""
+        recorded = self.header.model_path
+        path = os.path.normpath(self.path.parent / recorded) if recorded else ""
+        return Path(path) if os.path.isfile(path) else None
+
     def holds_model(self, path: Path) -> bool:
-        """Whether an .onnx file is the recorded one, byte for byte."""
+        """Whether an .onnx file is the recorded one, byte for byte. Never, in a golden trace."""
         if file_stamp(path) == self.header.model_stamp:
             return True
+        if self.header.outputs_only:
+            return False
         return checksum(map_file(path)) == (self.file.model_checksum or checksum(self.model_bytes))
 
     def is_same_recording(self, other: Trace) -> bool:

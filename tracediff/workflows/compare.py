@@ -64,7 +64,13 @@ def open_comparison(
     with actual.backend() or nullcontext() as backend:
         converted = actual.converted_model()
         opened = open_expected(
-            expected, inputs, model=model, variant=variant, converted=converted, progress=progress
+            expected,
+            inputs,
+            model=model,
+            variant=variant,
+            converted=converted,
+            dump=actual.place,
+            progress=progress,
         )
         yield Comparison(opened, actual, backend, converted)
 

@@ -9,8 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from tracediff.core.errors import TracediffError
 from tracediff.models.places.folder import read_model_folder
-from tracediff.models.places.names import find_place, is_model, model_name
-from tracediff.trace.find import default_path, find_trace
+from tracediff.models.places.names import (
+    HUB_PREFIX,
+    find_place,
+    is_model,
+    model_name,
+    split_hub_spec,
+)
+from tracediff.trace.find import default_path, find_trace, namesakes, trace_of_file
 from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
 from tracediff.workflows.record import Inputs, record_model
@@ -47,9 +53,13 @@ def open_expected(
     model: str | None = None,
     variant: str | None = None,
     converted: Model | None = None,
+    dump: Any = None,
     progress: Progress | None = None,
 ) -> Expected:
-    """Open a trace, or record a model on the spot. `model` is the value of -m."""
+    """Open a trace, or record a model on the spot.
+
+    `model` is the value of -m. With neither, the name of `dump` may tell which trace is meant.
+    """
     if isinstance(expected, os.PathLike):
         expected = os.fspath(expected)
     if not isinstance(expected, Trace | str | None) or (
@@ -68,16 +78,29 @@ def open_expected(
     elif (name := expected or model) and (variant or not expected):
         trace = _trace_of(name, variant)
     else:
-        trace = find_trace(expected)
+        trace = find_trace(expected, Path(dump) if isinstance(dump, str | os.PathLike) else None)
     trace.check_if_touched()
     if trace.header.outputs_only:
         return _golden(trace, model)
-    if model and _is_other_file(model, trace):
+    if model and (file := _model_file(model)) and not trace.holds_model(file):
         raise TracediffError(
             f"{model} has changed, or is not the model that {trace.path} holds. Record it again, "
             "or drop -m and name the trace."
         )
-    return Expected(trace)
+    is_named = isinstance(expected, Trace) or (expected and os.path.isfile(expected))
+    return Expected(trace, notes=check_model_unchanged(trace, bool(is_named)))
+
+
+def check_model_unchanged(trace: Trace, is_named: bool) -> list[str]:
+    """A trace outlives its model, but is taken for an edited one only if its path was given."""
+    if trace.model_file is None or trace.holds_model(trace.model_file):
+        return []
+    change = f"{trace.model_file} has changed since {trace.path} was recorded"
+    if is_named:
+        return [f"The model {change}. The trace holds the old one."]
+    raise TracediffError(
+        f"{change}. Record it again, or give the trace's path to use the old model."
+    )
 
 
 def open_named_trace(spec: str | None) -> Trace:
@@ -95,13 +118,28 @@ def _is_dump_file(path: Path) -> bool:
 
 
 def _trace_of(model: str, variant: str | None) -> Trace:
-    path = default_path(model_name(model), variant)
-    if not os.path.isfile(path):
+    name, file = model_name(model), _model_file(model)
+    path = default_path(name, variant)
+    traces = namesakes(name, variant)
+    if model.startswith(HUB_PREFIX):
+        traces = [other for other in traces if _may_be_of(split_hub_spec(model)[0], other)]
+        path = traces[0] if traces else path
+    elif file and traces != [path]:
+        path = trace_of_file(name, variant, file) or path
+    if path not in traces:
         flags = f" --outputs-only --variant {variant}" if variant else ""
         raise TracediffError(
-            f"there is no trace {path}. Make it with `tracediff record -m {model}{flags}`."
+            f"there is no trace {path} of that model. "
+            f"Make it with `tracediff record -m {model}{flags}`."
         )
     return Trace(path)
+
+
+def _may_be_of(repository: str, path: Path) -> bool:
+    """Two owners may give their repositories one name. The hub's cache has both in its paths."""
+    with Trace(path) as trace:
+        recorded = trace.header.model_path or ""
+    return "models--" not in recorded or f"models--{repository.replace('/', '--')}/" in recorded
 
 
 def _recorded(
@@ -142,9 +180,8 @@ def _golden(trace: Trace, spec: str | None) -> Expected:
     return found
 
 
-def _is_other_file(spec: str, trace: Trace) -> bool:
+def _model_file(spec: str) -> Path | None:
     place = find_place(spec)
     if place is None or place.form not in ("file", "folder"):
-        return False
-    path = place.path if place.form == "file" else read_model_folder(place.path, None).model
-    return not trace.holds_model(path)
+        return None
+    return place.path if place.form == "file" else read_model_folder(place.path, None).model

@@ -11,6 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.models.storage.external import is_hub_blob
 
 MANIFEST = "inputs.json"
 MODEL_FILE = "model.onnx"
@@ -159,9 +160,8 @@ def _check_tensor_file(path: Path, folder: Path, model: Path) -> None:
     if not os.path.isfile(path):
         raise TracediffError(f"{path} is no file. Replace it with the tensor, or remove it.")
     real = path.resolve()
-    # In Hugging Face's cache, every file is a link into one folder of blobs.
     in_blobs = real.parent.name == "blobs" and real.parent == model.resolve().parent
-    if not (real.is_relative_to(folder.resolve()) or in_blobs):
+    if not (real.is_relative_to(folder.resolve()) or in_blobs or is_hub_blob(real, model)):
         raise TracediffError(f"{path} is a link that leaves {folder}. Copy the file there.")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
@@ -15,21 +16,27 @@ from tracediff.models.storage.external import find_weight_file, relative_locatio
 
 def download_model(spec: str) -> tuple[Model, str]:
     """The model, with its weights and config.json in the hub's cache, and its full name."""
-    repository, file = split_hub_spec(spec)
-    file, path = _download_first(repository, (file,) if file else DEFAULT_HUB_FILES)
+    repository, revision, file = split_hub_spec(spec)
+    file, path = _download_first(repository, revision, (file,) if file else DEFAULT_HUB_FILES)
     folder = PurePosixPath(file).parent
 
     @cache
     def locate(location: str) -> Path:
-        _download_first(repository, (str(folder / relative_location(location).as_posix()),))
+        _download_first(
+            repository, revision, (str(folder / relative_location(location).as_posix()),)
+        )
         return find_weight_file(path, location)
 
     with suppress(TracediffError):  # Many repositories have none.
-        _download_first(repository, tuple(str(f / "config.json") for f in (folder, folder.parent)))
-    return Model(map_file(path), model_name(spec), locate, path), f"{HUB_PREFIX}{repository}/{file}"
+        _download_first(
+            repository, revision, tuple(str(f / "config.json") for f in (folder, folder.parent))
+        )
+    at = f"@{quote(revision, safe='')}" if revision else ""
+    model = Model(map_file(path), model_name(spec), locate, path)
+    return model, f"{HUB_PREFIX}{repository}{at}/{file}"
 
 
-def _download_first(repository: str, files: tuple[str, ...]) -> tuple[str, Path]:
+def _download_first(repository: str, revision: str, files: tuple[str, ...]) -> tuple[str, Path]:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
@@ -38,7 +45,7 @@ def _download_first(repository: str, files: tuple[str, ...]) -> tuple[str, Path]
         ) from error
     for file in files:
         try:
-            return file, Path(hf_hub_download(repository, file))
+            return file, Path(hf_hub_download(repository, file, revision=revision or None))
         except errors.LocalEntryNotFoundError as error:
             problem = (
                 f"the hub cannot be reached or refuses ({first_line(error.__cause__ or error)})"

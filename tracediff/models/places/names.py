@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
+from urllib.parse import unquote
 
 from tracediff.core.errors import TracediffError
 from tracediff.models.places.folder import MANIFEST, is_model_folder
@@ -42,8 +44,10 @@ def model_name(spec: str) -> str:
     """The name in traces/<name>.h5. The model need not exist any more."""
     place = find_place(spec)
     if place and place.form == "hub":
-        repository, file = split_hub_spec(spec)
+        repository, revision, file = split_hub_spec(spec)
         name = repository.partition("/")[2]
+        if revision:
+            name += "-" + re.sub(r"[^\w.-]", "_", revision)[:40]
         default = not file or file in DEFAULT_HUB_FILES
         return name if default else f"{name}-{PurePosixPath(file).stem}"
     path = Path(os.path.abspath(place.path if place else spec))
@@ -60,12 +64,18 @@ def is_model(spec: str) -> bool:
     return _has_model_suffix(spec) or (place is not None and place.form != "file")
 
 
-def split_hub_spec(spec: str) -> tuple[str, str]:
-    """The repository and the file, which is empty if left out."""
+def split_hub_spec(spec: str) -> tuple[str, str, str]:
+    """The repository, the revision and the file. The last two are empty if left out.
+
+    As in the hub's own hf:// paths, a revision such as refs/pr/1 has its slashes encoded.
+    """
     parts = spec.removeprefix(HUB_PREFIX).rstrip("/").split("/")
-    if len(parts) < 2 or {"", ".", ".."}.intersection(parts) or "\\" in spec:
-        raise TracediffError(f"{spec!r} names no hub model. Write hf:OWNER/REPO[/FILE].")
-    return "/".join(parts[:2]), "/".join(parts[2:])
+    repository, at, revision = "/".join(parts[:2]).partition("@")
+    revision = unquote(revision)
+    words = [*repository.split("/"), *parts[2:], *(revision.split("/") if at else ())]
+    if "/" not in repository or {"", ".", ".."}.intersection(words) or "\\" in spec + revision:
+        raise TracediffError(f"{spec!r} names no hub model. Write hf:OWNER/REPO[@REVISION][/FILE].")
+    return repository, revision, "/".join(parts[2:])
 
 
 def _has_model_suffix(spec: str) -> bool:

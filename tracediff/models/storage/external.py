@@ -46,13 +46,31 @@ def find_weight_file(model_path: Path, location: str) -> Path:
             f"{model_path} keeps weights in {path}, which is missing. Copy it beside the model."
         )
     real = path.resolve()
-    # In Hugging Face's cache, the model and its weights are links into one folder of blobs.
-    beside_real_model = real.parent == model_path.resolve().parent
-    if not (real.is_relative_to(model_path.parent.resolve()) or beside_real_model):
+    is_beside = real.parent == model_path.resolve().parent
+    if not (
+        real.is_relative_to(model_path.parent.resolve())
+        or is_beside
+        or is_hub_blob(real, model_path)
+    ):
         raise TracediffError(
             f"{path} is a link that leaves the model's folder. Copy the weights beside the model."
         )
     return real
+
+
+def is_hub_blob(real: Path, model_path: Path) -> bool:
+    """Whether a link beside a model in Hugging Face's cache leads to that cache's own store.
+
+    Each repository has a folder of blobs, which may in turn link into one that all share.
+    """
+    for snapshots in model_path.parent.resolve().parents:
+        repository = snapshots.parent
+        if snapshots.name == "snapshots" and repository.name.startswith("models--"):
+            return (
+                real.parent == repository / "blobs"
+                or real.parent.parent == repository.parent / "blobs"
+            )
+    return False
 
 
 def file_stamp(path: Path) -> str:

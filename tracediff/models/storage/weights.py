@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import GraphProto, SparseTensorProto, TensorProto
 
-from tracediff.core.dtypes import Array, is_extension, type_name
+from tracediff.core.dtypes import Array, DType, is_extension, is_float, type_name
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import TensorInfo
 
 _LARGEST_SPARSE = 2**31
+# A map holds a descriptor, macOS allows 256, and torch writes one file for each weight.
+_MOST_MAPPED_FILES = 64
 
 
 class Weights(Mapping[str, Array]):
@@ -30,18 +32,23 @@ class Weights(Mapping[str, Array]):
             **{sparse.values.name: sparse for sparse in graph.sparse_initializer},
         }
         self._embedded = {graph.initializer[index].name: data for index, data in embedded.items()}
-        self._mapped = cache(lambda location: map_file(locate(location)))
+        self._locate = locate
+        self._mapped: dict[str, memoryview] = {}
 
     def info(self, name: str) -> TensorInfo:
         proto = self._protos[name]
         values = proto.values if isinstance(proto, SparseTensorProto) else proto
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(values.data_type)
-        return TensorInfo(type_name(dtype), tuple(proto.dims))
+        return TensorInfo(type_name(_element_type(values)), tuple(proto.dims))
 
     def external_bytes(self, tensor: TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        data = self._mapped(entries.get("location", ""))[int(entries.get("offset", 0)) :]
-        return data[: int(entries["length"])] if "length" in entries else data
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        length = int(entries["length"]) if "length" in entries else _stored_bytes(tensor)
+        if location not in self._mapped and len(self._mapped) < _MOST_MAPPED_FILES:
+            self._mapped[location] = map_file(self._locate(location))
+        if location in self._mapped:
+            return self._mapped[location][offset : offset + length]
+        return memoryview(bytes(map_file(self._locate(location))[offset : offset + length]))
 
     def __getitem__(self, name: str) -> Array:
         proto = self._protos[name]
@@ -69,6 +76,24 @@ class Weights(Mapping[str, Array]):
         return len(self._protos)
 
 
+def _element_type(tensor: TensorProto) -> DType:
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    except KeyError:
+        raise TracediffError(
+            f"the weight {tensor.name!r} has the type {tensor.data_type}, which onnx "
+            f"{onnx.__version__} does not know. Upgrade onnx, or export the model again."
+        ) from None
+
+
+def _stored_bytes(tensor: TensorProto) -> int:
+    dtype = _element_type(tensor)
+    bits = 8 * dtype.itemsize
+    if is_extension(dtype):
+        bits = (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
+    return (math.prod(tensor.dims) * bits + 7) // 8
+
+
 def densify(sparse: SparseTensorProto) -> Array:
     if math.prod(sparse.dims) > _LARGEST_SPARSE:
         raise ValueError(f"a sparse tensor of more than {_LARGEST_SPARSE:,} elements")
@@ -83,7 +108,7 @@ def densify(sparse: SparseTensorProto) -> Array:
 
 
 def _view(header: TensorProto, data: memoryview) -> Array:
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(header.data_type)
+    dtype = _element_type(header)
     count = math.prod(header.dims)
     if is_extension(dtype) and dtype.itemsize == 1:
         # Types of under eight bits are packed.
