@@ -128,7 +128,9 @@ def test_ctrl_c_waits_for_an_import_to_end():
     Path("extension.py").write_text("import os\nos.kill(os.getpid(), 2)\nopen('whole', 'w')")
     Path("ops.py").write_text(
         "import sys, time\nsys.path.append('.')\nimport extension\n"
-        "import tracediff.cli.compare as c\nc.ReportFiles.write = lambda *_: time.sleep(60)"
+        "import tracediff.cli.options as options\n"
+        "options.ComparisonFlags.sides = lambda *_: time.sleep(60)\n"
+        "import tracediff\ntracediff.register_operator('Mine')(lambda x: x)"
     )
     result = subprocess.run(
         [sys.executable, "-m", "tracediff", "compare", "--ops", "ops.py"],

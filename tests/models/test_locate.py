@@ -171,11 +171,12 @@ def hub(tmp_path):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            data = files_in(tmp_path / "repo").get(self.path.partition("/resolve/main/")[2])
+            revision, _, file = self.path.partition("/resolve/")[2].partition("/")
+            data = files_in(tmp_path / ("repo" if revision == "main" else revision)).get(file)
             self.send_response(404 if data is None else 200)
             if data is None:
                 self.send_header("X-Error-Code", "EntryNotFound")
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("X-Repo-Commit", hashlib.sha1(revision.encode()).hexdigest())
             self.send_header("ETag", hashlib.sha256(data or b"").hexdigest())
             self.send_header("Content-Length", len(data or b""))
             self.end_headers()
@@ -213,3 +214,10 @@ def test_a_hub_model_comes_with_its_weights_and_config(hub):
     snapshot = next(Path("cache").glob("hub/*/snapshots/*"))
     assert result_of(snapshot) == trace["y"].tolist()
     assert "no such file" in said("record", "-m", "hf:owner/tiny/other.onnx", env=hub, status=2)
+
+
+def test_a_hub_model_at_a_revision(hub):
+    save_model("v2/model.onnx")
+    assert "hf:owner/tiny@v2/model.onnx" in said("record", "-m", "hf:owner/tiny@v2", env=hub)
+    assert os.listdir("traces") == ["tiny-v2.h5"]
+    assert "no trace" in said("compare", "-m", "hf:other/tiny@v2", env=hub, status=2)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import string
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -57,10 +58,8 @@ def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, FileContents], lis
 
 def _file_name(name: str, has_twin: bool) -> str:
     """Windows and macOS take `X` and `x` for one file, so then capitals are encoded too."""
-    encoded = (
-        f"%{ord(c):02X}" if has_twin and "A" <= c <= "Z" else quote(c, safe="") for c in name
-    )
-    return "".join(encoded) + ".npy"
+    capitals = string.ascii_uppercase if has_twin else ""
+    return "".join(f"%{ord(c):X}" if c in capitals else quote(c, safe="") for c in name) + ".npy"
 
 
 def _npy_pieces(array: Array) -> Iterator[bytes | memoryview]:
