@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tracediff
 from tests.reports.runs import (
     ODD_NAMES,
     chain,
@@ -17,9 +18,11 @@ from tests.reports.runs import (
     one_element,
     one_sunk,
     tripled,
+    unwrapped,
 )
+from tests.support.backend import run_onnxruntime
 from tests.support.cli import tracediff_command
-from tests.support.models import make_model, node, normal
+from tests.support.models import make_model, node, normal, small_cnn
 from tracediff.core.report import Evidence
 from tracediff.reports.html import to_html
 
@@ -311,3 +314,40 @@ def test_drawing_a_large_tensor_takes_little_memory():
     tracemalloc.stop()
     assert "[833,3333]" in page
     assert peak < expected.nbytes / 4
+
+
+def test_the_page_shows_a_shortcut_the_profile_and_the_baseline(visit):
+    def in_fp16(y, x, w, b):
+        return x @ w.astype(np.float16).astype(np.float32).T + b.astype(np.float16)
+
+    arguments = "-f", "continue", "--html", "report.html", "--baseline", "known.txt"
+    faults = {"conv1_out": one_element, "conv2_out": one_element, "tanh_out": one_element}
+    tracediff_command(*dumped(faults), *arguments, "--update-baseline")
+    faults = {"conv1_out": one_element, "conv2_out": tripled, "dense_out": in_fp16}
+    tracediff_command(*dumped(faults), *arguments)
+    page = visit()
+    summary = unwrapped(page.inner_text("#summary"))
+    assert "profile float32 tensors and arithmetic" in summary
+    assert "1 cause in the baseline, now right: tanh_out" in summary
+    assert "shortcut weights stored in fp16" in summary
+    assert "Start with conv2 (Conv)" in summary
+    assert "--allow fp16-weights" in page.locator("#summary .command").all_inner_texts()
+    worse, _, known = page.locator(".finding").all_inner_texts()
+    assert known.startswith("✗ known")
+    assert "has it smaller" in worse
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d .*", page.inner_text("time"))
+
+
+def test_the_page_lists_the_nodes_that_a_backend_refuses(visit):
+    def without_tanh(model, feeds):
+        if any(one.op_type == "Tanh" for one in model.graph.node):
+            raise RuntimeError("no <b>Tanh</b> here")
+        return run_onnxruntime(model, feeds)
+
+    model, feeds = small_cnn()
+    page = visit(to_html(tracediff.compare(model, inputs=feeds, runtime=without_tanh)))
+    cells = page.locator("#faults td").all_inner_texts()
+    assert cells[:4] == ["refused", "alone", "Tanh", "tanh"]
+    assert "no <b>Tanh</b> here" in cells[4]
+    page.click("#faults button.name")
+    assert focused(page) == "tanh_out"

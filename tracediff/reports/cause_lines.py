@@ -44,8 +44,7 @@ def finding_lines(findings: Findings, finding: Finding, layout: Typesetter) -> l
 
 
 def title_lines(findings: Findings, finding: Finding, layout: Typesetter) -> list[str]:
-    label = "known" if finding.causes[0].is_known else "cause"
-    start = layout.paint(f"{SIGNS['cause']} {label}", "cause") + "  "
+    start = layout.paint(f"{SIGNS['cause']} {finding.label}", "cause") + "  "
     return layout.wrap(start, _subject(findings, finding, layout), LABEL_WIDTH, "  ")
 
 

@@ -26,6 +26,11 @@ class Finding:
     title: str | None
     inherited: int
 
+    @property
+    def label(self) -> str:
+        first = self.causes[0]
+        return "known" if first.is_known else "cause"
+
 
 @dataclass(frozen=True)
 class NodeInput:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracediff.core.report import Report, TensorResult
 from tracediff.reports.findings import Findings
-from tracediff.reports.text import printable
+from tracediff.reports.text import counted, printable
 
 
 class NextStep(NamedTuple):
@@ -17,22 +19,33 @@ def next_steps(findings: Findings) -> list[NextStep]:
     report, steps = findings.report, []
     if report.problems:
         steps.append(NextStep("Mend the problem above, and compare again."))
-    if not report.causes:
-        return steps
+    if slips := [cause for cause in report.new_causes if not cause.shortcut]:
+        steps += _for_causes(report, slips[0])
+    if report.backend_faults:
+        steps.append(NextStep("Mend the nodes that the backend fails on. A table below has them."))
+    if report.accept:
+        text = "If the backend gives up this accuracy on purpose, accept that with"
+        steps.append(NextStep(text, " ".join(report.accept)))
+    if report.gone:
+        text = "Take the mended causes out of the baseline, so that they cannot come back, with"
+        steps.append(NextStep(text, "--update-baseline"))
+    if report.keep_float32:
+        count = counted(len(report.keep_float32), "node")
+        steps.append(NextStep(f"For less drift, convert again with the {count} below in float32."))
+    return steps
+
+
+def _for_causes(report: Report, first: TensorResult) -> Iterator[NextStep]:
     if report.is_golden:
         text = "This trace holds outputs only. To find the node, compare with a full trace from"
-        return [*steps, NextStep(text, "tracediff record")]
-    first = report.causes[0]
+        yield NextStep(text, "tracediff record")
+        return
     node = printable(f"{first.node.label} ({first.node.op})")
     if first.region:
-        text = f"Have the backend give the tensors before {node}, to narrow the fault to one node."
+        yield NextStep(f"Start with {node} and the nodes before it that share its blame.")
     else:
-        text = f"Start with {node}: its result is wrong for the inputs that the backend gave it."
-    steps.append(NextStep(text))
+        yield NextStep(f"Start with {node}, the first that is wrong.")
     if report.repro_command:
-        steps.append(
-            NextStep("Cut each cause out as a test case:", printable(report.repro_command))
-        )
+        yield NextStep("Cut each cause out as a test case:", printable(report.repro_command))
     if report.not_reached:
-        steps.append(NextStep("To find the causes after this one, add", "-f continue"))
-    return steps
+        yield NextStep("To find the causes after this one, add", "-f continue")

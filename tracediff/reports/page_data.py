@@ -7,7 +7,6 @@ from typing import Any
 from tracediff.core.report import TensorResult
 from tracediff.reports.findings import SIGNS, Findings, fused_ops, what_is_wrong, written_in
 from tracediff.reports.pictures import element_row, pictures_of, worst_elements
-from tracediff.reports.summary import ranking_rows
 from tracediff.reports.text import attribute_words, printable, ratio
 
 _MOST_DRAWN = 48
@@ -26,14 +25,10 @@ def page_data(findings: Findings, cells: int) -> dict[str, Any]:
         "isGolden": report.is_golden,
         "notReached": report.not_reached,
         "tensors": [_tensor(tensor, findings, places) for tensor in report.tensors],
-        "ranking": [
-            [places[tensor.name], *row]
-            for tensor, row in zip(report.ranking, ranking_rows(report, None), strict=True)
-            if tensor.name in places
-        ],
         "findings": [
             {
                 "title": finding.title,
+                "label": finding.label,
                 "inherited": finding.inherited,
                 "causes": [
                     {
@@ -43,6 +38,7 @@ def page_data(findings: Findings, cells: int) -> dict[str, Any]:
                         "written": [
                             [label, " ".join(words)] for label, words in written_in(cause).items()
                         ],
+                        "growth": printable(cause.growth or ""),
                         "worst": _worst_rows(cause),
                         "pictures": drawn.get(cause.name),
                     }

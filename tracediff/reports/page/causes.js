@@ -9,14 +9,15 @@ function worstElements(rows) {
     html("tbody", {}, rows.map((cells) => row("td", cells))))));
 }
 
-function causeDetails(finding, { tensor: place, place: where, wrong, written, worst, pictures }) {
+function causeDetails(finding, { tensor: place, place: where, wrong, written, growth, worst, pictures }) {
   const tensor = tensors[place];
   return [
     tensor.why && html("p", { class: "why" }, tensor.why),
     factList([
       ["tensor", finding.title && [html("code", {}, tensor.name), ` ${tensor.type}, ${where}`]],
       ...written,
-      ["wrong", wrong],
+      ["wrong", wrong !== tensor.why && wrong],
+      ["baseline", finding.label === "known" ? "lists this cause, so it does not fail the run" : growth && `has it smaller: ${growth}`],
       ["fused", tensor.region && `with nodes whose outputs are missing, so any may be at fault: ${tensor.region}`],
       ["spread", finding.inherited && `inherited by ${counted(finding.inherited, "tensor")}${finding.title ? " in all" : ""}`],
     ]),
@@ -54,7 +55,7 @@ function findingCard(finding) {
     html("span", { class: "soft" }, [!report.isGolden && first.op, first.type, finding.causes[0].place].filter(Boolean).join(" · ")),
   ];
   const element = html("section", { class: "card finding", tabindex: -1 },
-    html("div", { class: "bar" }, html("h2", {}, verdictLabel("cause"), title),
+    html("div", { class: "bar" }, html("h2", {}, verdictLabel("cause", finding.label), title),
       html("div", { class: "controls" }, finding.title && select, link)), details);
   show(0);
   return { element, show };
@@ -84,7 +85,7 @@ function showCause(tensor) {
 function indexEntry(finding) {
   const first = tensors[finding.causes[0].tensor];
   const link = html("button", { type: "button", class: finding.title ? "name prose" : "name", onclick: () => goTo(first) }, finding.title ?? first.name);
-  return html("li", {}, html("b", { class: "cause" }, report.signs.cause), link,
+  return html("li", {}, html("b", { class: "cause" }, `${report.signs.cause}${finding.label === "known" ? " known" : ""}`), link,
     !finding.title && html("span", {}, first.op), html("span", { class: "soft" }, first.why ?? finding.causes[0].wrong));
 }
 

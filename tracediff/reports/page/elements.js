@@ -13,6 +13,7 @@ for (const tensor of tensors) {
 
 const MOST_NEIGHBOURS = 6;
 const MOST_ADDED = 200;
+const tensorNamed = (name) => tensors.find((tensor) => tensor.name === name);
 const byId = (id) => document.getElementById(id);
 const grouped = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
@@ -65,8 +66,8 @@ function withRest(list, items, draw, first, noun) {
   return button;
 }
 
-function verdictLabel(verdict) {
-  return html("span", { class: `verdict ${verdict}` }, `${report.signs[verdict]} ${verdict}`);
+function verdictLabel(verdict, text = verdict) {
+  return html("span", { class: `verdict ${verdict}` }, `${report.signs[verdict]} ${text}`);
 }
 
 // A long name wraps after its separators.

@@ -5,8 +5,7 @@ let openedAddress;
 
 function openAddress() {
   openedAddress = location.hash;
-  const name = new URLSearchParams(location.hash.slice(1)).get("tensor");
-  const tensor = tensors.find((other) => other.name === name);
+  const tensor = tensorNamed(new URLSearchParams(location.hash.slice(1)).get("tensor"));
   if (tensor) (tensor.verdict === "cause" ? showCause : showRow)(tensor);
 }
 
@@ -30,13 +29,13 @@ function setUpTheme() {
 }
 
 setUpTheme();
+setUpTables();
 if (tensors.length) {
   byId("overview").hidden = byId("tensors").hidden = false;
   setUpChart();
   setUpCauses();
-  setUpRanking();
   setUpTable();
 }
-byId("as-text").remove();
+byId("as-text")?.remove();
 addEventListener("hashchange", () => location.hash !== openedAddress && openAddress());
 openAddress();
