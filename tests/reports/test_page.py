@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import tracediff
@@ -339,10 +340,11 @@ def test_the_page_shows_a_shortcut_the_profile_and_the_baseline(visit):
 
 
 def test_the_page_lists_the_nodes_that_a_backend_refuses(visit):
-    def without_tanh(model, feeds):
+    def without_tanh(path):
+        model = onnx.load(path)
         if any(one.op_type == "Tanh" for one in model.graph.node):
             raise RuntimeError("no <b>Tanh</b> here")
-        return run_onnxruntime(model, feeds)
+        return lambda feeds: run_onnxruntime(model, feeds)
 
     model, feeds = small_cnn()
     page = visit(to_html(tracediff.compare(model, inputs=feeds, runtime=without_tanh)))
