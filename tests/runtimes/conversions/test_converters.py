@@ -106,6 +106,16 @@ def test_a_calibrated_model_has_no_cause(cnn, setting):
     assert report.passed and report.counts["missing"] <= 1, str(report)
 
 
+def test_a_runtime_may_quantise_a_float_bias(cnn):
+    converted = quantize("cnn.onnx", extra_options={"QuantizeBias": False})
+    assert compare(cnn, converted, runtime="onnxruntime").passed
+
+
+def test_the_original_may_be_quantised_too(cnn):
+    quantize("cnn.onnx")
+    assert compare("quantized.onnx", optimize("quantized.onnx", "EXTENDED"), inputs=cnn.inputs)
+
+
 @pytest.mark.parametrize(("factor", "why"), [(1 / 8, "saturates"), (16, "too large")])
 @pytest.mark.parametrize(
     ("tensor", "culprit"),

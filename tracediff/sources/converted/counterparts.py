@@ -14,7 +14,7 @@ from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.packing import Rounded
 from tracediff.sources.converted.run import RecordedRun
-from tracediff.sources.converted.tensors import as_float32, family
+from tracediff.sources.converted.tensors import PRODUCTS, as_float32, family
 from tracediff.sources.converted.weights import weight_fault
 
 _FOLDED = ("BatchNormalization", "Mul", "Div", "Add", "Sub")
@@ -71,6 +71,7 @@ def find_counterpart(
         for target in targets
     ]
     found.sort(key=lambda item: (min(item[0], _UNRELATED), item[1], item[0]))
+    has_own_scale = family(node) in (*PRODUCTS, "Gather", "LSTM", "Attention")
     unsound = None
     for apart, is_other_kind, constant, rounded, target in found[:_MOST_TRIED]:
         if apart > _UNRELATED and is_other_kind:
@@ -78,7 +79,9 @@ def find_counterpart(
         values = as_float32(rounded.values)
         if target is not weight and factors is not None:
             values = np.divide(values, factors, out=weight.copy(), where=factors != 0)
-        counterpart = Counterpart(constant, rounded, values, weight_fault(target, rounded))
+        counterpart = Counterpart(
+            constant, rounded, values, weight_fault(target, rounded, has_own_scale)
+        )
         if counterpart.fault is None:
             return counterpart
         unsound = unsound or counterpart

@@ -25,7 +25,7 @@ from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTAN
 from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.search import Search
 from tracediff.sources.converted.suspects import drop_other_tensors
-from tracediff.sources.converted.tensors import ConvertedRun, family
+from tracediff.sources.converted.tensors import PRODUCTS, ConvertedRun, family
 from tracediff.sources.fusion import CLEARLY_CLOSER, fusion_ends
 
 _MOST_TWINS_TRIED = 4
@@ -201,10 +201,15 @@ class Pairing:
         best, least = None, own / CLEARLY_CLOSER if is_named else own
         # A fused operator stands for the last of its nodes, even if a bias of zero changes nothing.
         worker = self._converted.worker(root)
-        is_fused = not is_named and worker and family(worker) != family(original.producers[name])
+        node = original.producers[name]
+        is_fused = not is_named and worker and family(worker) != family(node)
+        # An operator that is as it was can have swallowed only its like, or a range's Relu.
+        is_plain = worker and worker.op == node.op and family(node) not in PRODUCTS
         ends = fusion_ends(original.trace, name, original.readers, self.pairs.__contains__)
         for later, (*_, reader) in ends if own > FLOAT32_DISTANCE or is_fused else ():
             if not original.constants.issuperset({*reader.reads} - {name}):
+                break
+            if is_plain and reader.op not in (node.op, "Relu", "Clip"):
                 break
             named = self._search.named(later)
             if named == root and (first not in self._converted or not is_named):

@@ -128,7 +128,9 @@ class Search:
             return False
         if is_floats(value):
             return converted.holds_floats(root) or converted.grid_of(root) is not None
-        return not converted.holds_floats(root)
+        # An optimiser may turn int8 codes into uint8 ones, with another zero point.
+        is_recoded = {info.dtype, value.dtype.name} == {"int8", "uint8"}
+        return not converted.holds_floats(root) and not is_recoded
 
     def distance(self, root: str, replayed: Value) -> float:
         converted = self._converted

@@ -34,6 +34,7 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     allowed: Array | float = sum(float(np.max(_rounding(found), initial=0)) for found in biases)
     if converted.trace.header.producer != "reference":
         allowed = allowed + _offset_rounding(converted, operands, pair.root)
+        allowed = allowed + sum(_bias_step(converted, node) / 2 for node in operands.workers)
     weights = {
         found.name: found for found in constants if found.rounded.grid and not _is_bias(found)
     }
@@ -72,6 +73,16 @@ def _offset_rounding(converted: ConvertedRun, operands: Operands, root: str) -> 
             sizes = np.abs(as_float32(converted[node.inputs[0]]))
             return sizes @ np.abs(grid.scale) * (grid.levels * _FLOAT32_ROUNDINGS * FLOAT32.eps)
     return 0.0
+
+
+def _bias_step(converted: ConvertedRun, node: Node) -> float:
+    """A runtime may quantise the float bias of a quantised product, as the product's sums are."""
+    if node.op not in ("Conv", "ConvTranspose", "Gemm") or not any(node.inputs[2:]):
+        return 0.0
+    grids = [converted.grid_along(converted.chain(name)) for name in node.inputs]
+    if not grids[0] or not grids[1] or grids[2]:
+        return 0.0
+    return float(np.abs(grids[0][1].scale).max() * np.abs(grids[1][1].scale).max())
 
 
 def _is_bias(found: ConvertedConstant) -> bool:

@@ -37,13 +37,17 @@ _LEAST_SHARE = 1 / 6
 _BLOCK = 1 << 20
 
 
-def weight_fault(original: Array, converted: Rounded) -> str | None:
-    """What is wrong, as a predicate, or None for a sound rounding. Both have one shape."""
+def weight_fault(original: Array, converted: Rounded, has_own_scale: bool) -> str | None:
+    """What is wrong, as a predicate, or None for a sound rounding. Both have one shape.
+
+    A constant that is joined or compared with an activation may share that one's scale.
+    """
     original = as_float32(original)
     with np.errstate(all="ignore"):
         if converted.grid is None:
             return _float_fault(original, converted.values)
-        return _code_fault(original, as_float32(converted.values), converted.grid)
+        fault = _code_fault(original, as_float32(converted.values), converted.grid)
+        return fault or (_too_coarse(original, converted.grid) if has_own_scale else None)
 
 
 def underflow(original: Array, converted: Rounded) -> str | None:
@@ -96,12 +100,9 @@ def _code_fault(original: Array, values: Array, grid: Grid) -> str | None:
         steps = _steps_off(original, values, grid)
         if (wrong := _wrong_codes(steps, original, values, grid)) is not None:
             return _swapped(original, values, grid) or _described(original, values, wrong)
-    # The codes suit the scale. Does the scale suit the weights?
-    if any(grid.is_exceeded(part) for part, _, grid in blocks) and (
-        fault := grid.saturation(original)
-    ):
-        return fault
-    return _too_coarse(original, grid)
+    # The codes suit the scale. Does its range hold the weights?
+    is_exceeded = any(own_grid.is_exceeded(part) for part, _, own_grid in blocks)
+    return grid.saturation(original) if is_exceeded else None
 
 
 def _blocks(original: Array, values: Array, grid: Grid) -> Iterator[tuple[Array, Array, Grid]]:
