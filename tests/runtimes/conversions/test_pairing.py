@@ -129,6 +129,16 @@ def test_a_fault_that_the_next_node_hides_is_still_a_cause():
     assert blamed(compare(trace, rescale(model, "shift", 2))) == ["shift"]
 
 
+def test_a_fault_that_leaves_the_label_as_it_is_needs_no_name():
+    nodes = [
+        node("Mul", ["x", "gain"], ["h"], name="gain"),
+        node("Tanh", ["h"], ["t"]),
+        node("ArgMax", ["t"], ["y"]),
+    ]
+    model, trace = record(nodes, FEEDS, {"gain": np.float32(0.5)})
+    assert blamed(compare(trace, renumbered(rescale(model, "gain", 0.5)))) == ["gain"]
+
+
 def body(name, op, inputs=(), outputs=()):
     start = inputs[-1].name if inputs else "x"
     nodes = [

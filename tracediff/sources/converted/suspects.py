@@ -16,13 +16,15 @@ from tracediff.sources.converted.run import READS_SHAPE_ONLY
 # How far a difference is followed: in nodes, and in paired tensors that still show it.
 _MOST_NODES = 600
 _MOST_PAIRS = 24
+_MOST_PAIRS_IGNORED = 3
 _CLEARLY_BETTER = 4
 
 
 def drop_other_tensors(pairs: Pairs, suspects: set[str], by_name: Container[str]) -> None:
     """Unpair each suspect whose difference the converted model makes up for soon after.
 
-    One that later nodes merely ignore is unpaired too, unless it is paired `by_name`.
+    One that the next nodes merely ignore, as a Softmax does another spelling of a mask, is
+    unpaired too, unless it is paired `by_name`.
     """
     for name in sorted(suspects, key=pairs.original.made_at.__getitem__):
         if name in suspects and not pairs.original.is_final(name):
@@ -40,9 +42,15 @@ class _Detour:
         # Suspects that turn out right, with their values, and the suspects that had misled.
         self._cleared: dict[str, Value] = {}
         self._misleading: set[str] = set()
+        # How many paired tensors differ, and whether a choice like ArgMax's hides a difference.
+        self._passed = 0
+        self._ends_in_indices = False
 
     def settle(self, needs_proof: bool) -> None:
-        if not self._rejoins() or (needs_proof and self._start not in self._misleading):
+        if not self._rejoins():
+            return
+        is_ignored = self._passed <= _MOST_PAIRS_IGNORED and not self._ends_in_indices
+        if self._start not in self._misleading and (needs_proof or not is_ignored):
             return
         others = {self._start, *self._misleading}
         for name, origins in self._origins.items():
@@ -61,7 +69,6 @@ class _Detour:
         """Whether every path from the suspect comes back to the converted model's values."""
         pairs, original = self._pairs, self._pairs.original
         first = open_until = original.made_at[self._start]
-        passed = 0
         for index, node in enumerate(original.nodes[first : first + _MOST_NODES], first):
             if index > open_until:
                 return True
@@ -76,12 +83,13 @@ class _Detour:
                 if name not in made:
                     return False
                 if origins and name in pairs and self._agrees(name, made[name], origins):
+                    self._ends_in_indices |= not original.holds_floats(name)
                     continue
                 self._values[name] = made[name]
                 self._origins[name] = origins | ({name} & self._suspects)
                 if self._start in self._origins[name]:
-                    passed += name in pairs
-                    if original.is_final(name) or passed > _MOST_PAIRS:
+                    self._passed += name in pairs
+                    if original.is_final(name) or self._passed > _MOST_PAIRS:
                         return False
                     open_until = max(open_until, original.last_read[name])
         return open_until < first + _MOST_NODES
@@ -92,7 +100,7 @@ class _Detour:
         apart, is_quantised = dissimilarity(value, pairs.carried(name)), pairs.is_quantised(root)
         if name not in self._suspects:
             # Quantising is coarse enough to hide a real fault that has faded a little.
-            return not is_quantised and apart <= 2 * before + FLOAT32_DISTANCE / 10
+            return apart <= 2 * before * (not is_quantised) + FLOAT32_DISTANCE / 10
         rounding = QUANTISED_DISTANCE if is_quantised else pairs.float_distance(root)
         if apart > min(rounding, before / _CLEARLY_BETTER):
             return False

@@ -32,6 +32,9 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     constants = [found for found in operands.constants if found.name not in operands.accounted]
     biases = [found for found in constants if _is_bias(found)]
     allowed: Array | float = sum(float(np.max(_rounding(found), initial=0)) for found in biases)
+    if pair.grid and any(node.op == "QLinearSoftmax" for node in operands.workers):
+        # It divides 1 into a whole number of steps, which may be one fewer than its scale has.
+        allowed = allowed + pair.grid.scale * np.abs(pairs.shown(operands.name))
     if converted.trace.header.producer != "reference":
         allowed = allowed + _offset_rounding(converted, operands, pair.root)
         allowed = allowed + sum(_bias_step(converted, node) / 2 for node in operands.workers)
