@@ -350,6 +350,15 @@ def test_a_fault_is_described(operator, fault, expected):
     assert expected in operator.pattern(fault)
 
 
+def test_a_slip_beside_an_approximation_is_named_as_a_near_miss():
+    def rough(y, x, kernel, bias):
+        return (y - bias[:, None, None]) * (1 + normal(*y.shape, scale=1e-3))
+
+    assert CONV.pattern(rough) == (
+        "this accounts for 99% of the error, not for all: the bias (input B) is left out"
+    )
+
+
 def explained(nodes, feeds, name, changed, drop=(), **options):
     """The cause at `name`, in a dump whose tensors are right but for those that are `changed`."""
     model = make_model(nodes, feeds, **options)

@@ -17,6 +17,8 @@ def defining_nodes(case: Case) -> list[Node]:
     if node.op not in ELEMENTWISE or not has_function(node.domain, node.op, opset):
         return []
     function = schema_function(call, opset, case.run.inputs)
+    if not function.node:  # Some schemas have a definition at other opsets only.
+        return []
     outer = dict(zip(function.input, node.inputs, strict=False))
     outer |= {"": "", function.output[0]: node.outputs[0]}
     protos = bound_nodes(function, call, default_attributes(node.domain, node.op, opset))

@@ -90,13 +90,10 @@ def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 
 
 def factor_and_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if not target.can_be_fitted:
+        return
     right, given = (side.flat[target.probes] for side in (target.expected, target.actual))
-    if (
-        target.can_be_fitted
-        and np.isfinite(right + given).all()
-        and np.ptp(given)
-        and np.ptp(right)
-    ):
+    if np.isfinite(right + given).all() and np.ptp(given) and np.ptp(right):
         factor, offset = (
             float(f"{number:.7g}") for number in np.polyfit(right.astype(float), given, 1)
         )

@@ -35,6 +35,9 @@ _FEWEST_FITTED = 3
 # What the choice of a zone uses up of the evidence, and the different values that it must hold.
 _ZONE_BITS = 12
 _FEWEST_IN_ZONE = 3
+# The share of the error that a near miss may leave, and the different values that it must near.
+_NEAR = 0.25
+_FEWEST_NEAR = 16
 # How far the node's other outputs may lie from a variant's, in units of their size.
 _OTHER_OUTPUTS = 1e-4
 # In units of the tolerance. Misfits below the first are all just rounding.
@@ -60,6 +63,8 @@ class Extent(IntEnum):
     ZONE = auto()
     # It gives every wrong element, but not why those are the wrong ones, or not the other outputs.
     SCATTERED = auto()
+    # It leaves a small share of the error.
+    NEAR = auto()
 
 
 class Fit(NamedTuple):
@@ -158,7 +163,7 @@ class Target:
         if variant is None or form_difference(variant, self.case.actual):
             return None
         if not self.may_be(as_array(variant)):
-            return None
+            return self._near(hypothesis, implied) if extent is Extent.WHOLE else None
         values = computable(as_array(variant)).ravel()
         left = self.in_units(distance(values, self.actual.ravel()))
         if left[self.wrong].max() > 1:
@@ -182,6 +187,27 @@ class Target:
             return None
         is_decisive = extent is Extent.WHOLE and (gain > _DECISIVE_GAIN or not self.is_float)
         return Fit(_rms(left[self.wrong]), is_decisive, extent, where) if gain else None
+
+    def _near(self, hypothesis: Hypothesis, implied: Value) -> Fit | None:
+        """A slip may come with an approximation, or with a second and smaller slip."""
+        if hypothesis.is_fitted or hypothesis.choice_bits or not self._could_be_near:
+            return None
+        before, after = self.gaps(self.expected), self.gaps(implied)
+        if before is None or after is None:
+            return None
+        if np.median(np.abs(after)) > _NEAR * np.median(np.abs(before)):
+            return None
+        left = scan(self.actual, computable(self.own(implied)))
+        share = math.sqrt(left.error_square / scan(self.actual, self.expected).error_square)
+        if not (share <= _NEAR and left.relative <= _NEAR / 2):
+            return None
+        where = f"this accounts for {min(100 * (1 - share), 99):.0f}% of the error, not for all: "
+        return Fit(_rms(after), False, Extent.NEAR, where)
+
+    @cached_property
+    def _could_be_near(self) -> bool:
+        is_varied = np.unique(self._probed).size >= _FEWEST_NEAR
+        return self.has_right_form and self.actual.dtype.kind == "f" and is_varied
 
     def _cropped(self, variant: Value) -> tuple[Value, Extent]:
         """A kernel that ignores a stride still fills just the buffer that it was given."""
