@@ -18,7 +18,8 @@ from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.tolerance import Tolerance
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.compare import open_comparison
-from tracediff.workflows.record import Inputs, record_model
+from tracediff.workflows.inputs import Inputs
+from tracediff.workflows.record import record_model
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -26,11 +27,13 @@ if TYPE_CHECKING:
     from tracediff.backends.plug_in import LoadFunction
 
 PathLike: TypeAlias = str | os.PathLike[str]
+# Arrays by name: for one run, or for each of several.
+Tensors: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def record(
     model: PathLike | ModelProto,
-    inputs: Mapping[str, Any] | PathLike | None = None,
+    inputs: Tensors | PathLike | None = None,
     path: PathLike | None = None,
     *,
     seed: int | None = None,
@@ -38,6 +41,8 @@ def record(
     dims: Mapping[str, int] | None = None,
     fills: Mapping[str, str] | None = None,
     data_set: int | None = None,
+    steps: int | None = None,
+    carry: Mapping[str, str] | None = None,
     runtime: str | LoadFunction | None = None,
     outputs_only: bool = False,
     force: bool = False,
@@ -48,7 +53,8 @@ def record(
         model: An .onnx file, a model folder, a name in models/, "resnet", "hf:OWNER/REPO/FILE"
             or a ModelProto, which is left unchanged.
         inputs: Arrays by input name, or the path of inputs in any dump format. By default they
-            are a model folder's own, or else generated.
+            are a model folder's own, or else generated. A list of such mappings, or a folder
+            with a file or a folder for each set, gives one run a set.
         path: Where the trace goes; an earlier trace there is replaced. A path that does not end
             in .h5 becomes a folder of .npy files. With none, the trace is a temporary file that
             lasts as long as the Trace does.
@@ -58,6 +64,10 @@ def record(
         fills: The values of generated inputs, by input name: "ones", "zeros", "rand", or
             numbers with commas between.
         data_set: N, to take a model folder's test_data_set_N.
+        steps: Generate: this many runs, each fed the last one's state and greedy token. The
+            trace's `run(N)` gives step N.
+        carry: For each output that is a state, the input that takes it in the next step. Pairs
+            such as `present` and `past` are found without it.
         runtime: What records in place of the reference: a built-in runtime's name,
             "package.module:function", or a function `load(model_path) -> run`.
         outputs_only: Record a golden trace, which has the graph's inputs and outputs and no model.
@@ -79,7 +89,7 @@ def record(
     request = InputRequest(seed, sizes, dims or {}, fills or {})
     recorded = record_model(
         locate_model(model, data_set),
-        Inputs(_given(inputs), request, data_set),
+        Inputs(_given(inputs), request, data_set, steps, carry or {}),
         None if path is None else Path(path),
         runtime=runtime,
         outputs_only=outputs_only,
@@ -107,7 +117,7 @@ def open_trace(path: PathLike) -> Trace:
 
 def compare(
     expected: Trace | PathLike | ModelProto,
-    actual: Mapping[str, Any] | PathLike | ModelProto | None = None,
+    actual: Tensors | PathLike | ModelProto | None = None,
     on_failure: str = "terminate",
     *,
     runtime: str | LoadFunction | None = None,
@@ -126,8 +136,9 @@ def compare(
     max_drift: float | None = None,
     names: PathLike | None = None,
     layout: str | None = None,
-    inputs: Mapping[str, Any] | PathLike | None = None,
+    inputs: Tensors | PathLike | None = None,
     model: PathLike | None = None,
+    step: int | None = None,
     replay_all: bool = False,
     table: bool = False,
 ) -> Report:
@@ -138,7 +149,8 @@ def compare(
             takes.
         actual: The backend's tensors: the path of a dump, any mapping from names to arrays, or a
             converted model as an .onnx file or a ModelProto. With neither this nor `runtime`, it
-            is the folder outputs/<the model's name>/.
+            is the folder outputs/<the model's name>/. For a trace of several runs, a dump has a
+            numbered folder for each, and a list has a mapping for each.
         on_failure: "terminate" stops at the first cause, and "continue" finds them all.
         runtime: A runtime to run the model in, as for `record`. With a converted model as
             `actual`, it runs that model.
@@ -161,6 +173,7 @@ def compare(
         layout: "nchw" or "nhwc", the axis order of a dump's files that do not show theirs.
         inputs: What to record `expected` on, if it is a model. As for `record`.
         model: The model of a golden trace, which does not hold its own.
+        step: Judge only this run of a trace that has several, counted from 0.
         replay_all: Replay even the tensors that need none, so that each has its `local_error`.
         table: Give each tensor its `statistics`.
 
@@ -185,14 +198,16 @@ def compare(
     )
     backend = Actual(actual, runtime, repeat, names=Path(names) if names else None, layout=layout)
     spec = None if model is None else os.fspath(model)
-    with open_comparison(expected, backend, Inputs(_given(inputs)), model=spec) as comparison:
+    with open_comparison(
+        expected, backend, Inputs(_given(inputs)), model=spec, step=step
+    ) as comparison:
         report = comparison.run(options, max_drift)
     return DisplayedReport.of(report)
 
 
 def assert_matches(
     expected: Trace | PathLike | ModelProto,
-    actual: Mapping[str, Any] | PathLike | ModelProto | None = None,
+    actual: Tensors | PathLike | ModelProto | None = None,
     on_failure: str = "terminate",
     **options: Any,
 ) -> Report:
@@ -218,12 +233,14 @@ def assert_matches(
     return report
 
 
-def _given(inputs: Mapping[str, Any] | PathLike | None) -> Mapping[str, Any] | Path | None:
+def _given(inputs: Any) -> Any:
     if isinstance(inputs, str | os.PathLike):
         return Path(inputs)
-    if inputs is not None and not isinstance(inputs, Mapping):
+    sets = inputs if isinstance(inputs, list | tuple) and inputs else [inputs]
+    if inputs is not None and not all(isinstance(each, Mapping) for each in sets):
         raise TracediffError(
-            f"inputs is a {type(inputs).__name__}. Give a path, or a mapping from names to arrays."
+            f"inputs is a {type(inputs).__name__}. Give a path, or a mapping from names to arrays, "
+            "or a list of such mappings."
         )
     return inputs
 

@@ -10,7 +10,7 @@ import pytest
 
 import tracediff
 from tests.dumps import writers
-from tests.dumps.cases import CONV1, TANH, noted, verdicts
+from tests.dumps.cases import CONV1, TANH, verdicts
 from tests.dumps.writers import as_text, files, put, quoted
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
@@ -75,14 +75,15 @@ def test_two_files_for_one_tensor_must_agree(cnn, write):
         assert report.exit_status == 2 and "both claim" in report.problems[0]
 
 
-def test_numbered_folders_must_agree_unless_their_inputs_differ(cnn):
+def test_numbered_folders_must_agree_with_a_trace_of_one_run(cnn):
     write_dump(Path("dump/2026-01-01"), cnn.right)
     write_dump(Path("dump/2026-01-02"), cnn.with_fault_in(TANH))
     assert cnn.compare("dump").exit_status == 2
     write_dump(Path("dump/2026-01-02"), cnn.feeds)
     assert cnn.compare("dump").exit_status == 2
     write_dump(Path("dump/2026-01-02"), {name: -value for name, value in cnn.feeds.items()})
-    assert noted(cnn.assert_all_match("dump"), "other inputs")
+    report = cnn.compare("dump")
+    assert report.exit_status == 2 and "other inputs" in report.problems[0]
 
 
 def test_every_polygraphy_runner_must_pass(cnn):

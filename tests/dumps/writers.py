@@ -131,7 +131,6 @@ def tract_cli(folder, tensors, case):
     steps = by_node(tensors, case, lambda name, index: f"{name}:{index}" if index else name)
     steps |= case.feeds | {"/head/MatMul.ab": np.zeros(3)}
     turns = {f"turn_0/{name}": value for name, value in steps.items()}
-    turns |= {f"turn_1/{name}": np.zeros_like(value) for name, value in steps.items()}
     np.savez_compressed(put(folder / "steps.npz", b""), **turns)
     return folder / "steps.npz"
 

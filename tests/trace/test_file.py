@@ -14,8 +14,6 @@ import tracediff
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
-from tracediff.models.model import Model
-from tracediff.reference.recording import record_trace
 from tracediff.trace.header import Header
 from tracediff.trace.writer import write_trace
 
@@ -138,13 +136,9 @@ def test_runs_are_traces_and_share_what_is_equal():
     feeds = {"past": normal(256, 256)}
     nodes = [node("Transpose", ["w"], ["t"]), node("Add", ["past", "t"], ["present"])]
     weight = normal(256, 256, seed=1)
-    model = Model.from_proto(make_model(nodes, feeds, weights={"w": weight}))
-    steps = iter(range(4))
-
-    def next_feeds(outputs):
-        return None if next(steps, None) is None else {"past": outputs["present"]}
-
-    trace = record_trace(model, feeds, Path("t.h5"), next_feeds=next_feeds)
+    trace = tracediff.record(
+        make_model(nodes, feeds, weights={"w": weight}), feeds, "t.h5", steps=5
+    )
     expected = feeds["past"]
     for run in map(trace.run, range(trace.run_count)):
         assert np.array_equal(run.inputs["past"], expected) and run.model is trace.model

@@ -80,6 +80,8 @@ class Command(Backend):
         self.name, self.flags, self.layout = command, ("--exec", command), layout
         self._place, self._names = place, names
         self._patience = Patience(timeout)
+        # Further variables for its environment.
+        self.variables: dict[str, str] = {}
         # Set for good once its file names have collided.
         self.needs_plain_names = False
         # Whether it takes input_K.npy beside the named files. None until a run has ended well.
@@ -163,7 +165,10 @@ class Command(Backend):
             self.name,
             shell=True,
             # A backtrace would not be shown, and resolving one takes longer than a small run.
-            env=os.environ | variables | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
+            env=os.environ
+            | self.variables
+            | variables
+            | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
         )

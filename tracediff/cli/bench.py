@@ -46,6 +46,7 @@ def bench(
     from tracediff.reports.json_report import strict_json
     from tracediff.workflows.batches import Batcher
     from tracediff.workflows.bench import Plan, bench_runtime
+    from tracediff.workflows.schedule import Schedule
 
     with ReportFiles(json=json).recording_errors():
         plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
@@ -54,7 +55,11 @@ def bench(
         found_runtime = find_runtime(runtime)
         wanted = given.chosen()
         located = locate_model(model, given.data_set)
-        feeds, guesses = wanted.feeds(located)
+        if wanted.steps:
+            raise TracediffError("bench times one run. Drop --steps; --dim sets a cache's length.")
+        schedule = Schedule(located, wanted)
+        feeds = schedule.first
+        guesses = [*(f"Took the set {name}." for name in schedule.names[:1]), *schedule.notes]
         batcher = Batcher(located, feeds, wanted.request, given=given.inputs is not None)
         opened = batcher.allow(plan.batches)
         for note in filter(None, (*located.notes, *guesses, opened)):

@@ -32,6 +32,7 @@ def bisect(
     force: options.ForceFlag = False,
     json: Annotated[Path | None, option("--json", metavar="FILE", help="Write JSON.")] = None,
     model: options.TraceModelFlag = None,
+    step: options.StepFlag = None,
     operators: options.OperatorsFlag = None,
     backend: options.BackendFlags,
     verdicts: options.VerdictFlags,
@@ -62,13 +63,20 @@ def bisect(
                 "Give the model in its place."
             )
         with live:
-            found = bisect_backend(opened.trace, live, chosen)
+            for number in range(opened.trace.run_count) if step is None else [step]:
+                found = bisect_backend(opened.trace.run(number), live, chosen)
+                if found.symptom is not None:
+                    break
+    is_of_a_step = opened.trace.run_count > 1 and (step is not None or found.symptom is not None)
     for note in opened.notes:
         say(note)
+    if is_of_a_step:
+        say(f"In step {number}:")
     for line in _lines(found, live.name):
         say(line)
     if json:
-        write_text(json, strict_json(_fields(found, live.name), indent=2) + "\n")
+        fields = _fields(found, live.name) | {"step": number if is_of_a_step else None}
+        write_text(json, strict_json(fields, indent=2) + "\n")
     if found.subgraph and output:
         part = found.subgraph
         write_model_folder(output, part.model, part.feeds, part.expected, force)

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,9 +11,7 @@ from tracediff.cli.console import say_error, shell_line, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
 from tracediff.core.errors import TracediffError
-
-if TYPE_CHECKING:
-    from tracediff.core.report import Report
+from tracediff.core.report import HANDOVER, Report
 
 
 def _selection(name: str, metavar: str, help: str) -> Any:
@@ -109,7 +107,8 @@ def compare(
     raise typer.Exit(report.exit_status)
 
 
-def _repro_command(flags: options.ComparisonFlags, report: "Report") -> str | None:
-    if report.is_golden or flags.sides()[1].is_model:
+def _repro_command(flags: options.ComparisonFlags, report: Report) -> str | None:
+    has_node = any(cause.node.op != HANDOVER for cause in report.causes) or not report.causes
+    if report.is_golden or flags.sides()[1].is_model or not has_node:
         return None
     return shell_line(["tracediff", "repro", *flags.words(), "-o", "bug/"])

@@ -18,6 +18,7 @@ def export(
         bool,
         options.option("--plain-names", help="Number the tensors, for file names that collide."),
     ] = False,
+    step: options.StepFlag = None,
     force: options.ForceFlag = False,
 ) -> None:
     """Write a trace's model, inputs and expected outputs as a folder that a backend runs from."""
@@ -37,12 +38,13 @@ def export(
         for note in check_model_unchanged(found, is_named=found.path == Path(trace or "")):
             say(note)
         folder = output or named_folder(MODELS_FOLDER, found.name)
-        model, inputs = found.model, found.inputs
-        outputs = {name: found[name] for name in model.outputs}
-        if plain_names:
-            names = plain_tensor_names(model.nodes)
-            model = renamed(model, names)
-            outputs = {names.get(name, name): value for name, value in outputs.items()}
-        write_model_folder(folder, model, inputs, outputs, force)
+        model = found.model
+        names = plain_tensor_names(model.nodes) if plain_names else {}
+        runs = map(found.run, range(found.run_count) if step is None else [step])
+        (inputs, outputs), *later = (
+            (run.inputs, {names.get(name, name): run[name] for name in run.outputs}) for run in runs
+        )
+        write_model_folder(folder, renamed(model, names), inputs, outputs, force, later)
     contents = f"{counted(len(inputs), 'input')} and {counted(len(outputs), 'expected output')}"
-    say(f"Exported {found.path} to {folder}: the model, {contents}.")
+    steps = f" for each of {len(later) + 1:,} steps, in test_data_set_N" * bool(later)
+    say(f"Exported {found.path} to {folder}: the model, {contents}{steps}.")

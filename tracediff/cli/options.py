@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tracediff.verdict.options import Options, Selection
     from tracediff.workflows.actual import Actual
     from tracediff.workflows.compare import Comparison
-    from tracediff.workflows.record import Inputs
+    from tracediff.workflows.inputs import Inputs
 
 
 def option(*names: str, metavar: str | None = None, help: str, panel: str | None = None) -> Any:
@@ -77,6 +77,9 @@ OperatorsFlag = Annotated[
     list[str] | None,
     option("--ops", metavar="FILE.py", help="A file or module that registers your own operators."),
 ]
+StepFlag = Annotated[
+    int | None, option("--step", metavar="N", help="One of the trace's runs, counted from 0.")
+]
 ForceFlag = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
 RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
 RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
@@ -84,7 +87,10 @@ RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
 
 @dataclass(frozen=True)
 class InputFlags(FlagGroup):
-    inputs: Annotated[Path | None, _input("--inputs", "PATH", "Inputs, in any dump format.")] = None
+    inputs: Annotated[
+        Path | None,
+        _input("--inputs", "PATH", "Inputs in any dump format, or a folder of such sets."),
+    ] = None
     data_set: Annotated[
         int | None, _input("--data-set", "N", "Take a folder's test_data_set_N.")
     ] = None
@@ -97,13 +103,20 @@ class InputFlags(FlagGroup):
         list[str] | None,
         _input("--fill", "NAME=HOW", "An input's values: ones, zeros, rand or 0.5,2."),
     ] = None
+    steps: Annotated[
+        int | None, _input("--steps", "N", "Generate: N runs, each fed the last one's state.")
+    ] = None
+    carry: Annotated[
+        list[str] | None,
+        _input("--carry", "OUTPUT=INPUT", "A state that --steps cannot tell by its names."),
+    ] = None
 
     def chosen(self) -> "Inputs":
-        from tracediff.models.feeds.request import InputRequest
-        from tracediff.workflows.record import Inputs
+        from tracediff.models.feeds.request import InputRequest, parse_carry
+        from tracediff.workflows.inputs import Inputs
 
         request = InputRequest.parse(self.seed, self.shape, self.dim, self.fill)
-        return Inputs(self.inputs, request, self.data_set)
+        return Inputs(self.inputs, request, self.data_set, self.steps, parse_carry(self.carry))
 
 
 @dataclass(frozen=True)
@@ -193,6 +206,7 @@ class ComparisonFlags(FlagGroup):
     actual: ActualArgument = None
     model: TraceModelFlag = None
     variant: VariantFlag = None
+    step: StepFlag = None
     operators: OperatorsFlag = None
     backend: BackendFlags = field(default_factory=BackendFlags)
     verdicts: VerdictFlags = field(default_factory=VerdictFlags)
@@ -221,7 +235,13 @@ class ComparisonFlags(FlagGroup):
         with (
             progress_bar("recording") as progress,
             open_comparison(
-                expected, actual, inputs, model=self.model, variant=self.variant, progress=progress
+                expected,
+                actual,
+                inputs,
+                model=self.model,
+                variant=self.variant,
+                step=self.step,
+                progress=progress,
             ) as comparison,
         ):
             yield comparison

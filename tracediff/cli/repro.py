@@ -60,6 +60,8 @@ def _line(repro: "Repro") -> str:
         if others:
             subject += f" and {counted(len(others), 'more tensor')} of that node"
         why = f": {cause.explanation}" if cause.explanation else ""
+    if repro.step is not None:
+        subject += f" in step {repro.step}"
     if repro.folder is None:
         return printable(f"No repro for {subject}: {repro.obstacle}.")
     outcome = ""

@@ -47,6 +47,7 @@ def show(
     save: Annotated[
         Path | None, option("--save", metavar="FILE", help="Write it as .npy.", panel=_ONE)
     ] = None,
+    step: options.StepFlag = None,
     force: options.ForceFlag = False,
 ) -> None:
     """List a trace, or look at one tensor."""
@@ -57,6 +58,7 @@ def show(
 
     layout = Typesetter(shutil.get_terminal_size().columns, wants_colour())
     opened, name = _open(trace, tensor)
+    opened = opened.run(step or 0)
     is_filtered = bool(only or op_type or unfit)
     if name is None:
         if index is not None or save:

@@ -10,6 +10,9 @@ from enum import StrEnum
 from tracediff.core.dtypes import Array
 from tracediff.core.graph import Node, SourceLocation, TensorInfo
 
+# In the place of an operator, for an input that a backend's own loop has handed to a step.
+HANDOVER = "Handover"
+
 
 class Verdict(StrEnum):
     """What a comparison says of one tensor. Each member equals its name in lower case."""
@@ -89,6 +92,8 @@ class TensorResult:
         explanation: For a cause, what the node did wrong. It is proven only if `is_reproduced`.
         origin: For an inherited tensor, the name of the one where its difference began.
         reason: For an unchecked tensor, why.
+        step: Of several runs, the one that all this is about: the first with the worst verdict.
+        steps: Of several runs, those in which the tensor is a cause.
     """
 
     name: str
@@ -119,6 +124,8 @@ class TensorResult:
     provenance: SourceLocation | None = None
     # In a conversion's ranking: how far this node alone moves the outputs, if that was measured.
     effect: float | None = None
+    step: int | None = None
+    steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,8 @@ class Drift:
     kl: float | None = None
     # A conversion's indices, and what they pick out: the share of them that both models give.
     agreement: float | None = None
+    # Of several runs, the one in which the output is furthest off.
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +158,29 @@ class BackendFault:
     nodes: tuple[Node, ...]
     # The backend's last words, or what is wrong.
     words: str
+    # Of several runs, the first that shows it.
+    step: int | None = None
+
+
+@dataclass
+class StepSummary:
+    """One of several runs."""
+
+    number: int
+    # That of its set of inputs, if it has one.
+    name: str
+    # passed, failed, incomplete, missing, not reached or not selected.
+    outcome: str
+    # How many tensors have each verdict. Empty if they were not compared.
+    counts: dict[str, int] = field(default_factory=dict)
+    causes: list[str] = field(default_factory=list)
+    # The relative L2 error of the output that is furthest off.
+    drift: float | None = None
+
+    @property
+    def label(self) -> str:
+        is_named = self.name not in ("", str(self.number))
+        return f"step {self.number}" + f" ({self.name})" * is_named
 
 
 @dataclass(frozen=True)
@@ -194,6 +226,8 @@ class Report:
         notes: Sentences on how the run was read. They do not affect the status.
         problems: Sentences on what could not be checked. Each keeps the run from passing.
         failures: Sentences that show the backend wrong where no tensor can be blamed.
+        steps: For a trace of several runs, each one's `outcome`, `counts`, `causes` and `drift`.
+            `tensors` then has each tensor once, with its worst verdict.
     """
 
     model: str
@@ -238,10 +272,12 @@ class Report:
     # Conversions: tensors by their node's effect on the outputs, and the nodes to keep in float32.
     ranking: list[TensorResult] = field(default_factory=list)
     keep_float32: list[str] = field(default_factory=list)
+    steps: list[StepSummary] = field(default_factory=list)
 
     @property
     def causes(self) -> list[TensorResult]:
-        return [tensor for tensor in self.tensors if tensor.verdict is Verdict.CAUSE]
+        causes = (tensor for tensor in self.tensors if tensor.verdict is Verdict.CAUSE)
+        return sorted(causes, key=lambda cause: cause.step or 0)
 
     @property
     def new_causes(self) -> list[TensorResult]:

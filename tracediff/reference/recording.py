@@ -6,9 +6,12 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 from tracediff.core.dtypes import Value
+from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
+from tracediff.models.feeds.generation import Generation
 from tracediff.models.model import Model
 from tracediff.models.storage.external import WeightFile
 from tracediff.reference.evaluator import Reference, Visit
@@ -18,10 +21,20 @@ from tracediff.trace.writer import write_trace
 
 # Runs a model on feeds, and shows every node's outputs to the visitor in execution order.
 Producer = Callable[[Mapping[str, Value], Visit], object]
-# Given a run's graph outputs, the feeds of the next run, or None after the last.
-NextFeeds = Callable[[Mapping[str, Value]], Mapping[str, Value] | None]
 # Told how many nodes of the main graph are done, and how many there are.
 Progress = Callable[[int, int], None]
+
+
+class LaterRuns(Protocol):
+    """The runs that follow the first."""
+
+    # That of all runs, and the names of their sets of inputs, if they have any.
+    count: int
+    names: list[str]
+    generation: Generation | None
+
+    def next_feeds(self, outputs: Mapping[str, Value]) -> Mapping[str, Value] | None:
+        """Given a run's graph outputs, the feeds of the next run, or None after the last."""
 
 
 def record_trace(
@@ -33,9 +46,13 @@ def record_trace(
     outputs_only: bool = False,
     producer: tuple[str, Producer] | None = None,
     progress: Progress | None = None,
-    next_feeds: NextFeeds | None = None,
+    later: LaterRuns | None = None,
+    borrows_model: bool = False,
 ) -> Trace:
-    """Write the trace of `model` on `feeds`. `producer` names a runtime to use instead."""
+    """Write the trace of `model` on `feeds`. `producer` names a runtime to use instead.
+
+    With `borrows_model` the file has no copy of the model, and serves only as the returned Trace.
+    """
     producer_name, produce = producer or ("reference", Reference(model).run)
     # A golden trace has no model, so it holds the outputs that are weights.
     weights = [name for name in model.weights if not outputs_only or name in model.outputs]
@@ -49,10 +66,14 @@ def record_trace(
         model_path=_relative(model.path, path.parent) if model.path else None,
         model_digest=model.digest if outputs_only else None,
         model_stamp=None if outputs_only else model.stamp,
+        generation=vars(later.generation) if later and later.generation else None,
+        run_names=later.names if later else [],
         notes=list(notes),
     )
     wanted = set(model.outputs) if outputs_only else None
     results: dict[str, Value] = {}
+    # The nodes of the runs that are over.
+    done = 0
     with write_trace(path, header) as writer, ThreadPoolExecutor(1) as hasher:
 
         def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
@@ -61,28 +82,37 @@ def record_trace(
             for name, value in zip(node.outputs, outputs, strict=False):
                 if name and (wanted is None or name in wanted):
                     writer.add(name, value)
-                if next_feeds and name in model.outputs:
+                if later and name in model.outputs:
                     results[name] = value
             if progress and not node.scope:
-                progress(node.position + 1, len(model.nodes))
+                progress(done + node.position + 1, len(model.nodes) * (later.count if later else 1))
             return outputs
 
-        files = {} if outputs_only else model.weight_files
+        holds_model = not (outputs_only or borrows_model)
+        files = model.weight_files if holds_model else {}
         hashed = hasher.map(WeightFile.of, files.values())
-        if not outputs_only:
+        if holds_model:
             writer.add_model(model.data)
         while True:
             held = {name: model.weights[name] for name in weights if outputs_only}
             for name, value in {**held, **feeds}.items():
                 writer.add(name, value)
-            produce(feeds, visit)
-            following = next_feeds(dict(results)) if next_feeds else None
+            try:
+                produce(feeds, visit)
+            except OperatorError as error:
+                if not done:
+                    raise
+                raise OperatorError(f"in step {done // len(model.nodes)}, {error}") from error
+            following = later.next_feeds(results) if later else None
             if following is None:
                 break
-            feeds = following
+            feeds, done = following, done + len(model.nodes)
             writer.begin_run(list(feeds))
         header.weight_files = dict(zip(files, hashed, strict=True))
-    return Trace(path)
+    trace = Trace(path)
+    if borrows_model:
+        trace.model = model
+    return trace
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -83,6 +83,6 @@ def _subject(findings: Findings, finding: Finding, layout: Typesetter) -> list[s
     cause = finding.causes[0]
     if finding.title:
         return [layout.paint(finding.title, "bold")]
-    place = layout.paint(f"({findings.place(cause.node)})", "dim")
+    place = layout.paint(f"({findings.place(cause)})", "dim")
     ops = "" if findings.report.is_golden else fused_ops(cause)
     return [layout.paint(printable(cause.name), "bold"), ops, place]

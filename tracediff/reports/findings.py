@@ -9,8 +9,8 @@ from functools import cached_property
 
 from tracediff.core.dtypes import format_shape
 from tracediff.core.graph import Node
-from tracediff.core.report import Report, TensorResult, Verdict
-from tracediff.reports.text import counted, printable, told_apart
+from tracediff.core.report import HANDOVER, Report, TensorResult, Verdict
+from tracediff.reports.text import counted, printable, step_ranges, told_apart
 
 SIGNS = {"match": "✓", "cause": "✗", "inherited": "≈", "missing": "○", "unchecked": "?"}
 _FEWEST_FOLDED = 3
@@ -92,8 +92,19 @@ class Findings:
             state, info = "weight", self.report.weights[name]
         return NodeInput(printable(name), state, format_shape(info.shape) if info else "")
 
-    def place(self, node: Node) -> str:
-        """Such as "node 14 of 49". A golden trace cannot tell which node is wrong."""
+    def place(self, tensor: TensorResult) -> str:
+        """Such as "node 14 of 49", or "step 2, node 14 of 49; also in steps 3 to 5"."""
+        place = self._place_of_node(tensor.node)
+        if tensor.step is None:
+            return place
+        others = [step for step in tensor.steps if step != tensor.step]
+        also = f"; also in {step_ranges(others)}" if others else ""
+        return f"{printable(self.report.steps[tensor.step].label)}, {place}{also}"
+
+    def _place_of_node(self, node: Node) -> str:
+        """A golden trace cannot tell which node is wrong."""
+        if node.op == HANDOVER:
+            return "an input"
         if self.report.is_golden:
             return "a graph output"
         place = f"node {node.position + 1:,}"
@@ -162,6 +173,7 @@ def _kind(cause: TensorResult) -> object:
     """A pattern's figures vary from node to node; a hypothesis's are what it says."""
     node, why = cause.node, cause.explanation or ""
     why = why if cause.is_reproduced else _FIGURE.sub("", why)
+    why = cause.name if node.op == HANDOVER else why  # Those that are alike are one cause already.
     return node.domain, node.op, why, cause.is_known, tuple(other.op for other in cause.region)
 
 

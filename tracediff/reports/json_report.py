@@ -48,6 +48,7 @@ def to_json(report: Report) -> str:
         "problems": report.problems,
         "notes": report.notes,
         "unpaired": report.unpaired,
+        "steps": report.steps,
         "drift": report.drift,
         "ranking": [
             {"name": t.name, "node": t.node.label, "op": t.node.op}
@@ -81,6 +82,8 @@ def _tensor(tensor: TensorResult) -> dict[str, Any]:
         "node": node.label,
         "op": node.op,
         "verdict": tensor.verdict.value,
+        "step": tensor.step,
+        "steps": tensor.steps,
         "explanation": tensor.explanation,
         "reproduced": tensor.is_reproduced,
         "domain": node.domain,

@@ -58,7 +58,9 @@ def _judge(case: Element, tensor: TensorResult, findings: Findings) -> None:
         SubElement(case, "skipped", message=f"a known cause: {why}")
     elif tensor.verdict is Verdict.CAUSE:
         why = printable(tensor.explanation or "") or " ".join(what_is_wrong(tensor))
-        failure = SubElement(case, "failure", type="cause", message=f"{fused_ops(tensor)}: {why}")
+        step = "" if tensor.step is None else f" in step {tensor.step}"
+        message = f"{fused_ops(tensor)}{step}: {why}"
+        failure = SubElement(case, "failure", type="cause", message=message)
         finding = Finding([tensor], None, findings.heirs[tensor.name])
         failure.text = "\n".join(finding_lines(findings, finding, Typesetter(width=100)))
     elif tensor.verdict in (Verdict.MISSING, Verdict.UNCHECKED):

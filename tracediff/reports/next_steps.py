@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracediff.core.report import Report, TensorResult
+from tracediff.core.report import HANDOVER, Report, TensorResult
 from tracediff.reports.findings import Findings
 from tracediff.reports.text import counted, printable
 
@@ -41,7 +41,9 @@ def _for_causes(report: Report, first: TensorResult) -> Iterator[NextStep]:
         yield NextStep(text, "tracediff record")
         return
     node = printable(f"{first.node.label} ({first.node.op})")
-    if first.region:
+    if first.node.op == HANDOVER:
+        yield NextStep(f"Start with how the backend's own loop makes {printable(first.name)}.")
+    elif first.region:
         yield NextStep(f"Start with {node} and the nodes before it that share its blame.")
     else:
         yield NextStep(f"Start with {node}, the first that is wrong.")

@@ -33,7 +33,7 @@ def page_data(findings: Findings, cells: int) -> dict[str, Any]:
                 "causes": [
                     {
                         "tensor": places[cause.name],
-                        "place": findings.place(cause.node),
+                        "place": findings.place(cause),
                         "wrong": " ".join(what_is_wrong(cause)),
                         "written": [
                             [label, " ".join(words)] for label, words in written_in(cause).items()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tracediff.core.report import Drift, Report, ShortcutFinding, TensorResult, Verdict
 from tracediff.reports.findings import Findings
-from tracediff.reports.text import counted, number, printable, ratio, some_of
+from tracediff.reports.text import counted, number, printable, ratio, some_of, step_ranges
 from tracediff.reports.typesetter import words_of
 
 OUTCOME_SIGNS = {"passed": "✓", "failed": "✗", "incomplete": "!"}
@@ -30,7 +30,7 @@ def headline(report: Report) -> str:
     if report.new_causes:
         counts = {"cause": len(report.new_causes) - shortcuts, "shortcut": shortcuts}
         found = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
-        return found + (" so far" if report.not_reached else "") + listed
+        return found + (" so far" if _has_stopped(report) else "") + listed
     if report.failures and report.is_conversion:
         return "no cause, but too much drift"
     if failing := sum(len(fault.nodes) for fault in report.backend_faults):
@@ -58,7 +58,7 @@ def coverage(report: Report) -> str:
     if report.passed and (outputs := report.uncompared_outputs):
         more = f" and {len(outputs) - 1:,} more" if len(outputs) > 1 else ""
         rest += f"; the output {printable(outputs[0])}{more} was not seen"
-    return f"{judged:,} of {counted(total, 'tensor')} compared{rest}"
+    return f"{judged:,} of {counted(total, 'tensor')} compared{_steps_covered(report)}{rest}"
 
 
 def profile_remarks(report: Report) -> list[Remark]:
@@ -101,7 +101,32 @@ def drift_remarks(findings: Findings, most: int | None) -> list[Remark]:
         names = some_of([printable(name) for name, _ in origins if name], most)
         text = f"{heirs}, from differences with no cause" + (" that began at" if names else "")
         remarks.append(Remark("inherited", words_of(text) + names))
-    return remarks
+    return step_remarks(report) + remarks
+
+
+def step_remarks(report: Report) -> list[Remark]:
+    """How each of several runs came out."""
+    by_outcome = defaultdict(list)
+    for step in report.steps:
+        by_outcome[step.outcome].append(step.number)
+    parts = [f"{step_ranges(numbers)} {outcome}" for outcome, numbers in by_outcome.items()]
+    return [Remark("steps", words_of("; ".join(parts)))] if parts else []
+
+
+def _steps_covered(report: Report) -> str:
+    if not report.steps:
+        return ""
+    judged = [step for step in report.steps if step.counts or step.causes]
+    if judged and _has_stopped(report):
+        return f" in step {judged[-1].number}, of {counted(len(report.steps), 'step')}"
+    share = f"{len(judged):,} of " * (len(judged) < len(report.steps))
+    return f" in {share}{counted(len(report.steps), 'step')}"
+
+
+def _has_stopped(report: Report) -> bool:
+    """Whether a finding has ended the comparison before its end."""
+    is_cut_short = any(step.outcome == "not reached" for step in report.steps)
+    return bool(report.not_reached) or (is_cut_short and report.exit_status == 1)
 
 
 def coverage_remarks(findings: Findings, most: int | None) -> list[Remark]:
@@ -200,7 +225,8 @@ def _drift_words(drift: Drift, cosine: bool = True) -> list[str]:
             text += f", cosine {number(difference.cosine, 6)}"
     else:
         text = "is off beyond measure, as after a NaN, an Inf or a wrong shape"
-    words = [printable(drift.output), *words_of(text)]
+    is_pooled = drift.step is None or not difference.relative or drift.kl is not None
+    words = [printable(drift.output), *words_of(text + f", in step {drift.step}" * (not is_pooled))]
     if drift.began_at:
         size = f"as {ratio(drift.began_with)} " if drift.began_with is not None else ""
         words[-1] += ";"

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from tracediff.core.graph import named_type
 
+_MOST_RANGES = 6
 # Controls, which start escape codes; marks that reorder or break a line, or hide in it; lone
 # surrogates, which cannot be encoded; and the two characters that XML also forbids.
 _UNPRINTABLE = re.compile(
@@ -68,6 +70,14 @@ def attribute_words(attributes: Mapping[str, Any]) -> list[str]:
         printable(f"{name}={_attribute(named_type(name, value))}")
         for name, value in attributes.items()
     ]
+
+
+def step_ranges(numbers: Sequence[int]) -> str:
+    """Such as "step 5" or "steps 0 to 3, 7". The numbers are in order."""
+    runs = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    words = [f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans]
+    return f"step{'s' * (len(numbers) > 1)} {' '.join(some_of(words, _MOST_RANGES))}"
 
 
 def some_of(words: Sequence[str], most: int | None) -> list[str]:

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 
 from tracediff.core.dtypes import Value, describe, format_shape
 from tracediff.core.graph import Node
+from tracediff.models.feeds.generation import greedy_tokens
 from tracediff.reports.text import attribute_words, counted, number, printable, some_of
 from tracediff.reports.typesetter import Typesetter, words_of
 from tracediff.reports.values import ValueRange, value_lines, value_range
 from tracediff.trace.reader import Trace
 
 _MOST_NAMES = 12
+_MOST_TOKENS = 16
 
 
 def header_lines(trace: Trace, layout: Typesetter) -> list[str]:
@@ -23,7 +25,25 @@ def header_lines(trace: Trace, layout: Typesetter) -> list[str]:
     for label, names in ("inputs", header.inputs), ("outputs", header.outputs):
         typed = [_typed(trace, name, layout) for name in names]
         lines += layout.field(label, some_of(typed, _MOST_NAMES) or ["none"])
+    if trace.run_count > 1:
+        place = f"this is step {trace.run_number} of 0 to {trace.run_count - 1}"
+        lines += layout.sentence(
+            "steps", f"{place}; --step N shows another. {steps_sentence(trace)}"
+        )
     return lines + [line for note in header.notes for line in layout.sentence("note", note)]
+
+
+def steps_sentence(trace: Trace) -> str:
+    """What sets a trace's runs apart: their sets of inputs, or the tokens that they chose."""
+    if names := trace.header.run_names:
+        return f"The sets of inputs are {' '.join(some_of(names, _MOST_NAMES))}."
+    fields = trace.header.generation
+    if not fields or not fields["tokens"]:
+        return ""
+    runs = map(trace.run, range(min(trace.run_count, _MOST_TOKENS)))
+    chosen = (greedy_tokens(run[fields["logits"]], run[fields["tokens"]]) for run in runs)
+    words = [str(tokens.squeeze().tolist()) for tokens in chosen]
+    return f"The tokens are {', '.join(words)}{', ..' * (trace.run_count > len(words))}."
 
 
 def listing_lines(

@@ -31,6 +31,10 @@ class Header:
     # The model file's stamp: while it is the same, the file need not be read to compare it.
     model_stamp: str | None = None
     weight_files: dict[str, WeightFile] = field(default_factory=dict)
+    # For several runs: how each follows from the last, as the fields of a Generation, and the
+    # names of their sets of inputs.
+    generation: dict[str, Any] | None = None
+    run_names: list[str] = field(default_factory=list)
     # What was chosen or guessed while recording, as sentences.
     notes: list[str] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)

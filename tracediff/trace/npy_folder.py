@@ -24,10 +24,19 @@ _LONGEST_FILE_NAME = 255
 def write_npy_folder(
     folder: str | os.PathLike[str], trace: Trace, force: bool = False
 ) -> list[str]:
-    """Write the inputs and every tensor. Returns sentences on what no .npy file can hold."""
-    files, left_out = npy_files({**trace.inputs, **trace})
+    """Write the inputs and every tensor. Returns sentences on what no .npy file can hold.
+
+    Each of several runs gets a folder, `step_0` and so on.
+    """
+    files: dict[str, FileContents] = {}
+    left_out = []
+    for run in map(trace.run, range(trace.run_count)):
+        prefix = f"step_{run.run_number}/" * (trace.run_count > 1)
+        own, sentences = npy_files({**run.inputs, **run})
+        files.update((prefix + name, contents) for name, contents in own.items())
+        left_out += sentences
     write_files(Path(folder), files, force)
-    return left_out
+    return list(dict.fromkeys(left_out))
 
 
 def npy_files(values: Mapping[str, Value]) -> tuple[dict[str, FileContents], list[str]]:

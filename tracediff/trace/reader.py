@@ -55,6 +55,7 @@ class Trace(Mapping[str, Value]):
         # The first run holds what all runs share. It is None there, to make no cycle.
         self._first_run: Trace | None = None
         self._is_closed = False
+        self._replaced: Mapping[str, Value] = {}
         with self._reading():
             self.file: TraceFile = open_trace_file(self.path)
         self._turn_to(0)
@@ -78,13 +79,27 @@ class Trace(Mapping[str, Value]):
             raise TracediffError(
                 f"{self.path} has no run {number}. Its last is run {self.run_count - 1}."
             )
-        if number == 0:
-            return self._owner
-        view = copy.copy(self._owner)
-        for cached in ("producers", "model"):
-            vars(view).pop(cached, None)
+        view = self._owner._view()
+        if number:
+            vars(view).pop("producers", None)
+            view._turn_to(number)
+        return view
+
+    @property
+    def has_several_runs(self) -> bool:
+        """Whether this stands for all of a file's runs, and not for one that `run` has given."""
+        return self._first_run is None and self.run_count > 1
+
+    def with_inputs(self, inputs: Mapping[str, Value]) -> Trace:
+        """This run, with inputs of the same shapes that differ from its own by rounding."""
+        view = self._view()
+        view._replaced = inputs
+        return view
+
+    def _view(self) -> Trace:
+        view = copy.copy(self)
+        vars(view).pop("model", None)
         view._first_run = self._owner
-        view._turn_to(number)
         return view
 
     @property
@@ -199,6 +214,8 @@ class Trace(Mapping[str, Value]):
         self.close()
 
     def __getitem__(self, name: str) -> Value:
+        if name in self._replaced:
+            return self._replaced[name]
         if name in self._weight_outputs:
             return self.model.weights[name]
         number = self._numbers[name]

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.source import Source
 from tracediff.sources.dumps.dump import Dump
+from tracediff.sources.dumps.listing import Listing
 from tracediff.sources.dumps.open import open_dump
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
@@ -89,15 +91,28 @@ class Actual:
         return None
 
     def open_dump(
-        self, place: Any, trace: Trace, fresh: Callable[[Path], bool] | None = None
+        self,
+        place: Any,
+        trace: Trace,
+        fresh: Callable[[Path], bool] | None = None,
+        earlier: Source | None = None,
     ) -> Dump:
-        if not isinstance(place, Mapping | str | os.PathLike):
-            raise TracediffError(
-                f"ACTUAL is a {type(place).__name__}. "
-                "Give a path, or a mapping from names to arrays."
-            )
-        place = place if isinstance(place, Mapping) else Path(place)
+        is_listed = isinstance(place, list) and place and isinstance(place[0], Listing)
         provenance = Provenance.COMMAND if self.command else Provenance.STORED
         return open_dump(
-            place, trace, provenance=provenance, names=self.names, layout=self.layout, fresh=fresh
+            place if is_listed else dump_place(place),
+            trace,
+            provenance=provenance,
+            earlier=earlier,
+            names=self.names,
+            layout=self.layout,
+            fresh=fresh,
         )
+
+
+def dump_place(place: Any) -> Path | Mapping[str, Any]:
+    if not isinstance(place, Mapping | str | os.PathLike):
+        raise TracediffError(
+            f"ACTUAL is a {type(place).__name__}. Give a path, or a mapping from names to arrays."
+        )
+    return place if isinstance(place, Mapping) else Path(place)

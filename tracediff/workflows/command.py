@@ -26,11 +26,16 @@ from tracediff.workflows.repeat import Runs
 
 
 def compare_command(
-    expected: Expected, actual: Actual, command: Command, options: Options
+    expected: Expected,
+    actual: Actual,
+    command: Command,
+    options: Options,
+    run: CommandRun | None = None,
 ) -> Report:
+    """`run` is the command's run on the untouched model, if it has had that already."""
     trace, model = expected.trace, expected.model or expected.trace.model
     judge = LiveJudge(command, trace, options, expected.model)
-    run = command.execute(model, trace.inputs, keep=True)
+    run = run or command.execute(model, trace.inputs, keep=True)
     if trace.header.outputs_only:
         return _judge_own_dump(judge, actual, command, run)
     groups = command.pair(run)

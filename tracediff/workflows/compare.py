@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import named_folder
 from tracediff.core.report import Report
-from tracediff.sources.dumps.dump import Dump
+from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.expected import Expected, open_expected
-from tracediff.workflows.judging import compare_tensors
-from tracediff.workflows.record import Inputs
+from tracediff.workflows.inputs import Inputs
+from tracediff.workflows.judging import compare_dump
 
 if TYPE_CHECKING:
     from tracediff.backends.backend import Backend
@@ -37,17 +37,40 @@ class Comparison:
     actual: Actual
     backend: Backend | None
     converted: Model | None
+    # The one run to judge, of a trace that has several.
+    step: int | None = None
 
     def run(self, options: Options, max_drift: float | None = None) -> Report:
         if max_drift is not None and not max_drift >= 0:
             raise TracediffError(f"--max-drift is {max_drift}. Give a share, such as 0.05 for 5%.")
-        report = _compare(self.expected, self.actual, options, self.backend, self.converted)
+        if self.expected.trace.has_several_runs:
+            report = self._run_steps(options)
+        else:
+            self.expected.trace.run(self.step or 0)  # Refuses a step that it does not have.
+            report = self._run_once(self.expected, options, self.backend)
         report.notes[:0] = self.expected.notes
         if options.baseline and options.baseline.is_updated:
             options.baseline.update_from(report)
         if max_drift is not None:
             _limit_drift(report, self.expected, max_drift)
         return report
+
+    def _run_once(self, expected: Expected, options: Options, backend: Backend | None) -> Report:
+        return _compare(expected, self.actual, options, backend, self.converted)
+
+    def _run_steps(self, options: Options) -> Report:
+        from tracediff.workflows.steps.compare import StepComparison
+
+        steps = StepComparison(self.expected, self.actual, options, self.step)
+        if self.converted:
+            return steps.on_recorded_inputs(self.backend, self._run_once)
+        if self.backend is None:
+            return steps.with_dump(_dump_place(self.actual, self.expected.trace))
+        from tracediff.backends.command import Command
+
+        if isinstance(self.backend, Command):
+            return steps.with_command(self.backend, self._run_once)
+        return steps.with_runtime(self.backend, self._run_once)
 
 
 @contextmanager
@@ -58,6 +81,7 @@ def open_comparison(
     *,
     model: str | None = None,
     variant: str | None = None,
+    step: int | None = None,
     progress: Progress | None = None,
 ) -> Iterator[Comparison]:
     # First, so that a runtime is imported in its process while the trace is opened in this one.
@@ -72,15 +96,16 @@ def open_comparison(
             dump=actual.place,
             progress=progress,
         )
-        yield Comparison(opened, actual, backend, converted)
+        yield Comparison(opened, actual, backend, converted, step)
 
 
 def _limit_drift(report: Report, expected: Expected, most: float) -> None:
     floats = (d for d in report.drift if "float" in expected.trace.info(d.output).dtype)
     if beyond := [drift for drift in floats if not drift.difference.relative <= most]:
         more = f", and so are {len(beyond) - 1:,} more outputs" * (len(beyond) > 1)
+        step = "" if beyond[0].step is None else f"step {beyond[0].step}: "
         report.failures.append(
-            f"{beyond[0].output} is {beyond[0].difference.relative:.3g} off in relative L2, "
+            f"{step}{beyond[0].output} is {beyond[0].difference.relative:.3g} off in relative L2, "
             f"which is more than --max-drift {most:g}{more}."
         )
 
@@ -105,17 +130,9 @@ def _compare(
         if isinstance(backend, Command):
             return compare_command(expected, actual, backend, options)
         return compare_live(trace, backend, options, actual.repeat, model=expected.model)
-    place = named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place
-    return _compare_dump(expected, actual.open_dump(place, trace), options)
+    dump = actual.open_dump(_dump_place(actual, trace), trace)
+    return compare_dump(trace, dump, options, model=expected.model)
 
 
-def _compare_dump(expected: Expected, dump: Dump, options: Options) -> Report:
-    """A file may hold several runners. The report is on the first that does not pass."""
-    passes = []
-    for runner in (dump, *dump.other_runners):
-        report = compare_tensors(expected.trace, runner, options, model=expected.model)
-        if not report.passed:
-            runner.check_unchanged()
-            return report
-        passes.append(report)
-    return passes[0]
+def _dump_place(actual: Actual, trace: Trace) -> Any:
+    return named_folder(OUTPUTS, trace.name) if actual.place is None else actual.place

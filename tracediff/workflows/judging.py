@@ -14,6 +14,7 @@ from tracediff.verdict.walk import walk_trace
 if TYPE_CHECKING:
     from tracediff.explain import Explainer
     from tracediff.models.model import Model
+    from tracediff.sources.dumps.dump import Dump
 
 
 def compare_tensors(
@@ -37,3 +38,17 @@ def compare_tensors(
 
         add_provenance(report.causes, trace.model)
     return report
+
+
+def compare_dump(
+    trace: Trace, dump: Dump, options: Options, *, model: Model | None = None
+) -> Report:
+    """A file may hold several runners. The report is on the first that does not pass."""
+    passes = []
+    for runner in (dump, *dump.other_runners):
+        report = compare_tensors(trace, runner, options, model=model)
+        if not report.passed:
+            runner.check_unchanged()
+            return report
+        passes.append(report)
+    return passes[0]

@@ -7,43 +7,20 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
-from tracediff.models.feeds.request import InputRequest
 from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
+from tracediff.workflows.inputs import Inputs
 
 if TYPE_CHECKING:
     from tracediff.backends.plug_in import LoadFunction
     from tracediff.models.places.locate import Located
     from tracediff.reference.recording import Progress
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Where a recording's inputs come from. True if the user chose anything."""
-
-    given: Path | Mapping[str, Any] | None = None
-    request: InputRequest = field(default_factory=InputRequest)
-    data_set: int | None = None
-
-    def __bool__(self) -> bool:
-        return self.given is not None or bool(self.request) or self.data_set is not None
-
-    def feeds(self, located: Located) -> tuple[dict[str, Value], list[str]]:
-        from tracediff.models.feeds.make import input_infos, make_feeds
-
-        given = self.given
-        if isinstance(given, Path):
-            from tracediff.sources.dumps.open import read_inputs
-
-            infos = input_infos(located.model, self.request)
-            given = read_inputs(given, infos, optional=located.model.weights)
-        return make_feeds(located, given, self.request)
 
 
 @dataclass(frozen=True)
@@ -67,12 +44,14 @@ def record_model(
     """Record to `path`, or to a temporary file that lasts as long as the trace does."""
     from tracediff.models.feeds.make import expected_outputs
     from tracediff.reference.recording import record_trace
+    from tracediff.workflows.schedule import Schedule
 
     is_folder = path is not None and path.suffix != ".h5"
     if path and not is_folder and path.exists() and not (force or is_trace(path) or _is_ours(path)):
         raise TracediffError(f"{path} exists and is no trace. Choose another path, or use --force.")
     model = located.model
-    feeds, guesses = inputs.feeds(located)
+    schedule = Schedule(located, inputs)
+    feeds, guesses = schedule.first, schedule.notes
     producer = None
     if runtime:
         from tracediff.backends.expose import runtime_producer
@@ -93,6 +72,7 @@ def record_model(
             outputs_only=outputs_only,
             producer=producer,
             progress=progress,
+            later=schedule,
         )
         if target is not path:
             trace.label = f"a recording of {model.name}"

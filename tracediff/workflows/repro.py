@@ -19,7 +19,7 @@ from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import FileContents, map_file, write_files
 from tracediff.core.graph import Node
-from tracediff.core.report import BackendFault, Report, TensorResult
+from tracediff.core.report import HANDOVER, BackendFault, Report, TensorResult
 from tracediff.models.cut import cut_inputs, cut_model
 from tracediff.models.model import Model
 from tracediff.models.places.export import DATA_SET, write_model_folder
@@ -54,6 +54,10 @@ class Repro:
     def node(self) -> Node:
         return self.fault.nodes[-1] if self.fault else self.causes[0].node
 
+    @property
+    def step(self) -> int | None:
+        return (self.fault or self.causes[0]).step
+
 
 def write_repros(
     comparison: Comparison, options: Options, folder: Path, force: bool = False
@@ -83,12 +87,21 @@ def write_repros(
         taken: set[str] = set()
         obsolete = []
         for repro in repros:
-            staged = _stage(repro, staging, comparison.expected.trace)
+            run = comparison.expected.trace
+            if repro.step is not None:
+                run = run.run(min(repro.step, run.run_count - 1))
+            staged = _stage(repro, staging, run)
             if not isinstance(staged, Path):
                 repro.obstacle = staged
                 continue
             if judge and repro.causes:
-                staged = _tried(repro, staged, staging, judge, [each.node for each in repros])
+                staged = _tried(
+                    repro,
+                    staged,
+                    staging,
+                    replace(judge, trace=run),
+                    [each.node for each in repros],
+                )
             name = _folder_name(repro.node, taken)
             repro.folder = folder / name
             for path in sorted(filter(Path.is_file, staged.rglob("*")), reverse=True):
@@ -112,6 +125,8 @@ def _live_judge(comparison: Comparison, options: Options) -> LiveJudge | None:
 
 
 def _stage(repro: Repro, staging: _Staging, trace: Trace) -> Path | str:
+    if repro.node.op == HANDOVER:
+        return "the fault lies between two steps, in the backend's own loop, and in no node"
     if not repro.fault:
         return staging.find(repro.causes)
     if repro.fault.when not in ("alone", "fused", "untouched"):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from tracediff.core.dtypes import Value, describe, format_shape, type_name
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import TensorInfo
+from tracediff.models.feeds.carried import token_input
 from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.fills import InputFiller
-from tracediff.models.feeds.request import InputRequest
+from tracediff.models.feeds.request import FILL_WORDS, InputRequest
 from tracediff.models.feeds.sizes import InputShapes, NamedDimensions
 from tracediff.models.feeds.usage import InputUsage
 from tracediff.models.model import Model
@@ -23,11 +25,15 @@ _SEQUENCE_LENGTH = 3
 
 
 def make_feeds(
-    located: Located, given: Mapping[str, Value] | None, request: InputRequest
+    located: Located,
+    given: Mapping[str, Value] | None,
+    request: InputRequest,
+    carried: Collection[str] = (),
 ) -> tuple[dict[str, Value], list[str]]:
     """The feeds in the graph's order, and sentences on what was guessed.
 
-    The folder's inputs serve only if nothing is given and the request asks for nothing.
+    The folder's inputs serve only if nothing is given and the request asks for nothing. The
+    `carried` inputs are the state before a first step: empty where they can be, and else zeros.
     """
     model = located.model
     notes = []
@@ -55,7 +61,15 @@ def make_feeds(
         if feeds:
             notes.append(f"No value is given for {_some(lacking)}.")
         usage = InputUsage(model)
-        sizes = InputShapes(inputs, {**known, **request.shapes}, symbols, usage, located.config)
+        tokens = token_input(model) or ""
+        prompt = request.fills.get(tokens, "rand")
+        has_cache = any("past" in each.name for each in inputs)
+        if has_cache and "," in prompt and tokens not in request.shapes:
+            symbols.suggest_length(declared[tokens], prompt.count(",") + 1)
+        starts_empty = bool(carried) or tokens in feeds or prompt not in FILL_WORDS
+        shapes = {**known, **request.shapes}
+        sizes = InputShapes(inputs, shapes, symbols, usage, located.config, starts_empty)
+        request = replace(request, fills={**dict.fromkeys(carried, "zeros"), **request.fills})
         feeds |= _generate(
             located, [declared[name] for name in lacking], sizes, usage, request, notes
         )

@@ -52,6 +52,10 @@ class InputRequest:
         )
 
 
+def parse_carry(texts: Iterable[str] | None) -> dict[str, str]:
+    return _pairs("--carry", texts, str, "OUTPUT=INPUT")
+
+
 def _pairs(
     flag: str, texts: Iterable[str] | None, read: Callable[[str], T], form: str
 ) -> dict[str, T]:

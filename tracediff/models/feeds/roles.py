@@ -12,11 +12,12 @@ from tracediff.models.feeds.declared import DeclaredInput
 _NAMED = {
     "total": r"\btotal\b|\bmask (seq|len)|\bpast\b.*\+|\+.*\bpast\b",
     "batch": r"\b(batch|batchsize|bs)\b|^[nb]$",
-    "past": r"\b(past|cache|kv)\b(?!.*\bheads?\b)",
+    # onnxruntime-genai calls the head size `kv_cache_dim`.
+    "past": r"\b(past|cache|kv)\b(?!.*\b(heads?|dim)\b)",
     "mel": r"\b(mels?|feature size)\b",
     "source": r"\b(encoder|source|src)\b",
     "heads": r"\bheads\b",
-    "head size": r"\bhead (dim|size)\b|\bper head\b",
+    "head size": r"\bhead (dim|size)\b|\bper head\b|\b(kv|cache) dim\b",
     "channels": r"\bchannels?\b|^c$",
     "height": r"\bheight\b|^h$",
     "width": r"\bwidth\b|^w$",
@@ -38,7 +39,7 @@ _SIZES: dict[str, tuple[tuple[str, ...], int]] = {
     "frames": (("max_source_positions",), 3000),
     "hidden": (("hidden_size", "n_embd", "d_model"), 64),
     "heads": (("num_key_value_heads", "num_attention_heads", "n_head", "num_heads"), 4),
-    "head size": (("head_dim", "d_kv"), 64),
+    "head size": (("head_dim", "d_kv", "head_size"), 64),
     "other": ((), 8),
 }
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions")

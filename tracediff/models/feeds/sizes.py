@@ -46,6 +46,12 @@ class NamedDimensions:
             if isinstance(dim, str):
                 self._bind(dim, size, f"{origin} {declared.name!r} {format_shape(shape)}")
 
+    def suggest_length(self, declared: DeclaredInput, length: int) -> None:
+        """Size an input's last axis, unless that or another of its sizes has been set."""
+        dims = declared.dims or (None,)
+        if isinstance(dims[-1], str) and not any(dim in self.sizes for dim in dims):
+            self._bind(dims[-1], length, "--fill")
+
     def _bind(self, name: str, size: int, origin: str) -> None:
         if self.sizes.setdefault(name, size) != size:
             raise TracediffError(
@@ -65,7 +71,9 @@ class InputShapes:
         symbols: NamedDimensions,
         usage: InputUsage,
         config: Mapping[str, Any],
+        starts_empty: bool = False,
     ) -> None:
+        """With `starts_empty`, a cache whose length nothing sets holds no token."""
         self._symbols = symbols.sizes
         self._config = config
         # The size of the first axis seen in each role; other axes in that role follow it.
@@ -98,6 +106,8 @@ class InputShapes:
             if size is not None and (role == "past" or (name, axis) not in doubtful):
                 self._of_role.setdefault(role, size)
         self._fit_cache(inputs)
+        if starts_empty:
+            self._of_role.setdefault("past", 0)
         # A mask's length is a sum of the others, and a formula needs its variables.
         axes.sort(key=lambda each: (each[3] == "total", bool(_variables(each[2]))))
         found = {(name, axis): self._size(name, axis, dim, role) for name, axis, dim, role in axes}

@@ -63,8 +63,10 @@ class InputUsage:
 
     def weight_sizes(self, name: str, rank: int) -> dict[int, int]:
         """The sizes, by axis, that the weights of a tensor's readers call for."""
-        sizes = {}
+        sizes: dict[int, int] = {}
         for node, position in self._reach(name, _KEEP_SHAPE):
+            if node.op_type == "GroupQueryAttention" and position in (3, 4):
+                sizes |= {1: _attribute(node, "kv_num_heads", 0), 3: self._head_size(node)}
             if position or len(node.input) < 2:
                 continue
             weight = node.input[1]
@@ -80,6 +82,17 @@ class InputUsage:
             elif node.op_type in ("LSTM", "GRU", "RNN", "LayerNormalization"):
                 sizes[rank - 1] = self._size(weight, -1)
         return {axis: size for axis, size in sizes.items() if size > 0}
+
+    def _head_size(self, attention: NodeProto) -> int:
+        """From the width of the query, which holds the key and the value too if they are absent."""
+        query, heads = attention.input[0], _attribute(attention, "num_heads", 0)
+        if not attention.input[1]:
+            heads += 2 * _attribute(attention, "kv_num_heads", 0)
+        width = self._size(query, -1)
+        if not width and (maker := self._makers.get(query)) and len(maker.input) > 1:
+            is_projected = maker.op_type in ("MatMul", "Add")
+            width = self._size(maker.input[1], -1) if is_projected else _attribute(maker, "N", 0)
+        return width // max(heads, 1)
 
     def _reach(self, name: str, through: set[str]) -> Iterator[tuple[NodeProto, int]]:
         pending, seen = [name], {name, ""}

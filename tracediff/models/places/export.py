@@ -19,7 +19,8 @@ from tracediff.models.places.locate import overridable_inputs
 from tracediff.models.storage.external import relative_location
 from tracediff.models.storage.protos import serialize
 
-DATA_SET = "test_data_set_0"
+_DATA_SETS = "test_data_set_"
+DATA_SET = f"{_DATA_SETS}0"
 
 
 def write_model_folder(
@@ -28,19 +29,30 @@ def write_model_folder(
     inputs: Mapping[str, Value],
     outputs: Mapping[str, Value],
     force: bool = False,
+    later: Sequence[tuple[Mapping[str, Value], Mapping[str, Value]]] = (),
 ) -> None:
     """Write the model byte for byte, its weight files and its tensors, or nothing at all.
 
     Of `inputs` and `outputs`, only the graph's own are read. Files that are there already and
     differ, or that would pass for further tensors, are replaced or deleted only under `force`.
+    `later` are the inputs and outputs of further data sets, from test_data_set_1 on.
     """
     folder = Path(folder)
-    input_files = _tensor_files("input", model.inputs + overridable_inputs(model), inputs)
-    output_files = _tensor_files("output", model.proto.graph.output, outputs)
+    declared_inputs, declared_outputs = (
+        model.inputs + overridable_inputs(model),
+        model.proto.graph.output,
+    )
+    input_files = _tensor_files(f"{DATA_SET}/input", declared_inputs, inputs)
+    output_files = _tensor_files(f"{DATA_SET}/output", declared_outputs, outputs)
+    later_files: dict[str, FileContents] = {}
+    for number, (fed, made) in enumerate(later, 1):
+        later_files |= _tensor_files(f"{_DATA_SETS}{number}/input", declared_inputs, fed)
+        later_files |= _tensor_files(f"{_DATA_SETS}{number}/output", declared_outputs, made)
     manifest = {"modelpath": MODEL_FILE, "inputs": [*input_files], "outputs": [*output_files]}
     files: dict[str, FileContents] = {
         **input_files,
         **output_files,
+        **later_files,
         MODEL_FILE: lambda: [model.data],
         MANIFEST: lambda: [json.dumps(manifest, indent=2).encode(), b"\n"],
     }
@@ -52,11 +64,13 @@ def write_model_folder(
             f"the model keeps weights in {min(clashes)}, a name that a model folder needs. "
             "Save the model again with another name for them."
         )
+    data_sets = numbered(folder, _DATA_SETS, "").values() if later else [folder / DATA_SET]
     obsolete = [
         path
+        for data_set in data_sets
         for prefix in ("input_", "output_")
-        for path in numbered(folder / DATA_SET, prefix, ".pb").values()
-        if f"{DATA_SET}/{path.name}" not in files
+        for path in numbered(data_set, prefix, ".pb").values()
+        if f"{data_set.name}/{path.name}" not in files
     ]
     # The model and inputs.json come last, since they mark the folder as one.
     copies = {name: partial(_copy, path) for name, path in weights.items()}
@@ -64,12 +78,12 @@ def write_model_folder(
 
 
 def _tensor_files(
-    role: str, declared: Sequence[ValueInfoProto], values: Mapping[str, Value]
+    stem: str, declared: Sequence[ValueInfoProto], values: Mapping[str, Value]
 ) -> dict[str, FileContents]:
     # A graph may list an output twice.
     types = {value.name: value.type for value in declared if value.name in values}
     return {
-        f"{DATA_SET}/{role}_{position}.pb": partial(_serialized, values, name, declared_type)
+        f"{stem}_{position}.pb": partial(_serialized, values, name, declared_type)
         for position, (name, declared_type) in enumerate(types.items())
     }
 

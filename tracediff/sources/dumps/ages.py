@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from tracediff.trace.reader import Trace
@@ -36,12 +36,7 @@ def left_over(ages: Mapping[str, FileAge], trace: Trace) -> dict[str, str]:
     Pauses split the files into batches. A slow run has many, but in it no tensor comes in an
     earlier batch than one that it is computed from. Copying a dump, in any order, makes one.
     """
-    ordered = sorted(ages.values())
-    pauses = [
-        (later.modified, later.modified - earlier.modified)
-        for earlier, later in pairwise(ordered)
-        if later.modified - earlier.modified > _PAUSE_SECONDS + later.size / _SLOWEST_COPY
-    ]
+    pauses = _pauses(ages.values())
     if not pauses:
         return {}
     starts = [start for start, _ in pauses]
@@ -58,3 +53,25 @@ def left_over(ages: Mapping[str, FileAge], trace: Trace) -> dict[str, str]:
                 old.setdefault(name, before[1])
             latest[name] = max(before, (batches.get(name, -1), name))
     return old
+
+
+def runs_left_over(ages: Mapping[int, Sequence[FileAge]], is_in_order: bool) -> dict[int, int]:
+    """As `left_over`, for the runs of one dump. With `is_in_order`, each rests on the last."""
+    pauses = _pauses(chain.from_iterable(ages.values()))
+    newest = {number: max(files).modified for number, files in sorted(ages.items()) if files}
+    old = {}
+    for start, length in pauses:
+        later = next(number for number, time in newest.items() if time >= start)
+        for number, time in newest.items():
+            if time < start and (length > _LONG_PAUSE_SECONDS or (is_in_order and number > later)):
+                old[number] = later
+    return old
+
+
+def _pauses(ages: Iterable[FileAge]) -> list[tuple[float, float]]:
+    """When each ended, and its length."""
+    return [
+        (later.modified, later.modified - earlier.modified)
+        for earlier, later in pairwise(sorted(ages))
+        if later.modified - earlier.modified > _PAUSE_SECONDS + later.size / _SLOWEST_COPY
+    ]

@@ -195,7 +195,10 @@ class Dump(Source):
                 if copy.place == place and not self._agree(
                     name, self._trace[name], None, copy.entry
                 ):
-                    self._samples.note("Runs on other inputs than the trace's are left out.")
+                    self._add_problem(
+                        f"{self.label} also holds runs on other inputs than the trace's. Record "
+                        "them all, with --steps or a folder of --inputs, or name one run's folder."
+                    )
                     return True
         return False
 

@@ -132,7 +132,10 @@ def _open_polygraphy(folder: Listing, labels: list[str]) -> list[Listing]:
         )
     listings = _list_file(Path(folder.archives[first]))
     for listing in listings if labels[1:] else ():
-        listing.notes.append(f"Read {first}, the first of {len(labels):,} iterations.")
+        listing.problems.append(
+            f"{folder.label} holds {len(labels):,} iterations, and the trace has one run. Record "
+            "them all, with a folder of --inputs, or name one file."
+        )
     return listings
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ _ROUNDING = 1e-5
 
 
 def open_dump(
-    actual: Path | Mapping[str, Any],
+    actual: Path | Mapping[str, Any] | list[Listing],
     trace: Trace,
     *,
     provenance: Provenance = Provenance.STORED,
@@ -50,24 +51,16 @@ def open_dump(
     layout = layout and layout.lower()
     if layout not in (None, "nchw", "nhwc"):
         raise TracediffError(f"the layout is nchw or nhwc, not {layout!r}.")
-    header = trace.header
-    targets = Targets(
-        header.inputs,
-        header.outputs,
-        [name for name in header.weights if name not in header.inputs],
-        trace.nodes,
-        frozenset(name for name, info in header.tensors.items() if info.dtype == "sequence"),
-    )
-    listings = list_dump(actual, fresh)
+    if isinstance(actual, list):  # One of several runs, which may be opened again.
+        listings = [replace(one, problems=list(one.problems)) for one in actual]
+    else:
+        listings = list_backend_files(actual, fresh)
     check_is_other_recording(listings[0], trace)
     if isinstance(actual, Path) and listings[0].is_folder:
         names = names or _rknn_names_file(actual)
-        if fresh is None:
-            leave_out_expected(listings[0], actual)
-    names_file = NamesFile(Path(names), targets) if names else None
-    pairer = Pairer(targets, names_file, by_position=provenance is Provenance.COMMAND)
+    pairer = _pairer(trace, names, by_position=provenance is Provenance.COMMAND)
     advice = "Name each file after its tensor, or map the names with --names FILE."
-    paired = _pair(listings, pairer, targets.made | dict.fromkeys(header.outputs), advice)
+    paired = _pair(listings, pairer, pairer.targets.made | dict.fromkeys(trace.outputs), advice)
     known = tuple(earlier.notes) if earlier is not None else ()
     dumps = {}
     for listing, pairing in paired:
@@ -85,6 +78,34 @@ def open_dump(
     first, *rest = (dumps[runner] for runner in runners)
     first.other_runners = rest
     return first
+
+
+def list_backend_files(
+    dump: Path | Mapping[str, Any], fresh: Callable[[Path], bool] | None
+) -> list[Listing]:
+    listings = list_dump(dump, fresh)
+    if isinstance(dump, Path) and listings[0].is_folder and fresh is None:
+        leave_out_expected(listings[0], dump)
+    return listings
+
+
+def pairs_at_top(listing: Listing, trace: Trace, names: Path | None, by_position: bool) -> bool:
+    """Whether a listing holds a node's output, other than in a folder of its own."""
+    pairer = _pairer(trace, names, by_position)
+    groups = pairer.pair(listing.entries, lossy=listing.is_folder).groups
+    return any(name in pairer.targets.made or name in trace.outputs for name in groups)
+
+
+def _pairer(trace: Trace, names: Path | None, by_position: bool) -> Pairer:
+    header = trace.header
+    targets = Targets(
+        header.inputs,
+        header.outputs,
+        [name for name in header.weights if name not in header.inputs],
+        trace.nodes,
+        frozenset(name for name, info in header.tensors.items() if info.dtype == "sequence"),
+    )
+    return Pairer(targets, NamesFile(Path(names), targets) if names else None, by_position)
 
 
 def _rknn_names_file(dump: Path) -> Path | None:

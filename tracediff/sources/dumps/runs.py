@@ -26,7 +26,7 @@ def pair_run(
         return top
     level = {"": listing.entries}
     for _ in range(DEEPEST):
-        level, skipped = _first_runs(_folders(level))
+        level, skipped = _first_runs(by_folder(level))
         largest = sorted(level, key=lambda folder: -len(level[folder]))[:_MOST_FOLDERS_TRIED]
         tried = {folder: pairer.pair(level[folder], lossy=listing.is_folder) for folder in largest}
         found = sorted(folder for folder, pairing in tried.items() if suffices(pairing))
@@ -49,7 +49,7 @@ def pair_run(
     return top
 
 
-def _folders(level: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
+def by_folder(level: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
     """The next level down, with names relative to each folder."""
     folders: dict[str, list[Entry]] = {}
     for parent, entries in level.items():

@@ -29,13 +29,17 @@ class EncodedArray(Entry):
 
 
 def polygraphy_runners(label: str, path: str) -> dict[str, list[Entry]]:
-    """The first iteration of each runner. Inputs have one runner, with no name."""
+    """Inputs have one runner, with no name. Several iterations are as folders, `iteration_0/`..."""
     document = json.loads(Path(path).read_bytes())
     try:
         if isinstance(document, dict) and "lst" in document:
-            runs = {runner: runs[0]["outputs"] for runner, runs in document["lst"] if runs}
+            runs = {
+                runner: _joined([run["outputs"] for run in runs])
+                for runner, runs in document["lst"]
+                if runs
+            }
         else:
-            runs = {"": document[0] if isinstance(document, list) else document}
+            runs = {"": _joined(document) if isinstance(document, list) else document}
         if all(isinstance(value, dict) for run in runs.values() for value in run.values()):
             return {
                 runner: [EncodedArray(label, name, encoded) for name, encoded in run.items()]
@@ -44,3 +48,13 @@ def polygraphy_runners(label: str, path: str) -> dict[str, list[Entry]]:
     except (AttributeError, LookupError, TypeError, ValueError):
         pass
     raise ValueError("it is JSON, but not as Polygraphy's --save-outputs or --save-inputs write it")
+
+
+def _joined(iterations: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(iterations) == 1:
+        return iterations[0]
+    return {
+        f"iteration_{number}/{name}": encoded
+        for number, tensors in enumerate(iterations)
+        for name, encoded in tensors.items()
+    }

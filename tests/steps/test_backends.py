@@ -1,0 +1,119 @@
+"""Runtimes, commands and conversions, on a trace of several steps."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import tracediff
+from tests.steps.decoders import PROMPT, genai_decoder, load, merged_decoder, optimum_decoder
+from tests.support.cli import tracediff_command
+
+pytest.importorskip("onnxruntime")
+
+COMMAND = """
+import os, sys
+from pathlib import Path
+import numpy as np
+sys.path.insert(0, {root!r})
+from tests.steps.decoders import generate, load, write_dump, write_steps
+
+model, dump = os.environ["TRACEDIFF_MODEL"], Path(os.environ["TRACEDIFF_DUMP"])
+files = Path(os.environ["TRACEDIFF_INPUTS"]).glob("*.npy")
+feeds = {{file.stem: np.load(file) for file in files if not file.stem[-1].isdigit()}}
+if sys.argv[1] == "loop":
+    def slip(step, feeds, last):
+        feeds["position_ids"] -= step == 2
+    write_steps(dump, generate(model, feeds, int(os.environ["TRACEDIFF_STEPS"]), slip))
+else:
+    tensors = load(model, exposed=True)(feeds)
+    tensors["logits"] *= 1 + (feeds["attention_mask"].size == 4)
+    write_dump(dump, tensors)
+"""
+
+
+@pytest.mark.parametrize("build", [optimum_decoder, genai_decoder, merged_decoder])
+def test_onnxruntime_passes_every_step(build):
+    trace = tracediff.record(build(), {"input_ids": PROMPT}, steps=3)
+    report = tracediff.compare(trace, runtime="onnxruntime")
+    assert report.passed and not report.counts["inherited"], str(report)
+    assert all(step.counts["match"] >= len(trace.outputs) for step in report.steps)
+
+
+def test_a_runtime_stays_loaded_and_is_fed_its_own_state(trace):
+    sessions = []
+
+    def runtime(path):
+        run, calls = load(path), []
+        sessions.append(calls)
+
+        def watched(feeds):
+            calls.append((feeds, run(feeds)))
+            return calls[-1][1]
+
+        return watched
+
+    assert tracediff.compare(trace, runtime=runtime).passed
+    assert [len(calls) for calls in sessions] == [7, 7]
+    (_, fourth), (fifth, _) = sessions[1][4:6]
+    assert np.array_equal(fifth["past_key_values.1.key"], fourth["present.1.key"])
+
+
+def test_a_runtime_that_spoils_the_cache_it_is_given(trace):
+    def runtime(path):
+        run = load(path)
+
+        def spoiling(feeds):
+            past = feeds.get("past_key_values.0.key")
+            if past is not None and past.shape[2] == 7:
+                feeds = feeds | {"past_key_values.0.key": past[:, :, [0, 1, 2, 4, 3, 5, 6]].copy()}
+            return run(feeds)
+
+        return spoiling
+
+    (cause,) = tracediff.compare(trace, on_failure="continue", runtime=runtime).causes
+    assert (cause.name, cause.steps) == ("present.0.key", (5,))
+    assert cause.explanation.endswith("step 4's present.0.key; positions 3 and 4 are exchanged")
+
+
+def test_a_runtime_that_keeps_a_result_from_an_earlier_step(trace):
+    def runtime(path):
+        run, kept = load(path), {}
+
+        def stale(feeds):
+            tensors = run(feeds)
+            if "logits" in tensors and len(tensors) == len(trace.outputs):
+                tensors["logits"] = kept.setdefault(tensors["logits"].shape, tensors["logits"])
+            return tensors
+
+        return stale
+
+    report = tracediff.compare(trace, runtime=runtime)
+    assert report.exit_status == 1 and report.failures[0].startswith("step 2: ")
+
+
+@pytest.mark.parametrize(("mode", "cause"), [("loop", "position_ids"), ("once", "logits")])
+def test_a_command_generates_by_itself_or_is_run_for_each_step(decoder, mode, cause):
+    trace = tracediff.record(decoder, {"input_ids": PROMPT}, "t.h5", steps=3)
+    Path("backend.py").write_text(COMMAND.format(root=str(Path(__file__).parents[2])))
+    command = shlex.join([sys.executable, "backend.py", mode])
+    done = tracediff_command("compare", trace.path, "--exec", command)
+    step = 2 if mode == "loop" else 1
+    assert done.returncode == 1 and f"cause  {cause}" in done.stdout, done.stdout + done.stderr
+    assert f"(step {step}, " in done.stdout
+
+
+def test_a_conversion_is_judged_in_the_branch_that_only_later_steps_take():
+    model = merged_decoder()
+    trace = tracediff.record(model, {"input_ids": PROMPT}, steps=3)
+    converted = onnx.ModelProto.FromString(model.SerializeToString())
+    sound = tracediff.compare(trace, model)
+    assert sound.passed and sound.drift[0].top_1 == 1
+    assert not any("not taken" in note for note in sound.notes)
+    later = next(a.g for a in converted.graph.node[0].attribute if a.name == "then_branch")
+    next(node for node in later.node if node.op_type == "Softmax").op_type = "Sigmoid"
+    (cause,) = tracediff.compare(trace, converted).causes
+    assert (cause.node.op, cause.step) == ("Softmax", 1)

@@ -1,0 +1,143 @@
+"""Judging a dump that has a folder for each run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tracediff.core.dtypes import Value
+from tracediff.core.errors import TracediffError
+from tracediff.core.report import Report
+from tracediff.sources.dumps.dump import Dump
+from tracediff.trace.reader import Trace
+from tracediff.workflows.steps.course import CannotFollow, Course, are_equal
+from tracediff.workflows.steps.handover import Handover
+from tracediff.workflows.steps.ledger import Ledger
+
+# Opens one run of a dump, under the names and in the forms of a run of the trace.
+Opener = Callable[[Trace], Dump]
+# Judges a source against a run, under the ledger's options.
+Judge = Callable[[Trace, Dump], Report]
+
+# Past the trace's last step, a folder's number costs a run of the reference for each step to it.
+_MOST_SKIPPED = 16
+
+
+def judge_dumped_runs(
+    runs: Mapping[int, Opener],
+    is_numbered: bool,
+    trace: Trace,
+    course: Course | None,
+    judge: Judge,
+    ledger: Ledger,
+) -> None:
+    """`runs` are by their numbers in the dump if it `is_numbered`, and else by their steps."""
+    if is_numbered:
+        runs = _counted_from_0(runs, trace, judge, ledger)
+    last = trace.run_count - 1
+    for number in sorted(runs):
+        if course and last < number <= last + _MOST_SKIPPED:
+            last = number
+    if surplus := [number for number in runs if number > last]:
+        ledger.problems.append(
+            f"{ledger.actual} has a run {min(surplus)}, and the trace has none to judge it by. "
+            "Record as many as the backend runs."
+        )
+    ledger.extend_to(last + 1)
+    for number in ledger.numbers(from_start=course is not None):
+        if course is None or number == 0:
+            run = trace.run(number)
+            source = _opened(runs[number], run, number) if number in runs else None
+            if source is not None and ledger.wants(number):
+                ledger.add(number, judge(run, source))
+        else:
+            try:
+                run, source = _follow(runs.get(number), course, judge, ledger)
+            except CannotFollow as reason:
+                ledger.give_up(number, str(reason))
+                return
+        if source is None:
+            ledger.add_missing(number)
+        if course:
+            course.end_step(run, source)
+            course.is_spoilt |= ledger.is_spoilt(number)
+            ledger.parting = course.parting
+
+
+def _opened(opener: Opener, run: Trace, number: int) -> Dump:
+    try:
+        return opener(run)
+    except TracediffError as error:
+        raise TracediffError(f"in step {number}, {error}") from error
+
+
+def _follow(
+    opener: Opener | None, course: Course, judge: Judge, ledger: Ledger
+) -> tuple[Trace, Dump | None]:
+    """Judge a step after the first, and return the run and the source that it came to."""
+    number, due = course.number, course.due()
+    if opener is None:
+        return course.reference(due), None
+    run = course.reference(due)
+    source = _opened(opener, run, number)
+    handover = Handover(course, due, source, ledger.options)
+    if not handover.is_spoilt:
+        run = course.reference(handover.feeds)
+    handover.look_into_outputs(run)
+    course.is_spoilt |= handover.is_spoilt
+    if ledger.wants(number) and ledger.add_handover(number, handover, run):
+        return run, source
+    handover.check_can_be_run()
+
+    def judged(feeds: Mapping[str, Value]) -> tuple[Trace, Dump, Report]:
+        run = course.reference(feeds)
+        source = _opened(opener, run, number)
+        return run, source, judge(run, source)
+
+    if not ledger.wants(number):
+        return course.reference(handover.feeds), source
+    feeds = _exact(handover, course)
+    if (recorded := course.recorded) is not None and _may_have_read(recorded, handover):
+        # With its inputs unseen, the backend may have been run on the trace's.
+        forced = feeds | {name: recorded[name] for name in handover.assumed}
+        with ledger.on_trial():
+            causes = len(judged(feeds)[2].causes)
+            if causes and len(judged(forced)[2].causes) < causes:
+                feeds = forced
+    run, source, report = judged(feeds)
+    if report.new_causes and handover.assumed and not course.is_spoilt:
+        more = f" and {len(handover.assumed) - 1:,} more inputs" * (len(handover.assumed) > 1)
+        report.notes.append(
+            f"The dump lacks {handover.assumed[0]}{more}, taken to follow from the step before. "
+            "If the backend fed the step anything else, that is the fault. Dump the inputs to see."
+        )
+    ledger.add(number, report)
+    return run, source
+
+
+def _exact(handover: Handover, course: Course) -> dict[str, Value]:
+    """The feeds, with the reference's state where the backend's is known to a few digits only."""
+    coarse = [name for name in handover.assumed if course.seen.get(course.origin_of(name) or "")]
+    right = course.right_feeds() if coarse and not course.is_spoilt else handover.feeds
+    return handover.feeds | {name: right[name] for name in coarse}
+
+
+def _may_have_read(recorded: Trace, handover: Handover) -> bool:
+    return not are_equal({name: recorded[name] for name in handover.assumed}, handover.feeds)
+
+
+def _counted_from_0(
+    runs: Mapping[int, Opener], trace: Trace, judge: Judge, ledger: Ledger
+) -> Mapping[int, Opener]:
+    """A dump that starts at 1 either counts from there or lacks its first step."""
+    if min(runs) != 1:
+        return runs
+    if max(runs) != trace.run_count:
+        with ledger.on_trial():
+            first, second = (
+                judge(run, runs[1](run)).counts["match"]
+                for run in (trace.run(0), trace.run(min(1, trace.run_count - 1)))
+            )
+        if second > first:
+            return runs
+    ledger.notes.append("The dump counts its runs from 1, and this report from 0.")
+    return {number - 1: opener for number, opener in runs.items()}

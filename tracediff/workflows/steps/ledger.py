@@ -1,0 +1,274 @@
+"""One report over several runs, in which each tensor stands once, with its worst verdict."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tracediff.core.errors import TracediffError
+from tracediff.core.report import (
+    BackendFault,
+    Drift,
+    Report,
+    ShortcutFinding,
+    StepSummary,
+    TensorResult,
+    Verdict,
+)
+from tracediff.trace.reader import Trace
+from tracediff.verdict.options import Options
+from tracediff.workflows.steps.handover import Handover
+from tracediff.workflows.steps.known import StepBaseline
+
+_GRAVITY = [Verdict.MATCH, Verdict.INHERITED, Verdict.MISSING, Verdict.UNCHECKED, Verdict.CAUSE]
+_UNTAKEN = "was not taken on these inputs"
+_FIGURE = re.compile(r"\d[\d,.]*(e[-+]?\d+)?")
+
+
+class Ledger:
+    """Takes each step's report as it comes, and keeps no more of it than the whole needs.
+
+    `only` is the one step to judge, if the user has chosen one. `options` are those under which
+    each step must be judged.
+    """
+
+    def __init__(self, trace: Trace, options: Options, only: int | None) -> None:
+        self._trace, self.only = trace, only
+        # What the report calls the backend, where that is not what each step's report does.
+        self.actual = ""
+        self._baseline = StepBaseline.over(options.baseline) if options.baseline else None
+        self.options = replace(options, baseline=self._baseline)
+        # Sentences on the whole run, and that on the step in which the backend took another token.
+        self.notes: list[str] = []
+        self.problems: list[str] = []
+        self.parting: str | None = None
+        self._steps: list[StepSummary] = []
+        self.extend_to(trace.run_count)
+        self._is_stopped = False
+        self._report = Report(trace.name, trace.label, "")
+        self._tensors: dict[str, TensorResult] = {}
+        self._latest: dict[str, TensorResult] = {}
+        self._drift: dict[str, list[tuple[Drift, int]]] = {}
+        self._shortcuts: dict[object, ShortcutFinding] = {}
+        self._faults: dict[object, BackendFault] = {}
+        self._ranked: dict[str, TensorResult] = {}
+        # By their kind, then by their words without figures: the first sentence, and its steps.
+        self._sentences: dict[str, dict[str, tuple[list[str], list[int]]]] = {}
+
+    def extend_to(self, count: int) -> None:
+        names = self._trace.header.run_names
+        for number in range(len(self._steps), count):
+            outcome = "not reached" if self.wants(number) else "not selected"
+            self._steps.append(StepSummary(number, "".join(names[number : number + 1]), outcome))
+
+    def wants(self, number: int) -> bool:
+        return self.only in (None, number)
+
+    def numbers(self, from_start: bool = False) -> Iterator[int]:
+        """The steps to take, until one ends it all. `from_start` adds those before `only`."""
+        if self.only is not None and not 0 <= self.only < len(self._steps):
+            raise TracediffError(
+                f"there is no step {self.only}. Give --step 0 to {len(self._steps) - 1}."
+            )
+        end = len(self._steps) if self.only is None else self.only + 1
+        for number in range(0 if from_start else self.only or 0, end):
+            if not self._is_stopped:
+                yield number
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """What is judged in the block leaves no mark on the baseline, and is not explained."""
+        options = self.options
+        self.options = replace(
+            options, baseline=None, explain=False, on_cause=None, on_failure="continue"
+        )
+        try:
+            yield
+        finally:
+            self.options = options
+
+    def is_spoilt(self, number: int) -> bool:
+        """Whether a step may have left a state that is more than rounding from the reference's."""
+        step = self._steps[number]
+        has_fault = any(not self._tensors[name].shortcut for name in step.causes)
+        return has_fault or step.outcome == "incomplete"
+
+    def add(self, number: int, report: Report) -> None:
+        whole, step = self._report, self._steps[number]
+        if not whole.node_count:
+            self._report = whole = replace(
+                report, unpaired=[], gone=[], keep_float32=[], not_reached=0
+            )
+            whole.uncompared_outputs = []
+        has_failed = step.outcome == "failed" or report.exit_status == 1
+        is_incomplete = step.outcome == "incomplete" or bool(report.problems)
+        step.outcome = "failed" if has_failed else "incomplete" if is_incomplete else "passed"
+        step.counts = report.counts
+        step.drift = max((_distance(drift) for drift in report.drift), default=None)
+        self._add_shortcuts(report)
+        self._add_tensors(number, report.tensors)
+        for drift in report.drift:
+            tensor = self._latest.get(drift.output)
+            positions = math.prod(tensor.info.shape[:-1]) if tensor else 1
+            self._drift.setdefault(drift.output, []).append(
+                (replace(drift, step=number), positions)
+            )
+        for fault in report.backend_faults:
+            key = fault.kind, fault.when, tuple(node.outputs for node in fault.nodes)
+            self._faults.setdefault(key, replace(fault, step=number))
+        for ranked in report.ranking:
+            earlier = self._ranked.get(ranked.node.outputs[0])
+            if earlier is None or (ranked.effect or 0) > (earlier.effect or 0):
+                self._ranked[ranked.node.outputs[0]] = replace(ranked, step=number)
+        for kind in "notes", "problems", "failures":
+            self._add_sentences(kind, number, getattr(report, kind))
+        for kind in "unpaired", "gone", "keep_float32", "uncompared_outputs":
+            setattr(whole, kind, list(dict.fromkeys(getattr(whole, kind) + getattr(report, kind))))
+        whole.not_selected = max(whole.not_selected, report.not_selected)
+        if report.failures or any(not cause.shortcut for cause in report.new_causes):
+            self._stop(number, report.not_reached)
+
+    def add_handover(self, number: int, handover: Handover, run: Trace) -> bool:
+        """What is wrong with a step's inputs. True if that ends the comparison."""
+        results, problems = handover.results, handover.problems
+        for result in results:
+            if self._baseline and result.mismatch:
+                self._baseline.look_up_input(result, result.mismatch)
+        self._add_tensors(number, results)
+        self._add_sentences("problems", number, problems)
+        if any(result.verdict is Verdict.CAUSE and not result.is_known for result in results):
+            self._steps[number].outcome = "failed"
+            self._stop(number, sum(not run.producers[name].scope for name in run))
+        elif problems:
+            self._steps[number].outcome = "incomplete"
+        return self._is_stopped
+
+    def add_missing(self, number: int) -> None:
+        if self.wants(number):
+            self._steps[number].outcome = "missing"
+
+    def give_up(self, number: int, reason: str) -> None:
+        """Neither this step nor any later one can be judged."""
+        sentence = f"step {number} cannot be judged: {reason}."
+        has_failed = any(step.outcome == "failed" for step in self._steps)
+        (self.notes if has_failed else self.problems).append(sentence)
+        self._is_stopped = True
+
+    def report(self) -> Report:
+        report = self._report
+        report.steps, report.actual = self._steps, self.actual or report.actual
+        # A branch that only a later step takes lies before its If too.
+        report.tensors = sorted(
+            self._tensors.values(), key=lambda tensor: (tensor.node.position, not tensor.node.scope)
+        )
+        report.shortcuts = list(self._shortcuts.values())
+        report.backend_faults = list(self._faults.values())
+        report.drift = list(map(_pooled, self._drift.values()))
+        report.ranking = sorted(self._ranked.values(), key=lambda tensor: -(tensor.effect or 0))
+        report.notes = [*self.notes, *filter(None, [self.parting]), *self._worded("notes")]
+        report.failures = self._worded("failures")
+        report.problems = [*self._worded("problems"), *self.problems, *self._on_missing_steps()]
+        causes = {name for step in self._steps for name in step.causes}
+        is_whole = all(step.counts for step in self._steps)
+        report.gone = [name for name in report.gone if is_whole and name not in causes]
+        return report
+
+    def _stop(self, number: int, not_reached: int) -> None:
+        if self.options.on_failure != "terminate":
+            return
+        self._is_stopped, self._report.not_reached = True, not_reached
+        # What the last step has not reached must not read as a match.
+        self._tensors = {
+            name: tensor
+            for name, tensor in self._tensors.items()
+            if name in self._latest or tensor.verdict is Verdict.CAUSE
+        }
+
+    def _add_tensors(self, number: int, tensors: Sequence[TensorResult]) -> None:
+        self._latest = {tensor.name: tensor for tensor in tensors}
+        for tensor in tensors:
+            tensor.step = number
+            kept = self._tensors.setdefault(tensor.name, tensor)
+            if tensor.verdict is Verdict.CAUSE:
+                self._steps[number].causes.append(tensor.name)
+                kept.steps = tensor.steps = (*kept.steps, number)
+            if _gravity(tensor) > _gravity(kept):
+                self._tensors[tensor.name] = tensor
+
+    def _add_shortcuts(self, report: Report) -> None:
+        """A shortcut has one cause in all: the first tensor that showed it, in any step."""
+        for found in report.shortcuts:
+            whole = self._shortcuts.setdefault((found.name, found.accept), found)
+            if whole is found:
+                continue
+            leader = self._tensors[whole.tensors[0]]
+            whole.tensors = list(dict.fromkeys(whole.tensors + found.tensors))
+            whole.largest_error = max(whole.largest_error, found.largest_error)
+            for tensor in report.tensors if found.tensors[0] != leader.name else ():
+                if tensor.name == found.tensors[0]:
+                    if leader.is_known and not tensor.is_known:
+                        leader.is_known = False
+                        leader.growth = tensor.growth or f"it now shows in {tensor.name} too"
+                    tensor.verdict, tensor.origin = Verdict.INHERITED, leader.name
+                elif tensor.origin == found.tensors[0]:
+                    tensor.origin = leader.name
+
+    def _add_sentences(self, kind: str, number: int, sentences: Iterable[str]) -> None:
+        """Of those that differ only in their figures, the first step's stand for the rest."""
+        for sentence in sentences:
+            alike = self._sentences.setdefault(kind, {})
+            first, steps = alike.setdefault(_FIGURE.sub("", sentence), ([], [number]))
+            if number == steps[0]:
+                first.append(sentence)
+            elif number != steps[-1]:
+                steps.append(number)
+
+    def _worded(self, kind: str) -> list[str]:
+        judged = sum(bool(step.counts) for step in self._steps)
+        worded = []
+        for sentences, steps in self._sentences.get(kind, {}).values():
+            more = f" and {len(steps) - 1:,} more" * (len(steps) > 1)
+            is_general = kind == "notes" and len(steps) == judged
+            if _UNTAKEN in sentences[0] and not is_general:
+                continue  # Another step took that branch.
+            start = "" if is_general else f"{self._steps[steps[0]].label}{more}: "
+            worded += [start + sentence for sentence in sentences]
+        return worded
+
+    def _on_missing_steps(self) -> list[str]:
+        missing = [step for step in self._steps if step.outcome == "missing"]
+        is_accepted = self.options.allow_partial and any(step.counts for step in self._steps)
+        if not missing or is_accepted or any(step.outcome == "failed" for step in self._steps):
+            return []
+        more = f" (and {len(missing) - 1:,} more)" * (len(missing) > 1)
+        return [
+            f"{missing[0].label}{more} is not in {self.actual}. Dump every step, or pass "
+            "--allow-partial to accept those that were compared."
+        ]
+
+
+def _gravity(tensor: TensorResult) -> tuple[int, float]:
+    """Of two equally grave verdicts the earlier stands, but of two matches the further off."""
+    rank = _GRAVITY.index(tensor.verdict)
+    if tensor.verdict is Verdict.CAUSE:
+        return rank + (not tensor.is_known) * (1 + (not tensor.shortcut)), 0.0
+    is_measured = tensor.verdict is Verdict.MATCH and tensor.difference
+    return rank, tensor.difference.relative if is_measured and tensor.difference else 0.0
+
+
+def _distance(drift: Drift) -> float:
+    return math.inf if math.isnan(drift.difference.relative) else drift.difference.relative
+
+
+def _pooled(drifts: list[tuple[Drift, int]]) -> Drift:
+    """The worst step's, with the measures of logits as means over all positions of all steps."""
+    worst = max((drift for drift, _ in drifts), key=_distance)
+    rows = [(d.top_1, d.kl, n) for d, n in drifts if d.top_1 is not None and d.kl is not None]
+    if total := sum(count for *_, count in rows):
+        top_1 = sum(share * count for share, _, count in rows) / total
+        worst = replace(worst, top_1=top_1, kl=sum(kl * count for _, kl, count in rows) / total)
+    shares = [drift.agreement for drift, _ in drifts if drift.agreement is not None]
+    return replace(worst, agreement=min(shares, default=None))
