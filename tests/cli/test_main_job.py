@@ -73,7 +73,7 @@ def test_one_argument_is_expected_or_actual_by_what_it_is(cnn, tmp_path):
         ["outputs/cnn"],
         ["-m", "cnn.onnx"],
         ["cnn.onnx", "--inputs", "inputs"],
-        ["traces/cnn.h5", "traces/cnn.h5"],
+        ["traces/cnn.h5", "outputs/cnn"],
     ):
         assert run("compare", *arguments).returncode == 0, arguments
 
@@ -93,7 +93,8 @@ def test_missing_and_corrupt_files_give_one_message(cnn, tmp_path):
 
 
 def test_a_run_that_cannot_compare_leaves_no_earlier_pass_in_its_report(cnn, tmp_path):
-    assert run("compare", "traces/cnn.h5", "traces/cnn.h5", "--json", "r.json").returncode == 0
+    write_dump(tmp_path / "outputs/cnn", run_backend(*cnn))
+    assert run("compare", "--json", "r.json").returncode == 0
     refused("compare", "nowhere", "--json", "r.json")
     assert json.loads((tmp_path / "r.json").read_text())["passed"] is False
 

@@ -100,7 +100,13 @@ class Dump(Source):
             if error.damaged and name not in self._trace.producers:
                 self._add_problem(f"{error}. Write it again, or delete it.")
             raise
-        self._headerless.check_digits(name, value, self._entry(filed))
+        try:
+            self._headerless.check_digits(name, value, self._entry(filed))
+        except Unjudgeable as error:
+            # An inner tensor is judged with the nodes after it, but nothing follows an output.
+            if name in self._trace.outputs:
+                self._add_problem(f"{error}.")
+            raise
         return value
 
     def __contains__(self, name: object) -> bool:
