@@ -84,7 +84,7 @@ class Command(Backend):
         self.variables: dict[str, str] = {}
         # Set for good once its file names have collided.
         self.needs_plain_names = False
-        # Whether it takes input_K.npy beside the named files. None until a run has ended well.
+        # Whether it takes input_K.npy beside the named files. None until that has shown.
         self._takes_numbered: bool | None = None
 
     @contextmanager
@@ -102,11 +102,17 @@ class Command(Backend):
         if not run.failure:
             self._takes_numbered = True
         elif run.failure.kind != "hung" and _numbered(model, feeds):
+            _set_aside(run)
+            self._takes_numbered = True
+            if self.relu_answer.is_right:
+                return run
             # It may feed every .npy file that it finds, under that file's name.
+            self._takes_numbered = False
+            del self.relu_answer
             again = self._execute(model, feeds, keep, numbered=False)
-            if not again.failure:
-                self._takes_numbered = False
+            if not again.failure or self.relu_answer.is_right:
                 return again
+            self._takes_numbered = True
         return run
 
     def pair(self, run: CommandRun) -> dict[str, Group]:
@@ -188,7 +194,7 @@ class Command(Backend):
         kind: FailureKind = "hung" if hang else "crashed" if has_crashed else "refused"
         ending = hang or child.ending
         said = last_words(log)
-        is_telling = said and not hang and not child.died_of_a_signal
+        is_telling = has_panicked(log) or (said and kind == "refused")
         words = said if is_telling else f"it {ending}" + (f": {said}" if said else "")
         lines = without_backtraces(log).splitlines()[-_LOG_LINES:]
         sentence = f"The command {ending}{' and was killed' if hang else ''}."

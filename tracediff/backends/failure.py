@@ -9,7 +9,7 @@ from tracediff.core.errors import TracediffError
 
 FailureKind = Literal["refused", "crashed", "hung"]
 
-_LONGEST_QUOTE = 600
+_LONGEST_QUOTE = 400
 _LAST_LINES = 3
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # The backtraces of Rust and of Python, each a heading and the indented lines under it, and
@@ -20,8 +20,12 @@ _BACKTRACE = re.compile(
     r"|^note: .*(RUST_BACKTRACE|verbose backtrace).*\n?",
     re.IGNORECASE | re.MULTILINE,
 )
-# The thread's id differs from run to run.
-_PANIC = re.compile(r"^thread .*? (panicked at .*(?:\n.+){0,3})", re.MULTILINE)
+# Without the thread's id, which differs from run to run.
+_PANIC = re.compile(
+    r"^thread .*? (panicked at .*(?:\n(?!note: |stack backtrace:|thread ).+){0,3})", re.MULTILINE
+)
+# Where cargo keeps the sources of crates.
+_CRATES_FOLDER = re.compile(r"\S*[/\\]registry[/\\]src[/\\][^/\\]+[/\\]")
 
 
 class BackendFailure(TracediffError):
@@ -48,9 +52,9 @@ def has_panicked(log: str) -> bool:
 
 def last_words(log: str) -> str:
     """The first panic, since later ones follow from it, or else the last lines."""
-    log = without_backtraces(log)
     if panic := _PANIC.search(log):
-        return one_line(panic[1].partition("\nthread ")[0])
+        return one_line(_CRATES_FOLDER.sub("", panic[1]))
+    log = without_backtraces(log)
     return one_line("\n".join([line for line in log.splitlines() if line.strip()][-_LAST_LINES:]))
 
 

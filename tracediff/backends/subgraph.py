@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
@@ -71,6 +71,14 @@ class Cutter:
         hidden = {name for node in nodes for name in node.outputs if name not in expected}
         graph.value_info.extend(v for v in model.proto.graph.value_info if v.name in hidden)
         feeds = {name: value for name, value in given.items() if name not in constants}
+        # Many backends cannot run a model without inputs. A first operand is data, and no setting.
+        first = next((node.inputs[0] for node in nodes if node.inputs), None)
+        for weight in [w for w in graph.initializer if w.name == first and not feeds]:
+            feeds[weight.name] = numpy_helper.to_array(weight)
+            graph.input.append(
+                helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+            )
+            graph.initializer.remove(weight)
         return Subgraph(nodes, Model.from_proto(proto, model.name), feeds, given, expected)
 
     def _check_size(self, nodes: Sequence[Node], constants: Iterable[Value]) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from tracediff.core.graph import Node
 from tracediff.core.report import BackendFault, Report
 
-_MOST_NAMED = 60
+_LONGEST_LIST = 600
 _VERBS = {"refused": "refuses", "crashed": "crashes on", "hung": "hangs on", "wrong": "is wrong on"}
 _CIRCUMSTANCES = {
     "alone": "",
@@ -51,5 +52,7 @@ def _label(node: Node) -> str:
 
 def _listed(names: Iterable[str]) -> str:
     every = list(names)
-    rest = len(every) - _MOST_NAMED
-    return ", ".join(every[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+    lengths = accumulate(len(name) + 2 for name in every)
+    shown = max(sum(length <= _LONGEST_LIST for length in lengths), 1)
+    rest = f" and {len(every) - shown:,} more, which --json lists" * (shown < len(every))
+    return ", ".join(every[:shown]) + rest

@@ -98,14 +98,14 @@ def search(judge: LiveJudge, symptom: Symptom, left_out: Collection[str] = ()) -
     runs = 0
     for nodes in [flat.nodes] if flat.is_main_graph else [flat.nodes, judge.trace.model.nodes]:
         kept = [node for node in nodes if not any(name in left_out for name in node.outputs)]
-        found = _Search(judge, kept, symptom).run()
+        found = _SubgraphSearch(judge, kept, symptom).run()
         runs += found.runs
         if found.subgraph:
             break
     return replace(found, runs=runs)
 
 
-class _Search:
+class _SubgraphSearch:
     """Every part that it settles on has been seen to go wrong."""
 
     def __init__(self, judge: LiveJudge, nodes: Sequence[Node], symptom: Symptom) -> None:

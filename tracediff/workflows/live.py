@@ -179,7 +179,8 @@ class LiveComparison:
         if not self._follows_model:
             raise FixedModel
         pieces = Pieces(self._backend, self._trace, graph, wanted)
-        pieces.gather(failure, runs_untouched=isinstance(self.untouched, Outputs))
+        runs_untouched = isinstance(self.untouched, Outputs)
+        pieces.gather(failure, runs_untouched)
         source = self._judge.source(pieces.outputs, fed=pieces.fed)
         if pieces.failed:
             # The run has gone on past a failure, which also says why an output is missing.
@@ -196,7 +197,8 @@ class LiveComparison:
             report = self._judge.verdict_on(source)
             how = f"in {pieces.count:,} pieces" if pieces.count > 1 else "with some hidden"
             why = f"it fails ({failure.words})" if failure else "it gives few of them"
-            report.notes.append(f"With every tensor exposed {why}, so the model was run {how}.")
+            when = "With every tensor exposed" if runs_untouched else "On the whole model"
+            report.notes.append(f"{when} {why}, so it was run {how}.")
         return _Exposed(report, source, graph.is_main_graph)
 
     @cached_property
