@@ -4,7 +4,9 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import MagicMock
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -15,7 +17,7 @@ from tests.runtimes import faulty
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
 from tracediff import TracediffError
-from tracediff.backends.plug_in import BUILT_INS
+from tracediff.backends.plug_in import BUILT_INS, load_function
 
 FAULTY = "tests.runtimes.faulty:"
 RUNTIMES = ["onnxruntime", "tract", "openvino", "tinygrad", "tinygrad-jit", "mnn", "opencv"]
@@ -241,3 +243,48 @@ def test_tract_runs_a_model_whose_inner_shapes_are_symbolic():
             y = Tanh(t)
         }""")
     assert_all_match(tracediff.compare(model, runtime="tract"))
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_inputs_of_types_that_numpy_lacks_arrive_whole(runtime, dtype):
+    need(runtime)
+    feeds = {"x": normal(2, 8, dtype=dtype)}
+    model = make_model([node("Cast", ["x"], ["y"], to=TensorProto.FLOAT)], feeds)
+    assert tracediff.compare(model, inputs=feeds, runtime=runtime).passed
+
+
+def test_openvino_leaves_activations_unquantised_unless_told_otherwise():
+    need("openvino")
+    codes = np.random.default_rng(0).integers(0, 255, (256, 256), np.uint8)
+    weights = {"w": codes, "s": np.full(256, 0.01, np.float32), "z": np.full(256, 128, np.uint8)}
+    nodes = [
+        node("DequantizeLinear", ["w", "s", "z"], ["d"], axis=1),
+        node("MatMul", ["x", "d"], ["y"]),
+    ]
+    model = make_model(nodes, {"x": normal(1, 8, 256)}, weights=weights)
+    assert tracediff.compare(model, runtime="openvino").passed
+    with pytest.raises(TracediffError, match="NO_SUCH_PROPERTY"):
+        tracediff.compare(model, runtime="openvino,NO_SUCH_PROPERTY=1")
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [("", {"use_tf32": "0"}), (",use_tf32=1,device_id=2", {"use_tf32": "1", "device_id": "2"})],
+)
+def test_cuda_gets_its_options_with_tf32_off_by_default(monkeypatch, settings, options):
+    import onnxruntime
+
+    cuda, session = "CUDAExecutionProvider", MagicMock()
+    session.return_value.get_providers.return_value = [cuda]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    load_function(f"onnxruntime,provider={cuda}{settings}")("model.onnx")
+    assert session.call_args.args[2] == [(cuda, options)]
+
+
+def test_large_tensors_cross_to_the_worker_and_back():
+    feeds = {"x": normal(600, 600), "odd": normal(3)}
+    nodes = [node("Transpose", ["x"], ["t"]), node("Neg", ["odd"], ["n"]), node("Neg", ["t"], ["y"])]
+    model = make_model(nodes, feeds, ["n", "y"])
+    assert_all_match(tracediff.compare(model, inputs=feeds, runtime=FAULTY + "vandal"))

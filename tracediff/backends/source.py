@@ -68,16 +68,13 @@ class LiveSource(Source):
         self.unpaired = [name for name in outputs if name not in trace]
         self.is_cut = bool(fed)
         # The outputs keep a command's files.
-        self._outputs, self._trace, self._fed = outputs, trace, fed
+        self._outputs, self._fed = outputs, fed
 
     def resolution(self, name: str) -> Resolution:
         return self._dump.resolution(name)
 
     def was_fed(self, node: Node, name: str) -> bool:
         return (node.outputs, name) in self._fed
-
-    def as_read(self, node: Node, name: str, known: Value) -> Value:
-        return self._trace[name] if self.was_fed(node, name) else known
 
 
 def _is_flattened(value: Value | Entry, right: TensorInfo) -> bool:

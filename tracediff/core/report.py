@@ -158,6 +158,10 @@ class BackendFault:
     nodes: tuple[Node, ...]
     # The backend's last words, or what is wrong.
     words: str
+    # The relative L2 error, where values are wrong.
+    error: float = 0.0
+    # Whether the baseline lists it, and it has not grown.
+    is_known: bool = False
     # Of several runs, the first that shows it.
     step: int | None = None
 
@@ -226,6 +230,8 @@ class Report:
         notes: Sentences on how the run was read. They do not affect the status.
         problems: Sentences on what could not be checked. Each keeps the run from passing.
         failures: Sentences that show the backend wrong where no tensor can be blamed.
+        backend_faults: The nodes that a live backend refuses, crashes on, hangs on, or gets wrong
+            only together. Those that fail the run are told in `failures` too.
         steps: For a trace of several runs, each one's `outcome`, `counts`, `causes` and `drift`.
             `tensors` then has each tensor once, with its worst verdict.
     """
@@ -251,7 +257,6 @@ class Report:
     problems: list[str] = field(default_factory=list)
     # As problems, but each shows that the backend is wrong, where no tensor can be blamed.
     failures: list[str] = field(default_factory=list)
-    # Each is also told in `failures`, where nodes that fail alike share a sentence.
     backend_faults: list[BackendFault] = field(default_factory=list)
     unpaired: list[str] = field(default_factory=list)
     # When the comparison began. The command line adds how long it took, and its own words.

@@ -52,6 +52,12 @@ class Findings:
         return {tensor.name: tensor for tensor in self.report.tensors}
 
     @cached_property
+    def unmade(self) -> set[str]:
+        """The outputs of the nodes that a live backend cannot run."""
+        alone = (fault.nodes[0] for fault in self.report.backend_faults if fault.when == "alone")
+        return {name for node in alone for name in node.outputs}
+
+    @cached_property
     def heirs(self) -> Counter[str | None]:
         """How many tensors inherit the difference that began at each tensor."""
         return Counter(t.origin for t in self.report.tensors if t.verdict is Verdict.INHERITED)

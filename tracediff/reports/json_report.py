@@ -72,7 +72,13 @@ def _backend_fault(fault: BackendFault) -> dict[str, Any]:
         {"node": node.label, "op": node.op, "scope": node.scope, "outputs": node.outputs}
         for node in fault.nodes
     ]
-    return {"kind": fault.kind, "when": fault.when, "nodes": nodes, "words": fault.words}
+    return {
+        "kind": fault.kind,
+        "when": fault.when,
+        "nodes": nodes,
+        "words": fault.words,
+        "known": fault.is_known,
+    }
 
 
 def _tensor(tensor: TensorResult) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class Remark(NamedTuple):
 
 def headline(report: Report) -> str:
     """What follows the outcome, such as "2 causes"."""
-    known = len(report.causes) - len(report.new_causes)
+    known = sum(each.is_known for each in report.causes)
+    known += sum(each.is_known for each in report.backend_faults)
     listed = f", {known:,} in the baseline" if known else ""
     shortcuts = sum(bool(cause.shortcut) for cause in report.new_causes)
     if report.new_causes:
@@ -33,7 +34,7 @@ def headline(report: Report) -> str:
         return found + (" so far" if _has_stopped(report) else "") + listed
     if report.failures and report.is_conversion:
         return "no cause, but too much drift"
-    if failing := sum(len(fault.nodes) for fault in report.backend_faults):
+    if failing := sum(len(fault.nodes) for fault in report.backend_faults if not fault.is_known):
         return f"the backend fails on {counted(failing, 'node')}"
     if report.failures:
         return "the backend is wrong, though no tensor can be blamed"
@@ -190,7 +191,9 @@ def _ends_a_region(tensor: TensorResult, findings: Findings) -> bool:
     """Whether the tensor was judged although the backend did not give all of its inputs."""
     if tensor.verdict in (Verdict.MISSING, Verdict.UNCHECKED):
         return False
-    parents = filter(None, map(findings.by_name.get, tensor.node.reads))
+    # The readers of a node that the backend cannot run were fed the trace's values.
+    reads = (name for name in tensor.node.reads if name not in findings.unmade)
+    parents = filter(None, map(findings.by_name.get, reads))
     return any(p.verdict is Verdict.MISSING and p.node.op != "Constant" for p in parents)
 
 

@@ -49,6 +49,9 @@ def format_report(
         blocks += _cause_blocks(findings, layout, verbose)
         blocks.append(_shortcut_lines(report, layout))
         blocks += [layout.sentence("✗ failure", text, "failed") for text in report.failures]
+        is_cut_out = any(fault.nodes and not fault.is_known for fault in report.backend_faults)
+        if is_cut_out and report.repro_command and not report.causes:
+            blocks[-1] += layout.field("  next", [printable(report.repro_command)])
         blocks += _conversion_blocks(report, layout, verbose)
         blocks.append(_remark_lines(findings, layout, verbose, list_unpaired))
     if problems:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from tracediff.core.graph import Node
 from tracediff.core.report import BackendFault, Report
+from tracediff.verdict.baseline import Baseline, KnownCause
 
 _LONGEST_LIST = 600
 _VERBS = {"refused": "refuses", "crashed": "crashes on", "hung": "hangs on", "wrong": "is wrong on"}
@@ -20,18 +22,38 @@ _CIRCUMSTANCES = {
 }
 
 
-def add_faults(report: Report, faults: Iterable[BackendFault]) -> None:
+def add_faults(
+    report: Report, faults: Iterable[BackendFault], baseline: Baseline | None = None
+) -> None:
     """Single nodes of one operator that fail alike share a sentence."""
     alike: dict[object, list[BackendFault]] = {}
     for fault in faults:
+        if baseline and fault.nodes:
+            fault = _looked_up(fault, baseline, report)
         report.backend_faults.append(fault)
         is_single = len(fault.nodes) == 1
-        key = (fault.kind, fault.when, fault.nodes[0].op) if is_single else id(fault)
+        key = (
+            (fault.kind, fault.when, fault.is_known, fault.nodes[0].op) if is_single else id(fault)
+        )
         alike.setdefault(key, []).append(fault)
-    report.failures += [describe_faults(group) for group in alike.values()]
+    for group in alike.values():
+        if group[0].is_known:
+            report.notes.append(f"In the baseline: {_describe(group)}")
+        else:
+            report.failures.append(_describe(group))
 
 
-def describe_faults(faults: Sequence[BackendFault]) -> str:
+def _looked_up(fault: BackendFault, baseline: Baseline, report: Report) -> BackendFault:
+    """It stands in a baseline under its last node's output."""
+    name = next(filter(None, fault.nodes[-1].outputs))
+    ops = "+".join(node.op for node in fault.nodes)
+    known = KnownCause(name, ops, fault.error, form=f"{fault.kind}, {fault.when}", why=fault.words)
+    # With tensors exposed, a fused fault's tensor is right, but the fault has not gone.
+    report.gone = [other for other in report.gone if other != name]
+    return replace(fault, is_known=baseline.admits(known)[0])
+
+
+def _describe(faults: Sequence[BackendFault]) -> str:
     first = faults[0]
     nodes = [node for fault in faults for node in fault.nodes]
     if not nodes:

@@ -62,7 +62,8 @@ def fault_of(symptom: Symptom | None, nodes: tuple[Node, ...], when: str) -> Bac
     if isinstance(symptom, BackendFailure):
         return BackendFault(symptom.kind, when, nodes, symptom.words)
     assert symptom is not None
-    return BackendFault("wrong", when, nodes, describe_wrong(symptom))
+    error = max((cause.local_error or 0.0 for cause in symptom.causes), default=0.0)
+    return BackendFault("wrong", when, nodes, describe_wrong(symptom), error)
 
 
 def bisect_backend(trace: Trace, backend: Backend, options: Options) -> Bisection:

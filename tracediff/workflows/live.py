@@ -117,7 +117,7 @@ class LiveComparison:
 
     def _finish(self, report: Report) -> Report:
         # A known cause would show on the second shape too.
-        if self._second and report.exit_status != 1 and not report.causes:
+        if self._second and report.exit_status != 1 and not _nodes_at_fault(report):
             add_second_shape(report, self._second, self._judge)
         return report
 
@@ -188,7 +188,8 @@ class LiveComparison:
             report = judge.verdict_on(source)
             if not source:
                 report.problems.clear()
-            add_faults(report, (fault_of(how, (node,), "alone") for node, how in pieces.failed))
+            faults = (fault_of(how, (node,), "alone") for node, how in pieces.failed)
+            add_faults(report, faults, judge.options.baseline)
             if source:
                 report.notes.append(
                     "The nodes that read a failing one were fed the trace's values."
@@ -249,12 +250,11 @@ class LiveComparison:
             report.drift = untouched.drift
         elif runs.failure:
             add_faults(report, [runs.fault])
-        elif untouched is not report and (why := [t.reason for t in untouched.tensors if t.reason]):
+        elif untouched is not report and report.counts["unchecked"] and untouched.counts["unchecked"]:
             # As with a random model, whose every other node the exposed run has judged.
-            report.notes.append(f"The untouched model ran, but is unchecked: {why[0]}.")
-        elif unseen := [
-            problem for problem in untouched.problems if problem not in report.problems
-        ]:
+            why = next(tensor.reason for tensor in untouched.tensors if tensor.reason)
+            report.notes.append(f"The untouched model ran, but is unchecked: {why}.")
+        elif unseen := [problem for problem in untouched.problems if problem not in report.problems]:
             report.problems += [f"In the untouched model: {problem}" for problem in unseen]
         elif not untouched.problems:
             every = f" in all {runs.count:,} runs" if runs.count > 1 else ""
@@ -262,19 +262,24 @@ class LiveComparison:
 
     def _add_search(self, report: Report, symptom: Symptom) -> bool:
         """Name the nodes that make the untouched model go wrong. False if it is right after all."""
-        # The causes in the report would show in any subgraph that has them.
-        known = {name for cause in report.causes for name in cause.node.outputs}
-        left_out, faults = set(known), []
-        for _ in range(_MOST_SEARCHES if self._judge.options.on_failure == "continue" else 1):
+        options, found_before = self._judge.options, len(report.backend_faults)
+        # What the report has found already would show in any subgraph that has it.
+        left_out = {name for node in _nodes_at_fault(report) for name in node.outputs if name}
+        left_out.update(name for shortcut in report.shortcuts for name in shortcut.tensors)
+        allowed = _MOST_SEARCHES if options.on_failure == "continue" else 1
+        while allowed:
             found = search(self._judge, symptom, left_out)
             if not found.subgraph:
                 if found.symptom is not None and not left_out:
-                    faults.append(found.fault)
+                    add_faults(report, [found.fault])
                 break
-            faults.append(found.fault)
+            add_faults(report, [found.fault], options.baseline)
             left_out.update(name for node in found.subgraph.nodes for name in node.outputs if name)
-        add_faults(report, faults)
-        return bool(faults)
+            if not report.backend_faults[-1].is_known:
+                allowed -= 1
+                if isinstance(found.symptom, Report):
+                    report.shortcuts += found.symptom.shortcuts
+        return len(report.backend_faults) > found_before
 
 
 def _nodes_at_fault(report: Report) -> list[Node]:

@@ -61,7 +61,12 @@ class LiveJudge:
     def for_outputs(self) -> LiveJudge:
         """The same rules, for a run of which only the verdict on its outputs is wanted."""
         return self.with_options(
-            selection=Selection(), replay_all=False, statistics=False, explain=False, on_cause=None
+            selection=Selection(),
+            replay_all=False,
+            statistics=False,
+            explain=False,
+            on_cause=None,
+            baseline=None,
         )
 
 

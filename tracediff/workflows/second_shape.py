@@ -106,7 +106,8 @@ def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
             second = replace(judge.for_outputs(), trace=trace)
             explained = second.with_options(explain=judge.options.explain)
             faults = _faults(run, judge.trace.inputs, explained)
-    add_faults(report, (replace(f, words=f"for {run.shapes}, {f.words}") for f in faults))
+    worded = (replace(fault, words=f"for {run.shapes}, {fault.words}") for fault in faults)
+    add_faults(report, worded, judge.options.baseline)
     if not faults:
         report.notes.append(f"No fault shows on a second shape, {run.shapes}.")
 
@@ -134,7 +135,13 @@ def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> lis
         report = judge(outputs)
         if report.exit_status == 1 and report.causes:
             return [
-                BackendFault("wrong", when, (*cause.region, cause.node), describe_cause(cause))
+                BackendFault(
+                    "wrong",
+                    when,
+                    (*cause.region, cause.node),
+                    describe_cause(cause),
+                    cause.local_error or 0.0,
+                )
                 for cause in report.causes
             ]
         is_same = isinstance(run.result, Outputs) and are_the_same(
