@@ -84,7 +84,9 @@ def test_a_dump_of_an_export_with_plain_names_pairs():
     assert tracediff.compare(trace, write_dump(Path("dump"), tensors)).counts["match"] == 3
 
 
-@pytest.mark.parametrize("command", ["chmod -R a+r old", "cp -al old kept", "mv old/a.npy old/y.npy"])
+@pytest.mark.parametrize(
+    "command", ["chmod -R a+r old", "cp -al old kept", "mv old/a.npy old/y.npy"]
+)
 def test_an_old_file_that_is_only_handled_is_not_written(command):
     write_dump(Path("old"), record())
     before = Path("old/b.npy").stat().st_mtime_ns

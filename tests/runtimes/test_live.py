@@ -285,6 +285,10 @@ def test_cuda_gets_its_options_with_tf32_off_by_default(monkeypatch, settings, o
 
 def test_large_tensors_cross_to_the_worker_and_back():
     feeds = {"x": normal(600, 600), "odd": normal(3)}
-    nodes = [node("Transpose", ["x"], ["t"]), node("Neg", ["odd"], ["n"]), node("Neg", ["t"], ["y"])]
+    nodes = [
+        node("Transpose", ["x"], ["t"]),
+        node("Neg", ["odd"], ["n"]),
+        node("Neg", ["t"], ["y"]),
+    ]
     model = make_model(nodes, feeds, ["n", "y"])
     assert_all_match(tracediff.compare(model, inputs=feeds, runtime=FAULTY + "vandal"))

@@ -24,7 +24,13 @@ def compare(model):
 
 def save_between_others(steps, **weights):
     """`steps` lead from `i` to `o`. Each is an operator, its inputs and its output."""
-    every = [("MatMul", "x w", "a"), ("Tanh", "a", "i"), *steps, ("Relu", "o", "r"), ("Neg", "r", "y")]
+    every = [
+        ("MatMul", "x w", "a"),
+        ("Tanh", "a", "i"),
+        *steps,
+        ("Relu", "o", "r"),
+        ("Neg", "r", "y"),
+    ]
     nodes = [node(op, inputs.split(), [name], name) for op, inputs, name in every]
     weights = {name: np.float32(value) for name, value in weights.items()} | {"w": normal(8, 8)}
     onnx.save(make_model(nodes, {"x": normal(8, 8)}, weights=weights, opset=17), "m.onnx")

@@ -250,11 +250,15 @@ class LiveComparison:
             report.drift = untouched.drift
         elif runs.failure:
             add_faults(report, [runs.fault])
-        elif untouched is not report and report.counts["unchecked"] and untouched.counts["unchecked"]:
+        elif (
+            untouched is not report and report.counts["unchecked"] and untouched.counts["unchecked"]
+        ):
             # As with a random model, whose every other node the exposed run has judged.
             why = next(tensor.reason for tensor in untouched.tensors if tensor.reason)
             report.notes.append(f"The untouched model ran, but is unchecked: {why}.")
-        elif unseen := [problem for problem in untouched.problems if problem not in report.problems]:
+        elif unseen := [
+            problem for problem in untouched.problems if problem not in report.problems
+        ]:
             report.problems += [f"In the untouched model: {problem}" for problem in unseen]
         elif not untouched.problems:
             every = f" in all {runs.count:,} runs" if runs.count > 1 else ""
