@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.explanations import FAULTS, model_of
 from tests.explain.planting import Operator, changed, floats, ints, only_cause
 from tests.support.backend import run_backend
 from tests.support.models import make_model, node, normal
@@ -165,3 +166,22 @@ def test_a_fused_region_is_named_with_the_node_at_fault():
     cause = only_cause(model, feeds, {"y": tensors["y"]}, "y")
     assert [fused.name for fused in cause.region] == ["dense"]
     assert cause.explanation == "in dense (Gemm): alpha also scales the bias: behaves as beta=0.5"
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("onnx/onnx-mlir/pull/154", "the bias (input B) is multiplied with the result"),
+        ("microsoft/onnxruntime/issues/22177", "it is merged into the pads of"),
+        ("microsoft/onnxruntime/issues/20030", "panels of 16 columns, but read in panels of 4"),
+        ("tinygrad/tinygrad/pull/8574", "wraps around in uint8, where it should saturate"),
+        ("PINTO0309/onnx2tf/pull/603", "its overflow leaks through as NaN"),
+        ("intel/onnxruntime/issues/707", "the zero point is added before the rounding"),
+    ],
+)
+def test_a_fault_of_the_benchmark(address, expected):
+    with np.errstate(all="ignore"):
+        fault = FAULTS[address]()
+    cause = only_cause(model_of(fault), {"x": fault.x}, {"y": fault.actual}, "y")
+    assert cause.is_reproduced
+    assert expected in cause.explanation

@@ -21,6 +21,7 @@ from tests.reports.runs import (
     tripled,
     unwrapped,
 )
+from tests.steps.decoders import PROMPT, generate, optimum_decoder, write_steps
 from tests.support.backend import run_onnxruntime
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
@@ -353,3 +354,17 @@ def test_the_page_lists_the_nodes_that_a_backend_refuses(visit):
     assert "no <b>Tanh</b> here" in cells[4]
     page.click("#faults button.name")
     assert focused(page) == "tanh_out"
+
+
+def test_the_page_has_a_row_for_each_step(visit):
+    def late_position(step, feeds, last):
+        feeds["position_ids"] = feeds["position_ids"] + (step == 2)
+
+    decoder = optimum_decoder()
+    trace = tracediff.record(decoder, {"input_ids": PROMPT}, "decoder.h5", steps=4)
+    write_steps(Path("out"), generate(decoder, trace.inputs, 4, late_position))
+    page = visit(to_html(tracediff.compare(trace, "out")))
+    outcomes = page.locator("#steps td:nth-child(2)").all_inner_texts()
+    assert outcomes == ["passed", "passed", "failed", "not reached"]
+    page.click("#steps button.name")
+    assert "step 2: position_ids" in focused(page)

@@ -37,6 +37,10 @@ def _largest(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(x.max(axes, keepdims=True))
 
 
+def _divisor(step: Suspect) -> Any:
+    return step.attributes["alpha"] if step.node.op == "Celu" else 1
+
+
 def _cut(exact: Array, nearest: Array) -> Array:
     return np.where(
         abs(computable(nearest)) > abs(exact), np.nextafter(nearest, nearest * 0), nearest
@@ -159,6 +163,11 @@ def other_formulas(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     for text, formula in _OF_OPERANDS.get(op, {}).items():
         yield Hypothesis(text, step.giving(partial(formula, *operands)), "formula")
     x, right = operands[0], step.outputs[0]
+    if op in ("Elu", "Celu", "Selu"):
+        text = (
+            "the negative side is computed for every input, and its overflow leaks through as NaN"
+        )
+        yield Hypothesis(text, step.giving(lambda: right + 0 * np.exp(x / _divisor(step))))
     if op == "LeakyRelu":
         largest = partial(np.maximum, x, step.attributes["alpha"] * x)
         yield Hypothesis("computed as max(x, alpha * x)", step.giving(largest))

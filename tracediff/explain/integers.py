@@ -131,6 +131,11 @@ def _exact_result(step: Suspect) -> tuple[Array | None, Any]:
             for value in (computable(step.operands.get(at, np.zeros(()))) for at in (1, 2))
         )
         return (x / scale).astype(np.float64), zero
+    if op.startswith("QLinear") or op == "QGemm":
+        # The result takes its zero point's type, so a wider one shows it before the clamp.
+        at = max(at for at in step.operands if "zero_point" in step.formal_name(at))
+        outputs = step.run({at: step.operands[at].astype(np.int32)})
+        return outputs[0].astype(np.float64) if outputs else None, 0
     if op not in _MAY_HAVE_FRACTIONS + _MAY_OVERFLOW:
         return None, 0
     data = {at: value for at, value in step.operands.items() if not step.is_setting(at)}

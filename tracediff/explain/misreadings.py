@@ -14,6 +14,7 @@ from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.operators import ELEMENTWISE
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
+from tracediff.verdict.rules import rule_for
 
 _MOST_OPERANDS = 6
 _FARTHEST_BACK = 3
@@ -27,7 +28,7 @@ def misindexed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     groups = [step.attributes[name] for name in _GROUP_COUNTS if step.attributes.get(name, 1) > 1]
     # Small operands first: they are the ones that are broadcast, and quick to change.
     operands.sort(key=lambda operand: operand[1].size)
-    for readings in (_broadcasts, partial(_repeats, groups), _shifts):
+    for readings in (_broadcasts, partial(_repeats, groups), _panels, _shifts):
         for position, value in operands:
             for how, reading in readings(step, value):
                 text = f"{step.subject(position)} {how}"
@@ -72,6 +73,21 @@ def _repeats(groups: list[int], step: Suspect, value: Array) -> _Readings:
                 maps[f"repeats its first {period} entries{along}"] = every % period
         for how, indices in maps.items():
             yield how, partial(value.take, indices, axis)
+
+
+def _panels(step: Suspect, value: Array) -> _Readings:
+    """Products pack an operand into panels of a few columns, which the kernel must match."""
+    if not rule_for(step.node).is_product or value.ndim != 2:
+        return
+    widths = [n for n in dict.fromkeys((4, 8, 16, value.shape[1])) if value.shape[1] % n == 0]
+    for packed, read in permutations(widths, 2):
+        how = f"is laid out in panels of {packed} columns, but read in panels of {read}"
+        yield how, partial(_repacked, value, packed, read)
+
+
+def _repacked(matrix: Array, packed: int, read: int) -> Array:
+    memory = matrix.reshape(len(matrix), -1, packed).swapaxes(0, 1)
+    return memory.reshape(-1, len(matrix), read).swapaxes(0, 1).reshape(matrix.shape)
 
 
 def _shifts(step: Suspect, value: Array) -> _Readings:

@@ -81,8 +81,21 @@ def _one_dropped(step: Suspect) -> Iterator[Hypothesis]:
             yield Hypothesis(text, step.variant({position: None}), "dropped")
         elif is_bias and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.zeros_like(value)}))
+        if is_bias and is_float(value.dtype):
+            how = f"{step.subject(position)} is multiplied with the result, not added to it"
+            yield Hypothesis(how, partial(_times_bias, step, position))
         if "scale" in name.lower() and name != "scales" and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.ones_like(value)}))
+
+
+def _times_bias(step: Suspect, position: int) -> Value:
+    outputs = step.run({position: np.zeros_like(step.operands[position])})
+    if outputs is None:
+        return None
+    bias = step.operands[position]
+    if step.node.op.startswith(("Conv", "Batch", "Instance", "Group")):
+        bias = bias.reshape(-1, *[1] * (outputs[0].ndim - 2))
+    return step.giving(partial(np.multiply, outputs[0], bias))()
 
 
 def exchanged_nodes(step: Suspect, target: Target) -> Iterator[Hypothesis]:

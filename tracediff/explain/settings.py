@@ -108,6 +108,10 @@ def other_sizes(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield from _other_split(step, target)
     if op == "Slice":
         for position in step.operands.keys() & {1, 2}:
+            text = f"input {step.formal_name(position)} wraps around at 32 bits, as int32 does"
+            yield Hypothesis(
+                text, step.reading(position, partial(step.operands[position].astype, np.int32))
+            )
             for change, how in (1, "late"), (-1, "early"):
                 text = f"the slice {step.formal_name(position)} one element too {how}"
                 yield Hypothesis(text, step.variant({position: step.operands[position] + change}))

@@ -39,6 +39,8 @@ def other_padding(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     x = step.operands.get(0)
     if x is not None and step.node.op == "Pad" and step.attributes.get("mode") == "reflect":
         yield from _mirror_with_edge(step, x)
+    if x is not None and step.node.op == "Pad" and (reader := step.reader):
+        yield from _merged_into(reader, step, x)
     if x is None or step.node.op not in (*_SLIDING, *_POOLS):
         return
     if step.node.op == "AveragePool" and step.attributes.get("ceil_mode"):
@@ -54,15 +56,28 @@ def other_padding(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     yield Hypothesis(text, partial(_on_padded, step, partial(run_over, x, widths)), "pads")
 
 
+def _pads_of(step: Suspect) -> Array:
+    return np.asarray(step.operands.get(1, step.attributes.get("pads")))
+
+
+def _merged_into(reader: Suspect, step: Suspect, x: Array) -> Iterator[Hypothesis]:
+    """Optimisers do this, and it is right only where both pad with the same value."""
+    if reader.node.op in (*_SLIDING, *_POOLS) and (pads := _pads_of(step)).size == 2 * x.ndim:
+        own = np.array([(axis.before, axis.after) for axis in sweeps_of(reader)]).T
+        merged = {"pads": (own + pads.reshape(2, -1)[:, 2:]).ravel().tolist(), "auto_pad": None}
+        text = f"it is merged into the pads of {reader.node.label} ({reader.node.op})"
+        yield Hypothesis(f"{text}, which pads in another way", reader.variant({0: x}, merged))
+
+
 def _mirror_with_edge(step: Suspect, x: Array) -> Iterator[Hypothesis]:
-    pads = np.asarray(step.operands.get(1, step.attributes.get("pads")))
+    pads = _pads_of(step)
     if pads.size == 2 * x.ndim and pads.min() >= 0:
         text = f"only the border is wrong: {_FILLS['symmetric']}"
         mirrored = partial(_padded, x, pads.reshape(2, -1).T.tolist(), "symmetric")
         yield Hypothesis(text, step.giving(mirrored))
 
 
-def _padded(x: Array, widths: list[tuple[int, int]], mode: Any) -> Array:
+def _padded(x: Array, widths: Any, mode: Any) -> Array:
     return np.pad(x, widths, mode)
 
 

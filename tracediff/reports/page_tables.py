@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from tracediff.core.report import Report
 from tracediff.reports.summary import ranking_rows
-from tracediff.reports.text import printable, some_of
+from tracediff.reports.text import printable, ratio, some_of
 
 _MOST_NAMED = 6
+_OUTCOME_TONES = {"passed": "match", "failed": "cause", "incomplete": "inherited"}
 
 
 class Cell(NamedTuple):
@@ -33,8 +34,31 @@ class Table(NamedTuple):
 
 
 def tables_of(report: Report) -> list[Table]:
-    tables = _backend_faults(report), _ranking(report)
+    tables = _steps(report), _backend_faults(report), _ranking(report)
     return [table for table in tables if table.rows]
+
+
+def _steps(report: Report) -> Table:
+    columns = {
+        "Step": "",
+        "Outcome": "",
+        "Drift": "number",
+        "Inherited": "number",
+        "Causes": "wide",
+    }
+    rows = [
+        [
+            Cell(step.label),
+            Cell(step.outcome, tone=_OUTCOME_TONES.get(step.outcome, "missing")),
+            Cell(ratio(step.drift)),
+            Cell(f"{step.counts['inherited']:,}" if step.counts else "-"),
+            Cell(" ".join(some_of(step.causes, _MOST_NAMED)), printable("".join(step.causes[:1]))),
+        ]
+        for step in report.steps
+    ]
+    # The first step that fails is in sight, however late it comes.
+    failed = next((step.number for step in report.steps if step.outcome == "failed"), 0)
+    return Table("steps", "Steps", columns, rows, "step", max(failed + 3, 10))
 
 
 def _backend_faults(report: Report) -> Table:

@@ -87,7 +87,7 @@ function setUpChart() {
       ]),
       svg("text", { x: MARGIN.left - 4, y: height - 6, "text-anchor": "end" }, "node"),
       orderTicks(width / 90).map((count) =>
-        svg("text", { x: x(tensors[count - 1]), y: height - 6, "text-anchor": "middle" }, grouped(tensors[count - 1].number))),
+        svg("text", { x: x(tensors[count - 1]), y: height - 6, "text-anchor": "middle" }, grouped(tensors[count - 1].number || ""))),
       line && svg("path", { class: "piled-area", d: `${line}V${bottom}H${x(inexact[0])}z` }),
       line && svg("path", { class: "piled-line", d: line }),
       dots("local", plotted.filter((tensor) => tensor.local), "local-dots", size),

@@ -48,7 +48,7 @@ function tensorRows(tensor) {
   const name = html("button", { type: "button", class: "name", id: `tensor-${tensor.place}`, "aria-expanded": open, onclick: toggle }, tensor.name);
   return [
     html("tr", { class: open ? "selected" : "" },
-      html("td", { class: "number soft" }, grouped(tensor.number)),
+      html("td", { class: "number soft" }, tensor.number ? grouped(tensor.number) : "–"),
       html("td", {}, verdictLabel(tensor.verdict)),
       html("td", { class: "wide" }, name),
       html("td", {}, tensor.op),
