@@ -83,7 +83,7 @@ def _lossy(report: Report, source: ConvertedSource) -> list[TensorResult]:
         if tensor.origin in causes and source.ranges.grids(name):
             return False
         is_leaf = not source.original.has_inner_nodes(tensor.node)
-        is_float = source.original.holds_floats(name)
+        is_float = source.original.holds_reals(name)
         return is_leaf and is_float and losses[name].distance > FLOAT32_DISTANCE
 
     tensors = list(filter(adds_error, report.tensors))
@@ -118,7 +118,7 @@ def _keep_float32(report: Report, source: ConvertedSource, typical: float) -> li
 def _is_converted(node: Node, source: ConvertedSource) -> bool:
     """Whether a converter would touch the node: shape arithmetic stays as it is."""
     names = (name for name in (*node.reads, *node.outputs) if name in source.original)
-    return node.op != "Shape" and any(map(source.original.holds_floats, names))
+    return node.op != "Shape" and any(map(source.original.holds_reals, names))
 
 
 def _around_bad_ranges(source: ConvertedSource) -> Iterator[Node]:

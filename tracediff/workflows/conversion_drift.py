@@ -37,7 +37,7 @@ def is_cache(name: str) -> bool:
 
 def is_logits(run: RecordedRun, name: str) -> bool:
     shape = run.info(name).shape
-    if not run.holds_floats(name) or not shape or shape[-1] < 2 or 0 in shape:
+    if not run.holds_reals(name) or not shape or shape[-1] < 2 or 0 in shape:
         return False
     node = run.producers.get(name)
     is_projected = node is not None and family(node) in ("MatMul", "Add") and len(shape) == 3

@@ -30,7 +30,7 @@ class Effects:
         run = pairs.original
         outputs = [name for name in run.trace.outputs if name in run.producers]
         results = [name for name in outputs if not is_cache(name)] or outputs
-        self._outputs = [name for name in results if run.holds_floats(name)] or results
+        self._outputs = [name for name in results if run.holds_reals(name)] or results
         self._main = [node for node in run.nodes if not node.scope]
         costs = [0] * len(self._main)
         for node in run.nodes:

@@ -264,3 +264,35 @@ def test_a_clamped_factor_is_named_and_kept(factor, options, why):
     )
     report = compare(trace, to_fp16(model, **options))
     assert blamed(report) == report.keep_float32 == ["gain"] and why in report.causes[0].explanation
+
+
+def test_float8_codes(dense):
+    scale = np.float32(np.abs(WEIGHT).max() / 448)
+    weights = {"codes": (WEIGHT / scale).astype(ml_dtypes.float8_e4m3fn), "scale": scale}
+    nodes = [
+        node("DequantizeLinear", ["codes", "scale"], ["w8"]),
+        node("QuantizeLinear", ["x", "step", "zero"], ["q"]),
+        node("DequantizeLinear", ["q", "step", "zero"], ["x8"]),
+        node("MatMul", ["x8", "w8"], ["product"]),
+    ]
+    weights |= {"step": np.float32(10 / 448), "zero": np.zeros((), ml_dtypes.float8_e4m3fn)}
+    sound = converted(dense[1], nodes, weights)
+    assert compare(dense[1], sound).passed and compare(sound, sound, inputs=dense[1].inputs).passed
+    assert blamed(compare(dense[1], rescale(sound, "scale", 1.3))) == ["dense"]
+
+
+def test_bfloat16_weights_behind_a_cast(dense):
+    nodes = [
+        node("Cast", ["w16"], ["wide"], to=TensorProto.FLOAT),
+        node("MatMul", ["x", "wide"], ["product"]),
+    ]
+    sound = converted(dense[1], nodes, {"w16": WEIGHT.astype(ml_dtypes.bfloat16)})
+    assert compare(dense[1], sound).passed
+    assert blamed(compare(dense[1], rescale(sound, "w16", 1.03))) == ["dense"]
+
+
+def test_a_node_may_leave_its_first_output_out():
+    weights = {"w": normal(1, 16, 8, seed=1, scale=0.2), "r": normal(1, 16, 4, seed=2, scale=0.2)}
+    lstm = node("LSTM", ["x", "w", "r"], ["", "last"], name="lstm", hidden_size=4)
+    model, trace = record([lstm], {"x": normal(3, 2, 8)}, weights)
+    assert compare(trace, to_fp16(model)).passed

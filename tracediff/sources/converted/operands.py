@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, is_floats
+from tracediff.core.dtypes import Array, Value
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.core.masks import is_mask_at_limit
@@ -22,6 +22,7 @@ from tracediff.sources.converted.counterparts import (
     find_counterpart,
 )
 from tracediff.sources.converted.pairs import Pairs
+from tracediff.sources.converted.run import is_reals
 from tracediff.sources.converted.tensors import as_float32, family, in_type_of
 from tracediff.sources.converted.weights import underflow
 
@@ -68,7 +69,7 @@ class Operands:
     def as_read(self, node: Node, name: str, known: Value) -> Value:
         forms = self._read.get(name, {})
         value = forms.get(family(node), next(iter(forms.values()), None))
-        if value is None or not is_floats(known) or value.shape != known.shape:
+        if value is None or not is_reals(known) or value.shape != known.shape:
             return known
         return in_type_of(value, known)
 
@@ -103,9 +104,9 @@ class Operands:
         """Between the converted tensor and a replay with some operands changed."""
         pairs, pair, replayed = self._pairs, self._pairs[self.name], self._replay(changed)
         shown = pairs.shown(self.name)
-        if pair.grid and is_floats(replayed) and replayed.shape == shown.shape:
+        if pair.grid and is_reals(replayed) and replayed.shape == shown.shape:
             replayed, shown = pair.grid.nearest(replayed), pair.grid.nearest(shown)
-        elif is_floats(shown):
+        elif is_reals(shown):
             replayed = in_type_of(replayed, shown)
         return dissimilarity(replayed, shown)
 
@@ -117,7 +118,7 @@ class Operands:
                     continue
                 chain = converted.chain(own_name, pairs.roots)
                 name = pairs.roots.get(chain[-1])
-                if name is None or not pairs.original.holds_floats(name):
+                if name is None or not pairs.original.holds_reals(name):
                     continue
                 # Codes mean what their maker meant. A reader that takes them otherwise is wrong.
                 codes, _ = converted.grid_along(chain) or (own_name, None)
@@ -125,7 +126,7 @@ class Operands:
                 self.accounted.update(chain)
                 forms = self._read.setdefault(name, {})
                 forms[family(worker)] = _with_masks_of(pairs.shown(name), value)
-                if position == 0 and is_floats(value):
+                if position == 0 and is_reals(value):
                     forms[family(worker)] = self._inside(worker, forms[family(worker)])
 
     def _inside(self, worker: Node, value: Array) -> Array:
@@ -135,21 +136,14 @@ class Operands:
         if worker.op != "MatMulNBits" or self._pairs.converted.trace.header.producer == "reference":
             return value
         # `accuracy_level` lets a runtime round it in one of a few ways, or not at all.
-        converted, (name, *_), (made, *_) = self._pairs.converted, worker.inputs, worker.outputs
-        choices = [
-            value,
-            *(rounded for _, rounded in rounded_activations(value, worker.attributes)),
-        ]
-        return (
-            min(
-                choices,
-                key=lambda choice: dissimilarity(
-                    converted.rerun([worker], {name: choice})[made], converted[made]
-                ),
-            )
-            if len(choices) > 1
-            else value
-        )
+        choices = [rounded for _, rounded in rounded_activations(value, worker.attributes)]
+        converted, made = self._pairs.converted, worker.outputs[0]
+
+        def misfit(choice: Array) -> float:
+            result = converted.rerun([worker], {worker.inputs[0]: choice})[made]
+            return dissimilarity(result, converted[made])
+
+        return min([value, *choices], key=misfit) if choices else value
 
     def _converted_constants(self) -> Iterator[ConvertedConstant]:
         converted = self._pairs.converted
@@ -164,7 +158,7 @@ class Operands:
         underflowed = []
         for node in self.nodes if self.constants else ():
             for name in node.inputs:
-                if name not in original.constants or not original.holds_floats(name):
+                if name not in original.constants or not original.holds_reals(name):
                     continue
                 found = find_counterpart(original, node, name, self.nodes, self.constants)
                 if found is None:
@@ -200,7 +194,7 @@ class Operands:
             return []
         shown = self._pairs.shown(self.name)
         rounding = self._pairs.float_distance(self._pairs[self.name].root)
-        enough = max(rounding if is_floats(shown) else 0, self._distance({}) / _CLEARLY_BETTER)
+        enough = max(rounding if is_reals(shown) else 0, self._distance({}) / _CLEARLY_BETTER)
         groups = [[name] for name in doubted] + [list(doubted)] * (len(doubted) > 1)
         for names in reversed(groups):
             if self._distance({name: doubted[name][1].as_read for name in names}) <= enough:
@@ -212,7 +206,7 @@ class Operands:
         if not is_flushed and node.op in _GUARDING:
             return False
         right, actual = self._replay({name: self._pairs.original[name]}), self.replayed
-        if not is_floats(right) or not is_floats(actual) or right.shape != actual.shape:
+        if not is_reals(right) or not is_reals(actual) or right.shape != actual.shape:
             return dissimilarity(right, actual) > 0
         with np.errstate(all="ignore"):
             changed = np.isfinite(right) & ~(np.abs(actual - right) <= np.abs(right) / 2)
@@ -224,7 +218,7 @@ class Operands:
 
 def _with_masks_of(known: Value, read: Value) -> Value:
     """A mask that a narrow type cannot hold stays as known. The judge allows its stand-ins."""
-    if not is_floats(known) or not is_floats(read) or known.shape != read.shape:
+    if not is_reals(known) or not is_reals(read) or known.shape != read.shape:
         return read
     is_mask = is_mask_at_limit(as_float32(known))
     return np.where(is_mask & (read < -9.9e3), known, as_float32(read)) if is_mask.any() else read

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Value, is_floats
+from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import is_distinctive
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pair, Pairs
-from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.run import RecordedRun, is_reals
 from tracediff.sources.converted.search import Search
 from tracediff.sources.converted.suspects import drop_other_tensors
 from tracediff.sources.converted.tensors import PRODUCTS, ConvertedRun, family
@@ -113,7 +113,7 @@ class Pairing:
         # A graph output that is cast back to float32 still has the precision of its narrow type.
         while len(chain) > 1 and _widens(converted, chain[1], chain[0]):
             chain.pop(0)
-        gridded = converted.grid_along(chain) if self._original.holds_floats(name) else None
+        gridded = converted.grid_along(chain) if self._original.holds_reals(name) else None
         worker = converted.worker(root)
         if not gridded and node and node.op in ("Relu", "Clip") and worker and worker.op != node.op:
             gridded = converted.grid_along(converted.chain(carried, [root]))
@@ -125,10 +125,10 @@ class Pairing:
         if root is None or not self._search.has_form(root, self._original[name]):
             return
         original, value = self._original[name], self._converted[root]
-        if not isinstance(value, np.ndarray) or is_floats(value) != is_floats(original):
+        if not isinstance(value, np.ndarray) or is_reals(value) != is_reals(original):
             return
         with np.errstate(over="ignore"):
-            stored = original.astype(value.dtype) if is_floats(value) else original
+            stored = original.astype(value.dtype) if is_reals(value) else original
         if np.array_equal(stored, value) and root not in self.pairs.roots:
             self.pairs.add(name, Pair(root, root))
 
@@ -140,7 +140,7 @@ class Pairing:
             named = None
         if name not in self._original.data:
             # An optimiser may spell a shape otherwise, so a wrong one is blamed where it is used.
-            is_trusted = named and self._search.trusts_names and is_floats(replayed)
+            is_trusted = named and self._search.trusts_names and is_reals(replayed)
             return (
                 named if named and (is_trusted or self._search.is_exact(named, replayed)) else None
             )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, is_floats, is_integer
+from tracediff.core.dtypes import Array, Value, is_integer
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.core.precision import precision_of
@@ -15,7 +15,7 @@ from tracediff.core.scan import scan
 from tracediff.reference.region import run_region
 from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.grid import Grid
-from tracediff.sources.converted.run import READS_SHAPE_ONLY, RecordedRun
+from tracediff.sources.converted.run import READS_SHAPE_ONLY, RecordedRun, is_reals
 from tracediff.sources.converted.tensors import ConvertedRun, in_type_of, quantises
 from tracediff.sources.sentinels import is_narrowed_sentinel
 
@@ -69,7 +69,7 @@ class Pairs(dict[str, Pair]):
         carried: Array = self.carried(name)
         apart = dissimilarity(replayed, carried)
         error = apart
-        if is_floats(carried) and is_floats(replayed) and FLOAT32_DISTANCE < apart < np.inf:
+        if is_reals(carried) and is_reals(replayed) and FLOAT32_DISTANCE < apart < np.inf:
             unmasked = np.where(replayed < -1e30, replayed, carried)
             error = scan(replayed, np.asarray(unmasked)).relative
         self.losses[name] = Loss(apart, error)
@@ -88,7 +88,7 @@ class Pairs(dict[str, Pair]):
     def carried(self, name: str) -> Value:
         """The value that later nodes work on, in the original's type."""
         original, pair = self.original[name], self[name]
-        if not is_floats(original):
+        if not is_reals(original):
             return self.shown(name)
         # What rounding does to an input is the loss of its readers.
         copy = self.converted.carried(pair.shown) if name in self.original.producers else pair.shown
@@ -132,7 +132,7 @@ class Pairs(dict[str, Pair]):
     def float_distance(self, root: str) -> float:
         """The distance that rounding to the tensor's float type explains."""
         copies = self.converted.chain(self.converted.carried(root))
-        types = (self.converted[name].dtype for name in copies if self.converted.holds_floats(name))
+        types = (self.converted[name].dtype for name in copies if self.converted.holds_reals(name))
         return max([FLOAT32_DISTANCE, *(_ROUNDINGS * precision_of(dtype).eps for dtype in types)])
 
     def is_quantised(self, root: str) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, is_floats
+from tracediff.core.dtypes import Array
 from tracediff.core.masks import is_mask_at_limit
 from tracediff.core.precision import precision_of
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.pairs import Pairs
+from tracediff.sources.converted.run import is_reals
 from tracediff.sources.converted.tensors import as_float32
 from tracediff.sources.converted.weights import overflow
 
@@ -50,7 +51,7 @@ class Ranges:
     def grids(self, name: str) -> list[Grid]:
         """The fixed grids that the conversion rounds a tensor to."""
         converted, pair = self._pairs.converted, self._pairs[name]
-        if name in self._original.constants or not self._original.holds_floats(name):
+        if name in self._original.constants or not self._original.holds_reals(name):
             return []
         found, waiting = [], [pair.root]
         while waiting:
@@ -72,7 +73,7 @@ class Ranges:
     def overflow(self, name: str, dtype: np.dtype[Any]) -> str | None:
         """A predicate, if `dtype` cannot hold the original's values. Masks do not count."""
         values = self._original[name]
-        if not is_floats(values) or values.itemsize <= dtype.itemsize:
+        if not is_reals(values) or values.itemsize <= dtype.itemsize:
             return None
         counted = np.isfinite(values) & ~is_mask_at_limit(values)
         peak, limit = (

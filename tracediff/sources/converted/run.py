@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
-from tracediff.core.dtypes import Value, dtype_named, is_float
+import numpy as np
+
+from tracediff.core.dtypes import DType, Value, dtype_named, is_float
 from tracediff.core.graph import Node, TensorInfo
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference
@@ -15,6 +17,15 @@ from tracediff.sources.fusion import READS_SHAPE_ONLY
 from tracediff.trace.reader import Trace
 
 RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def is_reals(value: Value) -> bool:
+    """Whether a value is a tensor of floats. float8 and float4 hold codes, as int8 does."""
+    return isinstance(value, np.ndarray) and _is_real_type(value.dtype)
+
+
+def _is_real_type(dtype: DType) -> bool:
+    return is_float(dtype) and dtype.itemsize > 1
 
 
 class RecordedRun:
@@ -57,9 +68,9 @@ class RecordedRun:
     def info(self, name: str) -> TensorInfo:
         return self.trace.info(name) if name in self.trace else self.model.weights.info(name)
 
-    def holds_floats(self, name: str) -> bool:
+    def holds_reals(self, name: str) -> bool:
         info = self.info(name)
-        return info.is_tensor and is_float(dtype_named(info.dtype))
+        return info.is_tensor and _is_real_type(dtype_named(info.dtype))
 
     def readers(self, name: str) -> list[Node]:
         """The nodes that read a tensor's values, as opposed to its shape."""

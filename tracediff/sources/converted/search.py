@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from tracediff.core.dtypes import Value, is_floats
+from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import dissimilarity, is_distinctive
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pairs
-from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.run import RecordedRun, is_reals
 from tracediff.sources.converted.tensors import COPYING, MOVING, PRODUCTS, family, in_type_of
 
 # Of the names that both models use, this share must have one shape and operator in both.
@@ -63,14 +63,14 @@ class Search:
         chain = self._converted.chain(own_name, self._pairs.roots)
         if node and node.op in COPYING:
             makers = (self._converted.producers.get(name) for name in chain)
-            same = [n for n, m in zip(chain, makers, strict=True) if m and m.name == node.name]
-            return same[0] if same and node.name else own_name
+            same = [n for n, m in zip(chain, makers, strict=True) if m and _is_same(m, node)]
+            return same[0] if same else own_name
         is_taken = chain[-1] in self._pairs.roots and len(chain) > 1
         return chain[-2] if is_taken and own_name in self._converted.outputs else chain[-1]
 
     def nearby(self, node: Node, sources: Collection[str]) -> Iterator[str]:
         """Unpaired roots that are computed from the latest source, the nearest first."""
-        floats = [name for name in sources if self._original.holds_floats(name)]
+        floats = [name for name in sources if self._original.holds_reals(name)]
         made_at = self._original.made_at
         if sources:
             latest = max(sorted(floats or sources), key=lambda name: made_at.get(name, -1))
@@ -126,20 +126,20 @@ class Search:
         is_sized = name is not None and self._original.producers[name].op in _SIZED_BY_VALUES
         if info.shape != value.shape and not is_sized:
             return False
-        if is_floats(value):
-            return converted.holds_floats(root) or converted.grid_of(root) is not None
+        if is_reals(value):
+            return converted.holds_reals(root) or converted.grid_of(root) is not None
         # An optimiser may turn int8 codes into uint8 ones, with another zero point.
         is_recoded = {info.dtype, value.dtype.name} == {"int8", "uint8"}
-        return not converted.holds_floats(root) and not is_recoded
+        return not converted.holds_reals(root) and not is_recoded
 
     def distance(self, root: str, replayed: Value) -> float:
         converted = self._converted
-        if not is_floats(replayed):
+        if not is_reals(replayed):
             return dissimilarity(replayed, converted[root])
         return dissimilarity(replayed, converted.floats(converted.carried(root)))
 
     def is_exact(self, root: str, replayed: Value) -> bool:
-        if isinstance(replayed, np.ndarray) and not is_floats(replayed):
+        if isinstance(replayed, np.ndarray) and not is_reals(replayed):
             return np.array_equal(replayed, self._converted[root])
         return self.distance(root, replayed) <= self._pairs.float_distance(root)
 
@@ -192,6 +192,12 @@ class Search:
         is_alike = worker is not None and family(worker) == family(node)
         is_exact = apart <= self._pairs.float_distance(root)
         return is_exact or (is_alike and self._pairs.is_quantised(root))
+
+
+def _is_same(converted: Node, original: Node) -> bool:
+    """An inserted Cast is told from the original's only by its name."""
+    is_named = bool(original.name) and converted.name == original.name
+    return converted.op == original.op and (is_named or original.op != "Cast")
 
 
 def _weight_count(run: RecordedRun, nodes: list[Node]) -> int:

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Value, is_floats
+from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.core.source import FULL_RESOLUTION, Resolution, Source, Unjudgeable
 from tracediff.models.nodes import all_nodes
 from tracediff.sources.converted.operands import Flaw, Operands
 from tracediff.sources.converted.pairing import Pairing
 from tracediff.sources.converted.ranges import Ranges
-from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.run import RecordedRun, is_reals
 from tracediff.sources.converted.tensors import ConvertedRun, as_float32, family, quantises
 from tracediff.sources.converted.unknown import unknown_rounding
 
@@ -93,7 +93,7 @@ class ConvertedSource(Source):
 
     def as_read(self, node: Node, name: str, known: Value) -> Value:
         tensor = self._leads_to.get(node.outputs)
-        if tensor is None or not is_floats(known):
+        if tensor is None or not is_reals(known):
             return known
         return self._operands(tensor).as_read(node, name, known)
 
@@ -105,7 +105,7 @@ class ConvertedSource(Source):
 
     def _find_resolution(self, name: str) -> Resolution:
         pair, shown = self.pairs[name], self.pairs.shown(name)
-        if not is_floats(shown) or not shown.size:
+        if not is_reals(shown) or not shown.size:
             return FULL_RESOLUTION
         error: Any = 0.0
         is_computed = self._is_computed(name)
@@ -120,7 +120,7 @@ class ConvertedSource(Source):
             replayed: Value = (
                 self._operands(name).replayed if is_computed and at_limit.any() else None
             )
-            if is_floats(replayed) and replayed.shape == shown.shape:
+            if is_reals(replayed) and replayed.shape == shown.shape:
                 error = error + grid.excess(as_float32(replayed))
         if not np.any(error):
             return FULL_RESOLUTION
@@ -166,7 +166,7 @@ class ConvertedSource(Source):
             if np.isfinite(converted[copy]).all():
                 continue
             reads = (read for node in operands.converted_nodes for read in node.reads)
-            given = (read for read in reads if read in roots and converted.holds_floats(read))
+            given = (read for read in reads if read in roots and converted.holds_reals(read))
             is_first = all(np.isfinite(converted[read]).all() for read in given)
             if is_first and (fault := self.ranges.overflow(tensor, converted[copy].dtype)):
                 self.overflowed = converted[copy].dtype

@@ -83,7 +83,7 @@ class _Detour:
                 if name not in made:
                     return False
                 if origins and name in pairs and self._agrees(name, made[name], origins):
-                    self._ends_in_indices |= not original.holds_floats(name)
+                    self._ends_in_indices |= not original.holds_reals(name)
                     continue
                 self._values[name] = made[name]
                 self._origins[name] = origins | ({name} & self._suspects)

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, dtype_named, is_floats
+from tracediff.core.dtypes import Array, Value, dtype_named
 from tracediff.core.graph import Node
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.packing import (
@@ -20,7 +20,7 @@ from tracediff.sources.converted.packing import (
     output_grid,
     packed_weight,
 )
-from tracediff.sources.converted.run import RecordedRun
+from tracediff.sources.converted.run import RecordedRun, is_reals
 
 COPYING = ("Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # Operators that quantisers let work on codes, since they only select and move elements.
@@ -55,9 +55,7 @@ class ConvertedRun(RecordedRun):
         node = self.producers.get(name)
         if node is None or node.op not in COPYING or name != node.outputs[0]:
             return None
-        if node.op == "Cast" and not (
-            self.holds_floats(name) and self.holds_floats(node.inputs[0])
-        ):
+        if node.op == "Cast" and not (self.holds_reals(name) and self.holds_reals(node.inputs[0])):
             return None
         return node.inputs[0]
 
@@ -140,14 +138,14 @@ class ConvertedRun(RecordedRun):
             if grid is None and node.op in MOVING and position == 0:
                 grid = self._grid_as_read(name)
             return Rounded(grid.dequantize(self[name]), grid) if grid else None
-        return self._restored(name) if self.holds_floats(name) else None
+        return self._restored(name) if self.holds_reals(name) else None
 
     def _restored(self, name: str) -> Rounded:
         """A float constant that nodes may have restored from a narrower one."""
         values, grid = self[name], None
         for step in self.lineage(name):
             node = self.producers.get(step)
-            if node and node.op == "Cast" and self.holds_floats(node.inputs[0]):
+            if node and node.op == "Cast" and self.holds_reals(node.inputs[0]):
                 before = dtype_named(self.info(node.inputs[0]).dtype)
                 values = values.astype(before) if before.itemsize < values.itemsize else values
             elif node and node.op not in MOVING and node.op != "Cast":
@@ -192,7 +190,7 @@ def as_float32(value: Array) -> Array:
 
 def in_type_of(value: Value, original: Value) -> Value:
     """Floats in the original's float type; anything else as it is."""
-    if is_floats(value) and is_floats(original):
+    if is_reals(value) and is_reals(original):
         with np.errstate(over="ignore"):
             return value.astype(original.dtype, copy=False)
     return value

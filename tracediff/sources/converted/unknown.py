@@ -30,31 +30,18 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     """How far such rounding may move each element of the tensor."""
     converted, pair = pairs.converted, pairs[operands.name]
     constants = [found for found in operands.constants if found.name not in operands.accounted]
-    biases = [found for found in constants if _is_bias(found)]
-    allowed: Array | float = sum(float(np.max(_rounding(found), initial=0)) for found in biases)
-    if pair.grid and any(node.op == "QLinearSoftmax" for node in operands.workers):
-        # It divides 1 into a whole number of steps, which may be one fewer than its scale has.
-        allowed = allowed + pair.grid.scale * np.abs(pairs.shown(operands.name))
-    if converted.trace.header.producer != "reference":
-        allowed = allowed + _offset_rounding(converted, operands, pair.root)
-        allowed = allowed + sum(_bias_step(converted, node) / 2 for node in operands.workers)
+    biases = [float(np.max(_rounding(found), initial=0)) for found in constants if _is_bias(found)]
+    allowed = sum(biases) + _kernel_rounding(pairs, operands)
+    constants += (
+        found for found in operands.constants if _quantises_unseen(found.reader, operands)
+    )
     weights = {
         found.name: found for found in constants if found.rounded.grid and not _is_bias(found)
     }
-    made = (name for node in operands.converted_nodes for name in node.outputs[:1])
+    made = (name for node in operands.converted_nodes for name in node.outputs[:1] if name)
     unseen = {name for name in made if name not in operands.accounted and name != pair.root}
     shown = converted[pair.root]
     inner = {name for name in unseen if _is_rounded(converted, name, shown)}
-    for worker in operands.workers:
-        # These quantise an input that the original lacks, or their own state. Shaking their
-        # weights stands in for that.
-        is_unseen = worker.inputs[:1] and worker.inputs[0] not in operands.accounted
-        if worker.op == "DynamicQuantizeLSTM" or (
-            worker.op == "DynamicQuantizeMatMul" and is_unseen
-        ):
-            weights |= {
-                c.name: c for c in operands.constants if c.reader is worker and c.rounded.grid
-            }
     if not weights and not inner:
         return allowed
     spread = _spread(converted, operands.converted_nodes, pair.root, weights, inner)
@@ -63,6 +50,28 @@ def unknown_rounding(pairs: Pairs, operands: Operands) -> Array | float:
     sizes = np.where(sizes < 1e30, sizes, 0).astype(np.float64)
     most = np.sqrt(np.mean(sizes**2)) + (sizes / 2 if sizes.shape == shown.shape else 0)
     return allowed + np.minimum(_DEVIATIONS * spread, most)
+
+
+def _quantises_unseen(node: Node, operands: Operands) -> bool:
+    """Whether it quantises its own state, or an input that the original lacks.
+
+    Shaking its weights stands in for that.
+    """
+    is_unseen = node.op == "DynamicQuantizeMatMul" and node.inputs[0] not in operands.accounted
+    return is_unseen or node.op == "DynamicQuantizeLSTM"
+
+
+def _kernel_rounding(pairs: Pairs, operands: Operands) -> Array | float:
+    """What quantised kernels round on their own account."""
+    converted, pair = pairs.converted, pairs[operands.name]
+    allowed: Array | float = 0.0
+    if pair.grid and any(node.op == "QLinearSoftmax" for node in operands.workers):
+        # It divides 1 into a whole number of steps, which may be one fewer than its scale has.
+        allowed = pair.grid.scale * np.abs(pairs.shown(operands.name))
+    if converted.trace.header.producer == "reference":
+        return allowed
+    biases = sum(_bias_step(converted, node) / 2 for node in operands.workers)
+    return allowed + biases + _offset_rounding(converted, operands, pair.root)
 
 
 def _offset_rounding(converted: ConvertedRun, operands: Operands, root: str) -> Array | float:
