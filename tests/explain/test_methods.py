@@ -172,6 +172,16 @@ MOVES = [
 ]
 PARTS = [
     (
+        Operator("Relu", ROWS),
+        lambda y, x: np.append(y.flat[:128], x.flat[128:]).reshape(x.shape),
+        "elements are wrong; there, the output holds the node's own input",
+    ),
+    (
+        NORM,
+        lambda y, x, _: standardised(x, x[0].mean(), x[0].var()),
+        "the first row's mean and variance are used for every row",
+    ),
+    (
         CONV,
         in_part(np.s_[:, 3:], conv_of(bias=None)),
         "only the last channel is wrong; there, the bias (input B) is left out",

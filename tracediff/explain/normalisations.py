@@ -107,6 +107,9 @@ def other_statistics(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         forms["the variance is divided by n - 1, not n"] = mean, unbiased
         forms["the sum of squares is not divided by n"] = mean, variance * count
     x = rows.reshape(step.operands[0].shape)
+    for part, size in ("row", 1), ("sample", max(len(rows) // len(x), 1)):
+        text = f"the first {part}'s mean and variance are used for every {part}"
+        forms[text] = np.resize(mean[:size], mean.shape), np.resize(variance[:size], mean.shape)
     everything = tuple(range(x.ndim))
     others = [*(everything[first:] for first in everything), (0, *everything[2:]), everything[1:2]]
     for axes in dict.fromkeys(others) if norm.is_centred and not step.is_heavy else ():

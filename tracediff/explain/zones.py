@@ -20,6 +20,8 @@ NATURAL, FIXED, FITTED = 3, 8, 12
 _FITTED_HANDICAP = 1.25
 # A few elements that happen to lie in a large zone would send the reader the wrong way.
 _LEAST_DENSITY = 0.05
+# Half of a skipped Relu's results are right.
+_LEAST_TAIL_DENSITY = 0.3
 _LARGEST_BORDER = 1 << 20
 
 
@@ -75,7 +77,7 @@ def by_place(case: Case, wrong: Array) -> Iterator[Zone]:
         text = f"the wrong elements lie only in {inner} of {outer}"
         yield Zone(text, size, total, 2 * FITTED, partial(np.logical_and, outer_hit, inner_hit))
     tail = total - int(np.argmax(wrong))
-    if rank > 1 and 1 < tail < total and np.count_nonzero(wrong) > 0.9 * tail:
+    if rank > 1 and 1 < tail < total and np.count_nonzero(wrong) > _LEAST_TAIL_DENSITY * tail:
         text, mask = f"only the last {tail:,} elements are wrong", partial(_last, wrong.shape, tail)
         yield Zone(text, tail, total, FITTED, mask)
 
