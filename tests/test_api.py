@@ -17,9 +17,11 @@ SIGNATURES = {
     "decimal= op_types=() only=() every=1 allow_partial=False max_drift= names= layout= "
     "inputs= model= replay_all=False table=False",
     "assert_matches": "expected actual= on_failure='terminate' *",
+    "probe": "models=() * runtime= command= op_types=() cases= seed= inputs= output= force=False "
+    "precision= allow=() baseline= update_baseline=False timeout=",
     "register_operator": "op function= * domain= exact_types=False",
 }
-CLASSES = ["Report", "TensorResult", "Trace", "TracediffError", "Verdict"]
+CLASSES = ["ProbeReport", "Report", "TensorResult", "Trace", "TracediffError", "Verdict"]
 
 
 def spelled(parameters, kind):

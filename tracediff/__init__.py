@@ -7,12 +7,14 @@ from tracediff.core.errors import TracediffError
 from tracediff.version import __version__
 
 if TYPE_CHECKING:
-    from tracediff.api import assert_matches, compare, open_trace, record
+    from tracediff.api import assert_matches, compare, open_trace, probe, record
+    from tracediff.core.probe_report import ProbeReport
     from tracediff.core.report import Report, TensorResult, Verdict
     from tracediff.reference.custom import register_operator
     from tracediff.trace.reader import Trace
 
 __all__ = [
+    "ProbeReport",
     "Report",
     "TensorResult",
     "Trace",
@@ -22,12 +24,14 @@ __all__ = [
     "assert_matches",
     "compare",
     "open_trace",
+    "probe",
     "record",
     "register_operator",
 ]
 
 # Imported on first use, so that `tracediff --help` loads no numpy.
 _HOMES = {
+    "ProbeReport": "core.probe_report",
     "Report": "core.report",
     "TensorResult": "core.report",
     "Trace": "trace.reader",
@@ -35,6 +39,7 @@ _HOMES = {
     "assert_matches": "api",
     "compare": "api",
     "open_trace": "api",
+    "probe": "api",
     "record": "api",
     "register_operator": "reference.custom",
 }

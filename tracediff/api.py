@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from tracediff.backends.plug_in import LoadFunction
+    from tracediff.core.probe_report import ProbeReport
 
 PathLike: TypeAlias = str | os.PathLike[str]
 # Arrays by name: for one run, or for each of several.
@@ -231,6 +232,72 @@ def assert_matches(
     if not report.passed:
         raise AssertionError(f"the comparison did not pass\n\n{report}")
     return report
+
+
+def probe(
+    models: PathLike | ModelProto | Iterable[PathLike | ModelProto] = (),
+    *,
+    runtime: str | LoadFunction | None = None,
+    command: str | None = None,
+    op_types: str | Iterable[str] = (),
+    cases: int | None = None,
+    seed: int | None = None,
+    inputs: Mapping[str, Any] | PathLike | None = None,
+    output: PathLike | None = None,
+    force: bool = False,
+    precision: str | None = None,
+    allow: str | Iterable[str] = (),
+    baseline: PathLike | None = None,
+    update_baseline: bool = False,
+    timeout: float | None = None,
+) -> ProbeReport:
+    """Run operators alone and in patterns on a backend, as `tracediff probe` does.
+
+    Args:
+        models: One model or several, each in any form that `record` takes. With none, every
+            standard operator is probed.
+        runtime: The backend, as for `record`. A function runs in this process, so its crash
+            ends the probe; one named as "package.module:function" does not.
+        command: The backend as a shell command, as for `--exec`.
+        op_types: Probe only these operators, and the patterns that they are in.
+        cases: About how many variations an operator gets. 40 by default, and 0 for none.
+        seed: The seed of the variations, and of a model's generated inputs.
+        inputs: What to run the models on, as for `record`.
+        output: A folder that gets a model folder for each finding. With no backend, it gets one
+            for each case.
+        force: Overwrite earlier cases in `output`.
+        precision: As for `compare`.
+        allow: As for `compare`.
+        baseline: A file of known findings. They fail the probe only if they grow.
+        update_baseline: Write every finding into `baseline`.
+        timeout: Seconds after which one run of the backend counts as hung.
+
+    Returns:
+        The report. A faulty operator raises nothing, so test `report.passed`.
+
+    Raises:
+        TracediffError: A model cannot be run in the reference, an operator is unknown, there
+            is neither a backend nor `output`, or the backend runs nothing at all.
+    """
+    from tracediff.reports.probe_text import DisplayedProbeReport
+    from tracediff.workflows.probe import USUAL_CASES, ProbeRequest, run_probe
+
+    is_one = isinstance(models, str | Mapping) or not isinstance(models, Iterable)
+    request = ProbeRequest(
+        [models] if is_one else list(models),  # type: ignore[arg-type]
+        _several(op_types),
+        USUAL_CASES if cases is None else cases,
+        Inputs(_given(inputs), InputRequest(seed)),
+        None if output is None else Path(output),
+        force,
+    )
+    options = Options(
+        precision=precision,
+        allow=_several(allow),
+        baseline=Baseline.of(Path(baseline) if baseline else None, update_baseline),
+    )
+    backend = Actual(runtime=runtime, command=command, timeout=timeout)
+    return DisplayedProbeReport(**vars(run_probe(request, backend, options)))
 
 
 def _given(inputs: Any) -> Any:

@@ -13,7 +13,7 @@ from tracediff.cli.report_files import mark_unfinished
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.version import __version__
 
-COMMANDS = ("record", "compare", "show", "export", "repro", "bisect", "bench")
+COMMANDS = ("record", "compare", "show", "export", "repro", "bisect", "probe", "bench")
 
 
 def run_application(arguments: list[str], wiped_reports: list[tuple[str, str]]) -> None:

@@ -11,21 +11,17 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from tracediff.cli.console import shell_line
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import replacing, write_error
 
 if TYPE_CHECKING:
+    from tracediff.core.probe_report import ProbeReport
     from tracediff.core.report import Report
 
 _DATA_SUFFIXES = (".h5", ".onnx", ".npy", ".npz", ".pb", ".safetensors")
-_WRITERS = {
-    "json": ("tracediff.reports.json_report", "to_json"),
-    "junit": ("tracediff.reports.junit", "to_junit"),
-    "html": ("tracediff.reports.html", "to_html"),
-}
 _STARTED, _CLOCK_AT_START = datetime.now().astimezone(), time.monotonic()
 
 
@@ -37,6 +33,13 @@ class ReportFiles:
     # The files that the command reads.
     reads: Sequence[str | Path | None] = ()
 
+    # For each flag, the module that has its function `to_FLAG`.
+    _writers: ClassVar[dict[str, str]] = {
+        "json": "tracediff.reports.json_report",
+        "junit": "tracediff.reports.junit",
+        "html": "tracediff.reports.html",
+    }
+
     def __post_init__(self) -> None:
         taken = {os.path.realpath(path) for path in self.reads if path}
         for flag, path in self._paths.items():
@@ -47,18 +50,18 @@ class ReportFiles:
                 raise TracediffError(f"{path} is named twice. Give --{flag} a file of its own.")
             taken.add(os.path.realpath(path))
 
-    def write(self, report: Report) -> None:
+    def write(self, report: Report | ProbeReport) -> None:
         """Write each file that can be written. If one cannot, the others say so too."""
         if errors := self._write_each(report):
             self._write_each(replace(report, problems=[*report.problems, str(errors[0])]))
             raise errors[0]
 
-    def _write_each(self, report: Report) -> list[TracediffError]:
+    def _write_each(self, report: Report | ProbeReport) -> list[TracediffError]:
         report.command = shell_line(["tracediff", *sys.argv[1:]])
         report.started, report.seconds = _STARTED, time.monotonic() - _CLOCK_AT_START
         errors = []
         for flag, path in self._paths.items():
-            module, function = _WRITERS[flag]
+            module, function = self._writers[flag], f"to_{flag}"
             try:
                 write_text(path, getattr(import_module(module), function)(report))
             except TracediffError as error:
@@ -67,7 +70,8 @@ class ReportFiles:
 
     @property
     def _paths(self) -> dict[str, Path]:
-        return {flag: getattr(self, flag) for flag in _WRITERS if getattr(self, flag) is not None}
+        paths = {flag: getattr(self, flag) for flag in self._writers}
+        return {flag: path for flag, path in paths.items() if path is not None}
 
     def write_problem(self, problem: str) -> None:
         from tracediff.core.report import Report
@@ -85,6 +89,20 @@ class ReportFiles:
                     str(error) if isinstance(error, TracediffError) else first_line(error)
                 )
             raise
+
+
+@dataclass(frozen=True)
+class ProbeFiles(ReportFiles):
+    markdown: Path | None = None
+
+    _writers: ClassVar[dict[str, str]] = dict.fromkeys(
+        (*ReportFiles._writers, "markdown"), "tracediff.reports.probe_files"
+    )
+
+    def write_problem(self, problem: str) -> None:
+        from tracediff.core.probe_report import ProbeReport
+
+        self._write_each(ProbeReport(None, problems=[problem]))
 
 
 def mark_unfinished(reports: Iterable[tuple[str, str]]) -> None:

@@ -213,6 +213,18 @@ class ShortcutFinding:
     largest_error: float = 0.0
 
 
+def accepting(shortcuts: list[ShortcutFinding]) -> list[str]:
+    pairs = [
+        pair
+        for shortcut in shortcuts
+        for pair in zip(shortcut.accept[::2], shortcut.accept[1::2], strict=True)
+    ]
+    # A later precision is a coarser one.
+    precision = [pair for pair in pairs if pair[0] == "--precision"][-1:]
+    others = (pair for pair in pairs if pair[0] != "--precision")
+    return [word for pair in dict.fromkeys([*precision, *others]) for word in pair]
+
+
 @dataclass(repr=False)
 class Report:
     """Every verdict of one comparison. It is true only if it passed.
@@ -292,15 +304,7 @@ class Report:
     @property
     def accept(self) -> list[str]:
         """The words on the command line that accept every shortcut that was found."""
-        pairs = [
-            pair
-            for shortcut in self.shortcuts
-            for pair in zip(shortcut.accept[::2], shortcut.accept[1::2], strict=True)
-        ]
-        # A later precision is a coarser one.
-        precision = [pair for pair in pairs if pair[0] == "--precision"][-1:]
-        others = (pair for pair in pairs if pair[0] != "--precision")
-        return [word for pair in dict.fromkeys([*precision, *others]) for word in pair]
+        return accepting(self.shortcuts)
 
     @property
     def counts(self) -> dict[str, int]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import UTC
+from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tracediff.core.report import Report, TensorResult, Verdict
@@ -12,36 +14,52 @@ from tracediff.reports.findings import Finding, Findings, fused_ops, what_is_wro
 from tracediff.reports.text import printable, printable_lines
 from tracediff.reports.typesetter import Typesetter
 
+if TYPE_CHECKING:
+    from tracediff.core.probe_report import ProbeReport
+
 
 def to_junit(report: Report) -> str:
     """One test case a tensor, and one for each failure or problem of the whole run."""
     model, findings = printable(report.model) or "tracediff", Findings(report)
-    seconds = f"{report.seconds:.3f}"
-    # The schema's timestamp has no zone, and readers take it for UTC.
-    started = report.started.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S")
-    root = Element("testsuites", name="tracediff", time=seconds)
-    suite = SubElement(root, "testsuite", name=model, timestamp=started, time=seconds)
-    if report.command:
-        properties = SubElement(suite, "properties")
-        SubElement(properties, "property", name="command", value=printable(report.command))
+    root, suite = junit_suite(model, report)
     for tensor in report.tensors:
         group = f"{model}.{printable(tensor.node.op)}"
         case = SubElement(suite, "testcase", classname=group, name=printable(tensor.name))
         _judge(case, tensor, findings)
-    for tag, kind, texts in (
-        ("failure", "failure", report.failures),
-        ("error", "problem", report.problems),
-    ):
-        for count, text in enumerate(map(printable_lines, texts), 1):
-            case = SubElement(suite, "testcase", classname=model, name=f"{kind} {count}")
-            SubElement(case, tag, type=kind, message=text.split("\n")[0]).text = text
-    for case in suite.iter("testcase"):
-        case.set("time", "0")  # Required, though tensors are not timed one by one.
+    add_sentences(suite, "failure", "failure", report.failures)
+    add_sentences(suite, "error", "problem", report.problems)
     lines = [summary.coverage(report), *map(printable_lines, report.notes)]
     lines += (
         f"{summary.shortcut_sentence(s)} Accept it with {' '.join(s.accept)}."
         for s in report.shortcuts
     )
+    return junit_text(root, lines)
+
+
+def junit_suite(name: str, report: Report | ProbeReport) -> tuple[Element, Element]:
+    """The document's root, and its one suite."""
+    seconds = f"{report.seconds:.3f}"
+    # The schema's timestamp has no zone, and readers take it for UTC.
+    started = report.started.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S")
+    root = Element("testsuites", name="tracediff", time=seconds)
+    suite = SubElement(root, "testsuite", name=name, timestamp=started, time=seconds)
+    if report.command:
+        properties = SubElement(suite, "properties")
+        SubElement(properties, "property", name="command", value=printable(report.command))
+    return root, suite
+
+
+def add_sentences(suite: Element, tag: str, kind: str, texts: Iterable[str]) -> None:
+    for count, text in enumerate(map(printable_lines, texts), 1):
+        case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=f"{kind} {count}")
+        SubElement(case, tag, type=kind, message=text.split("\n")[0]).text = text
+
+
+def junit_text(root: Element, lines: Iterable[str]) -> str:
+    """With the totals, and `lines` as the suite's output."""
+    (suite,) = root
+    for case in suite.iter("testcase"):
+        case.set("time", "0")  # Required, though cases are not timed one by one.
     SubElement(suite, "system-out").text = "\n".join(lines)
     totals = {"tests": "", "failures": "/failure", "errors": "/error", "skipped": "/skipped"}
     for total, path in totals.items():

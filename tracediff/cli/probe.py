@@ -1,0 +1,99 @@
+"""`tracediff probe`."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tracediff.cli import options
+from tracediff.cli.console import progress_bar, say_error, wants_colour
+from tracediff.cli.options import option
+from tracediff.cli.report_files import ProbeFiles
+from tracediff.core.errors import TracediffError
+
+
+def _report(*names: str, help: str, metavar: str | None = None) -> Any:
+    return option(*names, metavar=metavar, help=help, panel="Reports")
+
+
+def probe(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL...]",
+            help="Probe the nodes of these models. Default: every standard operator.",
+            show_default=False,
+        ),
+    ] = None,
+    *,
+    op_type: Annotated[
+        list[str] | None, option("--op-type", metavar="OP", help="Only this operator.")
+    ] = None,
+    cases: Annotated[
+        int | None,
+        option("--cases", metavar="N", help="About N variations an operator: 40, or 0 for none."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="Gets a model folder for each finding, or with no backend for each case.",
+        ),
+    ] = None,
+    force: options.ForceFlag = False,
+    operators: options.OperatorsFlag = None,
+    backend: options.BackendFlags,
+    verdicts: options.VerdictFlags,
+    known: options.BaselineFlags,
+    given: options.InputFlags,
+    verbose: Annotated[bool, _report("--verbose", "-v", help="Say all of each finding.")] = False,
+    quiet: Annotated[bool, _report("--quiet", "-q", help="Print the summary alone.")] = False,
+    json: Annotated[Path | None, _report("--json", metavar="FILE", help="Write JSON.")] = None,
+    html: Annotated[Path | None, _report("--html", metavar="FILE", help="Write a page.")] = None,
+    junit: Annotated[
+        Path | None, _report("--junit", metavar="FILE", help="Write JUnit XML.")
+    ] = None,
+    markdown: Annotated[
+        Path | None, _report("--markdown", metavar="FILE", help="Write the table for a README.")
+    ] = None,
+) -> None:
+    """Run every operator alone and in patterns, on the inputs that break backends.
+
+    Exit status: 0 all are right, 1 at least one is not, 2 could not tell.
+    """
+    from tracediff.reports.probe_text import format_probe
+    from tracediff.workflows.probe import USUAL_CASES, ProbeRequest, run_probe
+
+    reads = [*(models or ()), *(operators or ()), backend.names, known.baseline, given.inputs]
+    files = ProbeFiles(json, html, junit, reads, markdown)
+    with files.recording_errors():
+        if quiet and verbose:
+            raise TracediffError("-q prints less and -v more. Give one.")
+        options.register_operators(operators)
+        request = ProbeRequest(
+            models or (),
+            options.selection_of(op_type, None).op_types,
+            USUAL_CASES if cases is None else cases,
+            given.chosen(),
+            output,
+            force,
+        )
+        chosen = verdicts.chosen(baseline=known.chosen())
+        with progress_bar("probing") as progress:
+            report = run_probe(request, backend.chosen(None), chosen, progress)
+    text = format_probe(
+        report,
+        verbosity=-1 if quiet else int(verbose),
+        colour=wants_colour(),
+        width=shutil.get_terminal_size().columns,
+    )
+    try:
+        files.write(report)
+    finally:
+        print(text)
+    for problem in report.problems:
+        say_error(problem)
+    raise typer.Exit(report.exit_status)

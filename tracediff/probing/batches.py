@@ -1,0 +1,59 @@
+"""Which cases share a model. Many save loads, but one that fails takes the others with it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+from tracediff.probing.case import ProbeCase
+from tracediff.probing.validity import SolvedCase
+
+_MOST_CASES = 48
+_MOST_ELEMENTS = 1 << 20
+# A batch is full once this many failures are to be expected in it.
+_MOST_RISK = 0.5
+# A crash costs a new process, and a hang some seconds.
+_COSTS = {"refused": 1, "crashed": 3, "hung": 20}
+
+
+class Batcher:
+    """Learns how often the backend fails to run cases of each operator, opset, type and change."""
+
+    def __init__(self) -> None:
+        self._runs: Counter[Hashable] = Counter()
+        self._failures: Counter[Hashable] = Counter()
+
+    def learn(self, case: ProbeCase, status: str) -> None:
+        for feature in _features(case):
+            self._runs[feature] += 1
+            self._failures[feature] += _COSTS.get(status, 0)
+
+    def batches(self, cases: Iterable[SolvedCase]) -> Iterator[list[SolvedCase]]:
+        """Each is made from what has been learned by the time that it is asked for."""
+        waiting: dict[Hashable, list[SolvedCase]] = defaultdict(list)
+        risks: dict[Hashable, float] = defaultdict(float)
+        for solved in cases:
+            case = solved.case
+            risk = self._risk(case)
+            if risk >= _MOST_RISK:
+                yield [solved]
+                continue
+            opsets = tuple(case.opsets.items())
+            if risks[opsets] + risk > _MOST_RISK:
+                del risks[opsets]
+                yield waiting.pop(opsets)
+            waiting[opsets].append(solved)
+            risks[opsets] += risk
+        yield from waiting.values()
+
+    def _risk(self, case: ProbeCase) -> float:
+        if case.is_fixed:
+            return _MOST_RISK
+        rates = ((self._failures[f] + 0.1) / (self._runs[f] + 2) for f in _features(case))
+        room = max(1 / _MOST_CASES, case.size / _MOST_ELEMENTS)
+        return max(*rates, _MOST_RISK * room)
+
+
+def _features(case: ProbeCase) -> list[Hashable]:
+    types = frozenset(getattr(value, "dtype", None) for value in case.given.values())
+    return [case.ops, (case.ops, types), case.opset, *types, *case.changes]

@@ -1,0 +1,44 @@
+"""The plan for the operators of some models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from tracediff.core.dtypes import Value
+from tracediff.models.model import Model
+from tracediff.probing.case import ProbeCase
+from tracediff.probing.cutting import ModelCutter
+from tracediff.probing.groups import share_of
+from tracediff.probing.plan import Plan
+from tracediff.probing.shapes import miniature, squared
+from tracediff.probing.validity import SolvedCase, solve
+from tracediff.probing.values import RANDOM, in_style
+from tracediff.probing.variations import generator
+
+
+def plan_for_models(
+    runs: Iterable[tuple[Model, Mapping[str, Value]]], is_wanted: Callable[[str], bool], seed: int
+) -> Plan:
+    plan, cutter = Plan(), ModelCutter(is_wanted)
+    for model, feeds in runs:
+        cuts = cutter.cut(model, feeds)
+        for case in cuts.nodes:
+            if case not in plan.models:
+                operator = plan.operators[case.ops[0]]
+                operator.found += filter(None, [solve(case, trusted=True)])
+                operator.starts += filter(None, [_small(case, seed)])
+            plan.models.setdefault(case, []).append(model.name)
+        for case in cuts.groups:
+            if group := squared(case) or _small(case, seed):
+                plan.groups.append((group, share_of(case)))
+    return plan
+
+
+def _small(case: ProbeCase, seed: int) -> SolvedCase | None:
+    """With other values, if the recorded ones are such as the spec says nothing of."""
+    case = replace(case, origin=f"{case.origin}, made small")
+    if small := miniature(case):
+        return small
+    other = in_style(RANDOM, case, generator(seed, case.origin))
+    return miniature(other) if other else None
