@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import tracediff
+from tests.probe.test_command import GATHER
 from tests.reports.runs import (
     ODD_NAMES,
     chain,
@@ -368,3 +369,15 @@ def test_the_page_has_a_row_for_each_step(visit):
     assert outcomes == ["passed", "passed", "failed", "not reached"]
     page.click("#steps button.name")
     assert "step 2: position_ids" in focused(page)
+
+
+def test_a_probe_gets_its_tables_with_or_without_scripts(visit):
+    nodes = [node("Relu", ["x"], ["r"]), node("Gather", ["r", "i"], ["y"])]
+    onnx.save(make_model(nodes, {"x": normal(4, 6)}, weights={"i": np.array([0, 2])}), "net.onnx")
+    tracediff_command("probe", "net.onnx", "--runtime", GATHER, "--html", "report.html")
+    for has_scripts in True, False:
+        page = visit(java_script_enabled=has_scripts)
+        assert "failed" in page.inner_text("h1")
+        assert "negative indices" in page.inner_text("#findings")
+        cells = page.locator("#operators td:nth-child(-n+2)").all_inner_texts()
+        assert cells == ["Gather", "wrong", "Relu", "right"]
