@@ -1,7 +1,7 @@
 """Running a runtime with and without faults, and scoring each judge's answer."""
 
 import re
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,20 +11,29 @@ import numpy as np
 import tracediff
 from benchmarks.accuracy.faults import FAULTS
 from benchmarks.accuracy.planting import Fault, Site, with_faults
-from tracediff.backends.expose import run_exposed, tensor_names
-from tracediff.backends.registry import find_runtime
+from benchmarks.accuracy.rows import Row
+from tracediff.backends.backend import Backend
+from tracediff.backends.expose import exposed_outputs, run_exposed
+from tracediff.backends.failure import BackendFailure
 from tracediff.core.graph import Node
 from tracediff.models.cut import cut_model
 from tracediff.models.model import Model
 
-# A fault counts if it moves some element by this share of the element's size plus the rms:
-# 128 float32 eps. The rule is simpler than tracediff's bounds, and independent of them.
+# These rules say which planted faults count. They are simpler than tracediff's bounds, and
+# independent of them. In float32, a fault counts if it moves some element by this share of the
+# element's size plus the rms: 128 eps.
 BEYOND_ROUNDING = 128 * 2.0**-23
-# A cause in an unchanged model is a bug of the runtime if onnxruntime differs by this share.
+# In a narrow type, and in a tensor that comes from undumped ones, its relative L2 error must also
+# be this many times that of rounding: the larger of one rounding and the correct run's error.
+TIMES_ROUNDING = 3
+# A cause in an unchanged model is a bug of the runtime if a slip reproduces it, or if onnxruntime
+# differs by this share.
 CONFIRMED_BUG = 0.01
 # Polygraphy's default tolerances, and numpy.testing's decimal=5, as (rtol, atol).
 FIXED_RULES = {"Polygraphy's defaults": (1e-5, 1e-5), "decimal=5": (0.0, 1.5e-5)}
 JUDGES = ("tracediff", *FIXED_RULES)
+# MNN cannot hand over the tensors that it turns into views.
+_VIEWS = ("Flatten", "GlobalAveragePool", "ReduceMean", "Reshape")
 
 
 @dataclass
@@ -46,75 +55,136 @@ class Score:
     errors: list[str] = field(default_factory=list)
     other_hypotheses: list[str] = field(default_factory=list)
     real_bugs: list[str] = field(default_factory=list)
-    hidden_by_scan: int = 0
+    # Runs with a fault that counts, and status 0.
+    false_passes: int = 0
+    # Runs whose causes change when every node is replayed.
+    changed_by_replay: int = 0
+    refused_runs: int = 0
+    # The runtimes that ran, and the words that accepted their shortcuts.
+    runtimes: set[str] = field(default_factory=set)
+    accepted: set[str] = field(default_factory=set)
 
 
 class Trials:
-    """One model on one set of inputs."""
+    """One model on one set of inputs, in one runtime and one row."""
 
-    def __init__(self, trace: tracediff.Trace, score: Score, seed: int, check_scan: bool) -> None:
-        self.trace, self.score, self.check_scan = trace, score, check_scan
-        self.random = np.random.default_rng(seed)
-        # By runtime: tensors that it really gets wrong, which count against no judge.
-        self._bugs: dict[str, set[str]] = defaultdict(set)
+    def __init__(
+        self, trace: tracediff.Trace, row: Row, backend: Backend, judge: Backend, score: Score
+    ) -> None:
+        """`judge` is onnxruntime, which says how large a fault is."""
+        self.trace, self.row, self.score = trace, row, score
+        self._backend, self._judge = backend, judge
+        self._names = row.exposed(trace.model)
+        self.flags = {"allow": (), **row.flags}
+        # The tensors that the runtime really gets wrong, which count against no judge.
+        self.bugs: set[str] = set()
+        self._correct: Mapping[str, Any] = {}
+        self._rounding: dict[str, float] = {}
 
-    def correct(self, runtime: str) -> None:
-        tensors = run_exposed(find_runtime(runtime), self.trace.model, self.trace.inputs)
-        report = tracediff.compare(self.trace, tensors, "continue")
+    def correct(self, name: str) -> None:
+        """Raises BackendFailure if the runtime cannot run the model."""
+        try:
+            tensors = self._run(self.trace.model)
+        except BackendFailure:
+            producers = self.trace.producers
+            self._names = [name for name in self._names if producers[name].op not in _VIEWS]
+            tensors = self._run(self.trace.model)
+        report = self._compare(tensors, replay_all=True)
+        if shortcuts := [each.name for each in report.shortcuts if each.accept[0] == "--allow"]:
+            self.flags["allow"] = (*self.flags["allow"], *shortcuts)
+            self.score.accepted.update(f"{name}: {shortcut}" for shortcut in shortcuts)
+            report = self._compare(tensors, replay_all=True)
+        self._correct = tensors
+        self._rounding = {each.name: each.local_error or 0 for each in report.tensors}
+        self.score.runtimes.add(name)
         self.score.correct_runs += 1
         self.score.correct_tensors += len(tensors)
         for cause in report.causes:
-            if self._is_off(cause.node, tensors, CONFIRMED_BUG):
-                self._bugs[runtime].add(cause.name)
-                self.score.real_bugs.append(self._line(runtime, "wrong", cause.node))
+            is_slip = cause.is_reproduced and "precision" not in (cause.explanation or "")
+            is_confirmed = is_slip or self._is_off(cause.node, tensors, CONFIRMED_BUG)
+            if is_confirmed or self.bugs & self._made_by(cause):
+                self.bugs.add(cause.name)
+                self.score.real_bugs.append(self._line(cause.explanation or "wrong", cause.node))
             else:
-                self.score.errors.append(self._line(runtime, "false alarm", cause.node))
-        for judge, names in self._failed(report, tensors, runtime).items():
+                self.score.errors.append(self._line("false alarm", cause.node))
+        for judge, names in self._failed(report, tensors).items():
             self.score.false_alarms[judge] += len(names)
 
-    def faulty(self, runtime: str, count: int) -> None:
-        model, score = self.trace.model, self.score
-        planted = list(self._choose(count, runtime))
-        faulty = with_faults(model, [(site, output) for _, site, output in planted])
-        names = tensor_names(model)
-        tensors = run_exposed(find_runtime(runtime), faulty, self.trace.inputs, names)
-        report = tracediff.compare(self.trace, tensors, "continue")
-        failed = self._failed(report, tensors, runtime)
-        if self.check_scan:
-            replayed = tracediff.compare(self.trace, tensors, "continue", replay_all=True)
-            score.hidden_by_scan += len(
-                {c.name for c in replayed.causes} - {c.name for c in report.causes}
-            )
+    def faulty(self, count: int, random: np.random.Generator, check_scan: bool = False) -> None:
+        score = self.score
+        planted = list(self._choose(count, random))
+        try:
+            tensors = self._run(with_faults(self.trace.model, [each[1:] for each in planted]))
+        except tracediff.TracediffError:
+            score.refused_runs += 1
+            return
+        report = self._compare(tensors)
+        if check_scan:
+            replayed = self._compare(tensors, replay_all=True)
+            names = [[cause.name for cause in each.causes] for each in (report, replayed)]
+            score.changed_by_replay += names[0] != names[1]
         guilty = {name for _, site, _ in planted for name in site.node.outputs}
+        failed = self._failed(report, tensors)
+        bystanders = {judge: names - guilty for judge, names in failed.items()}
+        blamed = {name: cause for cause in report.causes for name in self._made_by(cause)}
+        bystanders["tracediff"] -= {blamed[name].name for name in guilty & blamed.keys()}
         for judge in JUDGES:
-            score.bystanders[judge] += len(failed[judge] - guilty)
-        causes = {cause.name: cause for cause in report.causes}
-        for name in failed["tracediff"] - guilty:
-            kinds = ", ".join(fault.name for fault, _, _ in planted)
-            score.errors.append(self._line(runtime, f"blamed beside {kinds}", causes[name].node))
-        for fault, site, _ in planted:
+            score.bystanders[judge] += len(bystanders[judge])
+        for name in bystanders["tracediff"]:
+            kinds = ", ".join(f"{fault.name} at {site.node.label}" for fault, site, _ in planted)
+            score.errors.append(self._line(f"blamed beside {kinds}", blamed[name].node))
+        counted = [each for each in planted if self._counts(each[1].node, tensors)]
+        score.within_rounding += len(planted) - len(counted)
+        score.false_passes += bool(counted) and report.passed
+        for fault, site, _ in counted:
             name = site.node.outputs[0]
-            if not self._is_off(site.node, tensors, BEYOND_ROUNDING):
-                score.within_rounding += 1
-                continue
             score.faults += 1
             for judge in JUDGES:
-                score.flagged[judge] += name in failed[judge]
-                score.exact[judge] += name in failed[judge] and failed[judge] <= guilty
-            if name in causes:
-                self._score_explanation(fault, causes[name], runtime)
+                is_flagged = name in (blamed if judge == "tracediff" else failed[judge])
+                score.flagged[judge] += is_flagged
+                score.exact[judge] += is_flagged and not bystanders[judge]
+            if name in blamed:
+                self._score_explanation(fault, blamed[name])
             else:
-                score.errors.append(self._line(runtime, f"missed {fault.name}", site.node))
+                what = f"missed {fault.name} (status {report.exit_status})"
+                score.errors.append(self._line(what, site.node))
 
-    def _choose(self, count: int, runtime: str) -> Iterator[tuple[Fault, Site, str]]:
+    def _run(self, model: Model) -> dict[str, Any]:
+        given = self.row.converted(model)
+        made = {name for node in given.nodes for name in node.outputs}
+        names = [name for name in self._names if name in made]
+        # A conversion changes the types, which then come from shape inference.
+        exposed = exposed_outputs(given, names, self.trace if given is model else None)
+        outputs = self._backend.run(given, self.trace.inputs, exposed)
+        return {name: np.array(value) for name, value in outputs.items() if value is not None}
+
+    def _compare(self, tensors: Mapping[str, Any], **flags: Any) -> tracediff.Report:
+        return tracediff.compare(self.trace, tensors, "continue", **self.flags, **flags)
+
+    def _made_by(self, cause: tracediff.TensorResult) -> set[str]:
+        return {name for node in (cause.node, *cause.region) for name in node.outputs}
+
+    def _counts(self, node: Node, tensors: Mapping[str, Any]) -> bool:
+        name = node.outputs[0]
+        if self.row.is_full_dump:
+            is_narrow = self.row.rounding > BEYOND_ROUNDING
+            least = max(self.row.rounding, self._rounding.get(name, 0)) * is_narrow
+            return name in tensors and self._is_off(node, tensors, BEYOND_ROUNDING, least)
+        return any(
+            _differs(right, tensors[name], BEYOND_ROUNDING, _error(self.trace[name], right))
+            for name, right in self._correct.items()
+            if name in tensors
+        )
+
+    def _choose(self, count: int, random: np.random.Generator) -> Iterator[tuple[Fault, Site, str]]:
         """Kinds of fault in random order, each at a random node that it applies to."""
         model = self.trace.model
         values = ChainMap(self.trace, model.weights)
         free = [node for node in model.nodes if len(node.outputs) == 1 and node.op != "Constant"]
-        free = [node for node in free if node.outputs[0] not in self._bugs[runtime]]
-        for kind in self.random.permutation(len(FAULTS)):
-            for index in self.random.permutation(len(free)):
-                site = Site(model, free[index], values, int(self.random.integers(2**31)))
+        free = [node for node in free if node.outputs[0] not in self.bugs]
+        for kind in random.permutation(len(FAULTS)):
+            for index in random.permutation(len(free)):
+                site = Site(model, free[index], values, int(random.integers(2**31)))
                 if count and (output := FAULTS[kind].plant(site)):
                     yield FAULTS[kind], site, output
                     del free[index]
@@ -123,42 +193,70 @@ class Trials:
             if not count:
                 return
 
-    def _failed(
-        self, report: tracediff.Report, tensors: Mapping[str, Any], runtime: str
-    ) -> dict[str, set[str]]:
+    def _failed(self, report: tracediff.Report, tensors: Mapping[str, Any]) -> dict[str, set[str]]:
         failed = {"tracediff": {cause.name for cause in report.causes}}
         for judge, (rtol, atol) in FIXED_RULES.items():
             failed[judge] = {
                 name
                 for name, actual in tensors.items()
                 if np.shape(actual) != np.shape(self.trace[name])
-                or not np.allclose(actual, self.trace[name], rtol, atol, equal_nan=True)
+                or not np.allclose(
+                    actual.astype(self.trace[name].dtype),
+                    self.trace[name],
+                    rtol,
+                    atol,
+                    equal_nan=True,
+                )
             }
-        return {judge: names - self._bugs[runtime] for judge, names in failed.items()}
+        return {judge: names - self.bugs for judge, names in failed.items()}
 
-    def _is_off(self, node: Node, tensors: Mapping[str, Any], share: float) -> bool:
+    def _is_off(
+        self, node: Node, tensors: Mapping[str, Any], share: float, rounding: float = 0
+    ) -> bool:
         """Whether onnxruntime, running the node alone on the same inputs, gives something else."""
-        model, name = self.trace.model, node.outputs[0]
-        values = ChainMap(tensors, self.trace)
-        alone = Model.from_proto(cut_model(model, [node], values, {name: self.trace[name]}))
+        trace, name = self.trace, node.outputs[0]
+        own = {
+            read: tensors[read].astype(trace[read].dtype) for read in node.reads if read in tensors
+        }
+        values = ChainMap(own, trace)
+        alone = Model.from_proto(cut_model(trace.model, [node], values, {name: trace[name]}))
         feeds = {value.name: values[value.name] for value in alone.inputs}
-        right = run_exposed(find_runtime("onnxruntime"), alone, feeds)[name]
-        actual = tensors[name]
-        if right.shape != actual.shape:
-            return True
-        finite = np.isfinite(right)
-        right, actual = right[finite].astype(np.float64), actual[finite]
-        unmasked = right[np.abs(right) < 1e30]
-        rms = np.sqrt(np.mean(unmasked**2)) if unmasked.size else 0
-        return not np.all(np.abs(actual - right) <= share * (np.abs(right) + rms))
+        return _differs(
+            run_exposed(self._judge, alone, feeds)[name], tensors[name], share, rounding
+        )
 
-    def _score_explanation(self, fault: Fault, cause: tracediff.TensorResult, runtime: str) -> None:
+    def _score_explanation(self, fault: Fault, cause: tracediff.TensorResult) -> None:
         self.score.found[fault] += 1
         if fault.explanation and re.search(fault.explanation, cause.explanation or ""):
             self.score.explained[fault] += 1
         elif cause.is_reproduced:
             what = f"{fault.name} explained as {cause.explanation!r}"
-            self.score.other_hypotheses.append(self._line(runtime, what, cause.node))
+            self.score.other_hypotheses.append(self._line(what, cause.node))
 
-    def _line(self, runtime: str, what: str, node: Node) -> str:
+    def _line(self, what: str, node: Node) -> str:
+        runtime = self._backend.name.rpartition(".")[2]
         return f"{self.trace.name}, {runtime}: {what} at {node.label} ({node.op})"
+
+
+def _unmasked(right: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    right, actual = right.astype(np.float64), actual.astype(np.float64)
+    kept = np.abs(right) < 1e30
+    return right[kept], actual[kept]
+
+
+def _error(right: np.ndarray, actual: np.ndarray) -> float:
+    """In relative L2."""
+    right, actual = _unmasked(right, actual.reshape(right.shape))
+    with np.errstate(all="ignore"):
+        error = np.linalg.norm(actual - right)
+        return float(np.nan_to_num(error / np.linalg.norm(right), nan=np.inf)) if error else 0.0
+
+
+def _differs(right: np.ndarray, actual: np.ndarray, share: float, rounding: float) -> bool:
+    if right.shape != actual.shape:
+        return True
+    if _error(right, actual) < TIMES_ROUNDING * rounding:
+        return False
+    right, actual = _unmasked(right, actual)
+    rms = np.sqrt(np.mean(right**2)) if right.size else 0
+    return not np.all(np.abs(actual - right) <= share * (np.abs(right) + rms))

@@ -23,12 +23,13 @@ class _Builder:
         self.nodes.append(helper.make_node(op, names, [f"{name}_out"], name, **attributes))
         return f"{name}_out"
 
-    def model(self, outputs: list[str], opset: int) -> onnx.ModelProto:
+    def model(self, name: str, outputs: list[str], opset: int) -> onnx.ModelProto:
         image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 4, 20, 20])
         declared = [onnx.ValueInfoProto(name=name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "zoo", [image], declared, self.weights)
+        graph = helper.make_graph(self.nodes, name, [image], declared, self.weights)
         opsets = [helper.make_opsetid("", opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=9)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+        return onnx.shape_inference.infer_shapes(model)
 
     def _held(self, value: Any) -> str:
         array = np.asarray(value, np.float32 if isinstance(value, float) else None)
@@ -54,7 +55,9 @@ def recent_zoo() -> onnx.ModelProto:
     gates = weight(48, 192)[None], weight(48, 16)[None], weight(96)[None]
     states = add("GRU", steps, *gates, hidden_size=16, linear_before_reset=1)
     x = add("LayerNormalization", add("Reshape", states, [24, 16]), 1 + weight(16), weight(16))
-    return builder.model([add("Gemm", x, weight(16, 16), weight(16), alpha=0.5), remainder], 20)
+    return builder.model(
+        "recent", [add("Gemm", x, weight(16, 16), weight(16), alpha=0.5), remainder], 20
+    )
 
 
 def old_zoo() -> onnx.ModelProto:
@@ -64,4 +67,18 @@ def old_zoo() -> onnx.ModelProto:
     uneven = add("Conv", "image", weight(8, 4, 3, 3), pads=[1, 0, 2, 1])
     x = add("Conv", "image", weight(8, 4, 3, 3), weight(8), pads=[1, 1, 1, 1])
     x = add("Sub", add("Erf", x), add("ReduceMean", x, axes=[1]))
-    return builder.model([add("Softmax", x, axis=1), uneven], 11)
+    return builder.model("old", [add("Softmax", x, axis=1), uneven], 11)
+
+
+def plain_zoo() -> onnx.ModelProto:
+    """Only operators that every runtime has, with convolutions wide enough for Winograd."""
+    builder = _Builder()
+    add, weight = builder.add, builder.weight
+    same = {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}
+    stem = add("Relu", add("Conv", "image", weight(32, 4, 3, 3), weight(32), **same))
+    x = add("Relu", add("Conv", stem, weight(32, 32, 3, 3), weight(32), **same))
+    x = add("Add", add("Conv", x, weight(32, 32, 3, 3), weight(32), **same), stem)
+    x = add("MaxPool", add("Mul", x, add("Sigmoid", x)), strides=[2, 2], **same)
+    x = add("Conv", x, weight(32, 1, 3, 3), weight(32), group=32, **same)
+    x = add("Tanh", add("Conv", x, weight(24, 32, 1, 1), weight(24), kernel_shape=[1, 1]))
+    return builder.model("plain", [add("Softmax", add("AveragePool", x, **same), axis=1)], 17)

@@ -90,7 +90,7 @@ class Blame:
         if seeks_shortcuts and not is_slip:
             if offer := self._recogniser.new(question, replace(judgement, case=case)):
                 self._add_to_shortcut(offer, result)
-                if not (explanation and explanation.is_rounding):
+                if case.bound.precision.is_narrow or not (explanation and explanation.is_rounding):
                     explanation = Explanation(offer.description, False)
             elif not self.has_new_fault and (
                 offer := self._recogniser.unproven(question, judgement)

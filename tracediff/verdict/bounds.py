@@ -64,7 +64,12 @@ class Bound:
         error += plain_loop_allowance(self.rule, self.operation, self.terms)
         if self.precision.is_narrow and self.has_inner_steps:
             error += self._narrow.deviation
-        return error + self._shortcuts.deviation + self._shortcuts.fixed
+        shortcuts = self._shortcuts
+        return (
+            error
+            + np.maximum(shortcuts.deviation, shortcuts.peak * _LIKELY_SHARE)
+            + shortcuts.fixed
+        )
 
     def one_rounding(self) -> Allowance:
         """Of a narrow result."""

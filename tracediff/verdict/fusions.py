@@ -13,7 +13,7 @@ from tracediff.verdict.rules import ARITHMETIC, rule_for
 _LONGEST_FUSED_CHAIN = 5
 # Its tanh form has nine nodes.
 _MOST_IN_A_PATTERN = 10
-_AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
+_AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "QuantizeLinear", "Sub")
 _FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -29,7 +29,7 @@ def _chains(replay: Replay, question: Question, ends: list[Node], may_fold: bool
     """A chain that only scales and shifts may also be folded into the product before it."""
     nodes, producer = replay.nodes, replay.producer
     found: set[str] = set()
-    last = [node for node in ends if rule_for(node).is_elementwise]
+    last = [node for node in ends if rule_for(node).is_elementwise or node.op in _AFFINE]
     for _ in range(_LONGEST_FUSED_CHAIN):
         may_fold = may_fold and all(node.op in _AFFINE for node in last)
         names = {name for node in last for name in node.reads if name in producer} - found

@@ -11,6 +11,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, computable, is_floats
 from tracediff.core.graph import Node
 from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision, precision_of
+from tracediff.core.scan import typical_size
 from tracediff.core.source import FULL_RESOLUTION
 from tracediff.verdict.allowance import finite_or_zero
 from tracediff.verdict.backend import BackendTensor, BackendTensors
@@ -100,7 +101,8 @@ class RoundingNoise:
         profile, own = self._backend.profile, precision_of(operand.value.dtype)
         is_estimate = operand.precision is EXACT
         held = max(own, operand.precision, precision, profile.of(node))
-        relative = rule_for(node).nudge * min(own.eps, FLOAT32.eps)
+        rule = rule_for(node)
+        relative = rule.nudge * min(own.eps, FLOAT32.eps)
         if self._may_read_otherwise(node, name, held, own, is_judged, is_estimate):
             relative += held.eps / 2
         elif not is_judged and profile.takes("fp16-weights", node) and self._is_weight(name):
@@ -118,6 +120,9 @@ class RoundingNoise:
             return 0.0
         sizes = np.abs(computable(operand.value))
         rounding = _unless_whole(operand.value, relative * sizes, held)
+        if rule.jumps and rule.nudge and name in node.inputs[:1]:
+            # A quantiser may add its zero point before it rounds, which costs small values digits.
+            rounding = rounding + rule.nudge * FLOAT32.eps * typical_size(sizes)
         return rounding + resolution.at(sizes) + _activation_rounding(node, sizes, level)
 
     def _may_read_otherwise(

@@ -9,12 +9,14 @@ import numpy as np
 from tracediff.core.dtypes import Array, computable
 from tracediff.core.precision import Precision
 from tracediff.core.scan import typical_size
-from tracediff.verdict.allowance import finite_or_zero
-from tracediff.verdict.residual import Residual
+from tracediff.verdict.allowance import finite_or_zero, part_of
+from tracediff.verdict.residual import Residual, blocks, distance
 
 _SAMPLE = 1 << 16
 # Rounding touches most elements: at least this share of the sizeable ones.
 _LEAST_SHARE = 1 / 4
+# Of the allowed error.
+_USUAL_SHARE = 1 / 5
 # A constant factor leaves less than this share of the error unexplained.
 _LEFT_BY_A_FACTOR = 0.1
 # Neighbours are this many places apart among the sorted inputs: close enough for a polynomial's
@@ -42,9 +44,12 @@ def _errors(residual: Residual) -> Array:
 
 
 def is_widespread(residual: Residual) -> bool:
-    sizes = np.abs(finite_or_zero(_sample(residual.expected)))
-    sizeable = np.count_nonzero(sizes > typical_size(residual.expected))
-    return bool(np.count_nonzero(_sample(residual.wrong)) >= _LEAST_SHARE * sizeable)
+    """Whether many elements are further off than rounding usually leaves them."""
+    block = next(blocks(residual.wrong.shape))
+    expected, actual = (part_of(side, block) for side in (residual.expected, residual.actual))
+    is_off = distance(expected, actual) > _USUAL_SHARE * residual.allowed_in(block)
+    sizeable = np.count_nonzero(np.abs(finite_or_zero(expected)) > typical_size(expected))
+    return bool(np.count_nonzero(is_off) >= _LEAST_SHARE * sizeable)
 
 
 def is_a_factor(residual: Residual) -> bool:
