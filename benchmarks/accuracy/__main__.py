@@ -110,11 +110,14 @@ def print_details(rows: list[Row], scores: dict[str, Score], checked_scan: bool)
         print(f"\n{row.name}: {score.within_rounding} more faults were within rounding, and")
         print(f"  a runtime refused {score.refused_runs} faulty models.")
         print("  Shortcuts accepted:", ", ".join(sorted(score.accepted)) or "none")
+        if score.fainter:
+            print(f"  Of those, {score.fainter.total()} move an element by 128 eps;", end=" ")
+            print(f"{score.fainter[True]} of them were found.")
         if checked_scan:
             print(f"  Runs whose causes change when all is replayed: {score.changed_by_replay}")
         for title, lines in (
             ("Errors", score.errors),
-            ("Real bugs of the runtimes", score.real_bugs),
+            ("Real bugs of the runtimes", sorted(set(score.real_bugs))),
         ):
             print(f"  {title}: {len(lines)}", *lines, sep="\n    ")
 

@@ -220,14 +220,14 @@ def result_rounded_to_fp16(site: Site) -> str | None:
     return site.add("Cast", half, to=TensorProto.FLOAT)
 
 
-@fault("MatMul", None, known=False)
+@fault("MatMul", "terms is left out", known=False)
 def last_term_of_the_sum_skipped(site: Site) -> str | None:
     keep = np.ones(site.values[site.inputs[0]].shape[-1], np.float32)
     keep[-1] = 0
     return site.again(site.add("Mul", site.inputs[0], keep), site.inputs[1])
 
 
-@fault("", None, known=False)
+@fault("", "all zero", known=False)
 def one_row_left_zero(site: Site) -> str | None:
     if not _is_wide(site) or site.result.ndim < 2:
         return None

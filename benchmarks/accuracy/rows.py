@@ -14,11 +14,11 @@ import tracediff
 from tracediff.backends.expose import tensor_names
 from tracediff.backends.fp16 import convert_to_fp16
 from tracediff.models.model import Model
-from tracediff.verdict.shortcuts import SHORTCUTS
 
 NCNN = "benchmarks.accuracy.ncnn_runtime:load"
 RUNTIMES = {name: name for name in ("onnxruntime", "tract", "openvino", "mnn", "opencv")}
 RUNTIMES["ncnn"] = NCNN
+_FLOAT32_SHORTCUTS = ("winograd", "strassen", "gpu-functions", "fitted-functions", "fp16-weights")
 # What a backend folds into the kernel before it.
 _FUSED_IN = frozenset(
     "Add BatchNormalization Clip Div Erf Gelu Mul Pow Relu Sigmoid Sqrt Sub Tanh".split()  # noqa: SIM905
@@ -83,7 +83,7 @@ def _of(*names: str) -> dict[str, str]:
 
 ROWS = [
     Row("float32", RUNTIMES),
-    Row("float32, every shortcut allowed", RUNTIMES, {"allow": tuple(SHORTCUTS)}),
+    Row("float32 under --allow", RUNTIMES, {"allow": _FLOAT32_SHORTCUTS}),
     Row(
         "fp16",
         _of("onnxruntime", "tract", "openvino"),

@@ -26,6 +26,8 @@ BEYOND_ROUNDING = 128 * 2.0**-23
 # In a narrow type, and in a tensor that comes from undumped ones, its relative L2 error must also
 # be this many times that of rounding: the larger of one rounding and the correct run's error.
 TIMES_ROUNDING = 3
+# In relative L2, that of textbook Winograd.
+WIDEST_FLOAT32_ROUNDING = 5e-6
 # A cause in an unchanged model is a bug of the runtime if a slip reproduces it, or if onnxruntime
 # differs by this share.
 CONFIRMED_BUG = 0.01
@@ -57,6 +59,8 @@ class Score:
     real_bugs: list[str] = field(default_factory=list)
     # Runs with a fault that counts, and status 0.
     false_passes: int = 0
+    # Partial dumps with a fault that moves single elements only, by whether it was found.
+    fainter: Counter[bool] = field(default_factory=Counter)
     # Runs whose causes change when every node is replayed.
     changed_by_replay: int = 0
     refused_runs: int = 0
@@ -100,9 +104,7 @@ class Trials:
         self.score.correct_runs += 1
         self.score.correct_tensors += len(tensors)
         for cause in report.causes:
-            is_slip = cause.is_reproduced and "precision" not in (cause.explanation or "")
-            is_confirmed = is_slip or self._is_off(cause.node, tensors, CONFIRMED_BUG)
-            if is_confirmed or self.bugs & self._made_by(cause):
+            if self.bugs & self._made_by(cause) or self._is_a_real_bug(cause, tensors):
                 self.bugs.add(cause.name)
                 self.score.real_bugs.append(self._line(cause.explanation or "wrong", cause.node))
             else:
@@ -127,6 +129,14 @@ class Trials:
         failed = self._failed(report, tensors)
         bystanders = {judge: names - guilty for judge, names in failed.items()}
         blamed = {name: cause for cause in report.causes for name in self._made_by(cause)}
+        for cause in report.causes:  # Such as one that only a planted fault's values reach.
+            if (
+                cause.name not in guilty
+                and self.row.is_full_dump
+                and self._is_a_real_bug(cause, tensors)
+            ):
+                score.real_bugs.append(self._line(cause.explanation or "wrong", cause.node))
+                bystanders = {judge: names - {cause.name} for judge, names in bystanders.items()}
         bystanders["tracediff"] -= {blamed[name].name for name in guilty & blamed.keys()}
         for judge in JUDGES:
             score.bystanders[judge] += len(bystanders[judge])
@@ -135,6 +145,8 @@ class Trials:
             score.errors.append(self._line(f"blamed beside {kinds}", blamed[name].node))
         counted = [each for each in planted if self._counts(each[1].node, tensors)]
         score.within_rounding += len(planted) - len(counted)
+        if not counted and not self.row.is_full_dump and self._shows(tensors, 0):
+            score.fainter[not report.passed] += 1
         score.false_passes += bool(counted) and report.passed
         for fault, site, _ in counted:
             name = site.node.outputs[0]
@@ -161,6 +173,12 @@ class Trials:
     def _compare(self, tensors: Mapping[str, Any], **flags: Any) -> tracediff.Report:
         return tracediff.compare(self.trace, tensors, "continue", **self.flags, **flags)
 
+    def _is_a_real_bug(self, cause: tracediff.TensorResult, tensors: Mapping[str, Any]) -> bool:
+        """By a slip that reproduces it, or a wide margin, and by onnxruntime's own result."""
+        is_slip = cause.is_reproduced and "precision" not in (cause.explanation or "")
+        share = BEYOND_ROUNDING / 16 if is_slip else max(CONFIRMED_BUG, 16 * self.row.rounding)
+        return not cause.region and self._is_off(cause.node, tensors, share)
+
     def _made_by(self, cause: tracediff.TensorResult) -> set[str]:
         return {name for node in (cause.node, *cause.region) for name in node.outputs}
 
@@ -170,8 +188,14 @@ class Trials:
             is_narrow = self.row.rounding > BEYOND_ROUNDING
             least = max(self.row.rounding, self._rounding.get(name, 0)) * is_narrow
             return name in tensors and self._is_off(node, tensors, BEYOND_ROUNDING, least)
+        return self._shows(tensors, WIDEST_FLOAT32_ROUNDING)
+
+    def _shows(self, tensors: Mapping[str, Any], least: float) -> bool:
+        """Whether any tensor differs from the correct run's by more than its rounding."""
         return any(
-            _differs(right, tensors[name], BEYOND_ROUNDING, _error(self.trace[name], right))
+            _differs(
+                right, tensors[name], BEYOND_ROUNDING, max(least, _error(self.trace[name], right))
+            )
             for name, right in self._correct.items()
             if name in tensors
         )

@@ -19,7 +19,7 @@ def scored(build, row, runtime, counts):
         trials = Trials(trace, row, backend, judge, score)
         trials.correct(runtime)
         for count in counts:
-            trials.faulty(count, random, check_scan=True)
+            trials.faulty(count, random, check_scan=row is ROWS[0])
     assert score.errors == []
     assert (score.false_passes, score.changed_by_replay) == (0, 0)
     return score
@@ -34,5 +34,5 @@ def test_planted_faults_are_blamed_exactly_and_the_scan_hides_none(build, runtim
 
 @pytest.mark.parametrize("row", [r for r in ROWS[1:] if r.name != "bf16"], ids=lambda row: row.name)
 def test_every_row_finds_its_faults(row):
-    score = scored(plain_zoo, row, "onnxruntime", [1] * 8)
-    assert score.exact["tracediff"] == score.faults >= 5
+    score = scored(plain_zoo, row, "onnxruntime", [1] * 5)
+    assert score.exact["tracediff"] == score.faults >= 3

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from tracediff.verdict.replay import Replay
 
 _EVIDENCE_BYTES = 256 << 20
+_LATE_NOTE = (
+    "Some tensors were dumped after a node had written its result over them in place. "
+    "They count as missing."
+)
 
 
 class Blame:
@@ -74,7 +78,7 @@ class Blame:
             if overwrite := read_overwritten(replay, question):
                 return _inherit(result, self._blame_writer(overwrite, result.node))
             if isinstance(actual, np.ndarray) and (
-                late := dumped_too_late(replay, question, actual)
+                late := dumped_too_late(replay, question, actual, _LATE_NOTE in self._report.notes)
             ):
                 self._disown(result, late)
                 return None
@@ -220,15 +224,11 @@ class Blame:
         return writer.name
 
     def _disown(self, result: TensorResult, overwrite: Overwrite) -> None:
-        self._replay().backend.disown(result.name, f"{overwrite.writer} was written over it")
+        self._replay().disown(result.name, f"{overwrite.writer} was written over it")
         self.wrong.discard(result.name)
         result.verdict, result.local_error = Verdict.MISSING, None
-        note = (
-            "Some tensors were dumped after a node had written its result over them in place. "
-            "They count as missing."
-        )
-        if note not in self._report.notes:
-            self._report.notes.append(note)
+        if _LATE_NOTE not in self._report.notes:
+            self._report.notes.append(_LATE_NOTE)
 
 
 def _inherit(result: TensorResult, origin: str) -> str:

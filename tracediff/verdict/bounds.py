@@ -18,7 +18,7 @@ from tracediff.verdict.operation import Operation
 from tracediff.verdict.plain_loops import plain_loop_allowance
 from tracediff.verdict.profile import Profile
 from tracediff.verdict.rules import Rule
-from tracediff.verdict.shortcuts import SHORTCUTS, textbook_winograd
+from tracediff.verdict.shortcuts import SHORTCUTS, likely_winograd, textbook_winograd
 
 # In eps of a narrow type. One rounding to nearest has a root mean square of 0.21.
 _NARROW_DEVIATION = 0.45
@@ -59,9 +59,13 @@ class Bound:
         """
         if self.precision is EXACT or self.rule.picks or self.rule.is_exact:
             return 0.0
-        # The typical size is a margin, and would swamp the small values.
-        error = self._wide(self.operation.typical if self.rule.nudge else 0.0) * _LIKELY_SHARE
-        error += plain_loop_allowance(self.rule, self.operation, self.terms)
+        if self.rule.is_plain_product:
+            # Ten times what one accumulator loses, as its roundings add up by chance.
+            steps = self._wide_eps * (self.terms + self.rule.limit) ** 0.5
+            error = steps * np.hypot(self.size, self.random_terms) + likely_winograd(self)
+        else:  # The typical size is a margin, and would swamp the small values.
+            error = self._wide(self.operation.typical if self.rule.nudge else 0.0) * _LIKELY_SHARE
+            error += plain_loop_allowance(self.rule, self.operation, self.terms, is_noise=True)
         if self.precision.is_narrow and self.has_inner_steps:
             error += self._narrow.deviation
         shortcuts = self._shortcuts

@@ -44,7 +44,7 @@ def conclude(report: Report, backend: BackendTensors, options: Options, gaps: Ga
     _add_drift(report, trace, results)
     _add_new_non_finite(report, trace, results, gaps)
     _add_other_inputs(report, trace, gaps.other_inputs, source)
-    _add_coverage(report, trace, options, gaps)
+    _add_coverage(report, trace, source, options, gaps)
     if options.baseline:
         right = (r.name for r in report.tensors if r.verdict in _JUDGED and not r.shortcut)
         report.gone = [cause.name for cause in options.baseline.gone(right)]
@@ -90,7 +90,9 @@ def _add_new_non_finite(
             return
 
 
-def _add_coverage(report: Report, trace: Trace, options: Options, gaps: Gaps) -> None:
+def _add_coverage(
+    report: Report, trace: Trace, source: Source, options: Options, gaps: Gaps
+) -> None:
     """What was not checked never counts as a match."""
     if damaged := gaps.damaged:
         more = f" ({len(damaged) - 1} more tensors are damaged too)" if len(damaged) > 1 else ""
@@ -107,11 +109,13 @@ def _add_coverage(report: Report, trace: Trace, options: Options, gaps: Gaps) ->
             f"{first.name} differs from the trace and may hide a fault, but "
             f"{(first.reason or '').rstrip('.')}."
         )
+    elif gaps.damaged or source.problems:
+        pass  # They say why tensors went uncompared.
     elif not checked and (trace.producers or uncompared):
-        reason = next((f" ({result.reason})" for result in report.tensors if result.reason), "")
+        reason = next((f": {result.reason}" for result in report.tensors if result.reason), None)
+        advice = ". Dump the nodes' outputs under the names that `tracediff show` lists"
         report.problems.append(
-            f"no tensor of {report.actual} could be compared{reason}. Dump the nodes' outputs "
-            "under the names that `tracediff show` lists."
+            f"no tensor of {report.actual} could be compared{(reason or advice).rstrip('.')}."
         )
     elif selected and not any(result.name in seen for result in selected):
         report.problems.append(

@@ -23,7 +23,7 @@ from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.right_answers import RIGHT_ANSWERS, Answer, open_to_the_backend, other_inputs
 from tracediff.verdict.rules import ARITHMETIC, rule_for
-from tracediff.verdict.spread import pooled, spreads
+from tracediff.verdict.spread import pooled, refuse_a_fragile_shape, spreads
 from tracediff.verdict.ties import is_a_choice
 from tracediff.verdict.tolerance import Tolerance
 
@@ -62,7 +62,11 @@ def judge(replay: Replay, question: Question, tolerance: Tolerance | None = None
             return _judge_random(case, question)
         wrong = first.case or case
         answers = (answer for kind in RIGHT_ANSWERS.values() for answer in kind(wrong, question))
-        return _first_right(answers, question, tolerance) or first
+        if right := _first_right(answers, question, tolerance):
+            return right
+        if first.mismatch.form and not is_a_choice(case) and _has_jumps(case, case.index):
+            refuse_a_fragile_shape(case)
+        return first
 
 
 def _first_right(
@@ -134,11 +138,10 @@ def with_spread(residual: Residual, case: Case, relative_error: float) -> Residu
 
     Raises Unjudgeable where that is so much that a fault could not be told from it.
     """
-    nodes = [case.replay.nodes[step] for step in case.replay.region(case.index)]
-    has_jumps = any(rule_for(node).jumps for node in nodes)
+    has_jumps = _has_jumps(case)
     believed = max(_MOST_BELIEVED, _MOST_BELIEVED_EPS * case.bound.precision.eps)
     is_large = residual.is_float and believed < relative_error < np.inf
-    is_lone_step = case.bound.rule.jumps and not nodes
+    is_lone_step = case.bound.rule.jumps and not case.replay.region(case.index)
     if is_lone_step and not case.bound.narrowed and _flips_many(residual):
         return residual
     widened = residual
@@ -157,6 +160,11 @@ def with_spread(residual: Residual, case: Case, relative_error: float) -> Residu
         if not widened or is_hopeless:
             break
     return widened
+
+
+def _has_jumps(case: Case, *also: int) -> bool:
+    steps = *case.replay.region(case.index), *also
+    return any(rule_for(case.replay.nodes[step]).jumps for step in steps)
 
 
 def _flips_many(residual: Residual) -> bool:

@@ -89,7 +89,7 @@ class RoundingNoise:
             amplitude = amplitude + bound.precision.eps / 2 * bound.size
         # A function that saturates gives whole numbers too, and its approximations do not.
         is_arithmetic = bound.rule.limit <= ARITHMETIC.limit
-        if np.any(amplitude) and (is_arithmetic or not np.any(computable(value) % 1)):
+        if np.any(amplitude) and (is_arithmetic or _are_whole(value, *bound.operation.inputs)):
             amplitude = _unless_whole(value, amplitude, bound.precision)
         if resolution := self._backend.source.read_resolution(name):
             amplitude = amplitude + resolution.at(bound.size)
@@ -198,3 +198,7 @@ def _activation_rounding(node: Node, sizes: Array, level: int) -> Array | float:
 
 def _holds_floats(value: Value) -> bool:
     return is_floats(value) and value.size > 0
+
+
+def _are_whole(*values: Value) -> bool:
+    return not any(is_floats(value) and np.any(computable(value) % 1) for value in values)

@@ -37,17 +37,25 @@ def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
     def has_run(name: str) -> bool:
         return replay.producer[name] < question.index
 
-    steps = [*replay.region(question.index), question.index]
+    steps = [question.index, *reversed(replay.region(question.index))]
     for name in dict.fromkeys(name for step in steps for name in replay.nodes[step].reads):
         for overwrite in _possible_overwrites(replay, name, has_run):
             supposed = replay.supposing(replaced={name: overwrite.contents})
-            if overwrite.writer not in question.wrong and _is_right(supposed, question):
+            is_sound = (
+                replay.backend.find(overwrite.writer) and overwrite.writer not in question.wrong
+            )
+            if is_sound and _is_right(supposed, question):
                 return overwrite
     return None
 
 
-def dumped_too_late(replay: Replay, question: Question, actual: Array) -> Overwrite | None:
-    """Whether the dump holds a reader's right result under this tensor's name."""
+def dumped_too_late(
+    replay: Replay, question: Question, actual: Array, is_usual: bool
+) -> Overwrite | None:
+    """Whether the dump holds a reader's right result under this tensor's name.
+
+    `is_usual` says that the dump has done so before.
+    """
     name, backend = question.name, replay.backend
 
     def holds_it(later: str) -> bool:
@@ -65,7 +73,7 @@ def dumped_too_late(replay: Replay, question: Question, actual: Array) -> Overwr
             continue
         # A Relu is also right after a node that wrongly applies one, so that takes more evidence.
         is_proven = not _is_right(replay, reader) or len(replay.readers[name]) > 1
-        if is_proven or _happens_elsewhere(replay, reader.index):
+        if is_usual or is_proven or _happens_elsewhere(replay, reader.index):
             return overwrite
     return None
 

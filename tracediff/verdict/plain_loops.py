@@ -16,8 +16,13 @@ _CENTRING = ("GroupNormalization", "InstanceNormalization", "LayerNormalization"
 _MOST_LOST = 4e-3
 
 
-def plain_loop_allowance(rule: Rule, operation: Operation, terms: float) -> Array | float:
-    """For sums, softmax and normalisations; zero for other operators."""
+def plain_loop_allowance(
+    rule: Rule, operation: Operation, terms: float, is_noise: bool = False
+) -> Array | float:
+    """For sums, softmax and normalisations; zero for other operators.
+
+    The spread of noise is about four times its amplitude, so `is_noise` lowers the limit likewise.
+    """
     if terms < 2 or rule.is_product or rule.nudge:
         return 0.0
     x = computable(operation.inputs[0])
@@ -29,7 +34,11 @@ def plain_loop_allowance(rule: Rule, operation: Operation, terms: float) -> Arra
     else:
         centred = rows - rows.mean(1, keepdims=True)
         drift = max(map(_drift, (np.abs(rows), rows * rows, centred * centred)))
-    allowance = min(2 * drift, _MOST_LOST) * rule.magnitude(operation) if drift else 0.0
+    allowance = (
+        min(2 * drift, _MOST_LOST / (4 if is_noise else 1)) * rule.magnitude(operation)
+        if drift
+        else 0.0
+    )
     if operation.node.op in _CENTRING and operation.result.shape == x.shape:
         return allowance + _one_pass_variance(rows, operation).reshape(x.shape)
     return allowance

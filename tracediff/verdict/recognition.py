@@ -5,8 +5,9 @@ A shortcut is recognised where its sign shows and the tensor is right once it is
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,15 +26,17 @@ from tracediff.verdict.profile import Profile
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import must_round, rule_for
-from tracediff.verdict.shortcuts import SHORTCUTS
+from tracediff.verdict.shortcuts import APPROXIMATIONS, SHORTCUTS
 from tracediff.verdict.stored_weights import weights_in_fp16
 
 # No shortcut is further off than this, in relative L2.
 _LARGEST_ERROR = 0.1
 # In eps. An error below this is too small to be the rounding of that precision.
-_FAINTEST = 1 / 30
+_FAINTEST = 1 / 10
 # A replay that leaves less than this share of the error has found its source.
 _LEFT_BY_A_REPLAY = 1 / 4
+# A bias may stay wide, and a kernel may round again before its last step.
+_LEFT_BY_OPERANDS = 0.8
 # Past this many nodes that round, a region has mixed any structure away.
 _LARGEST_LEGIBLE_REGION = 8
 # How many products, and how many other nodes, are asked whether the whole run is in low precision.
@@ -117,13 +120,14 @@ class Recogniser:
         is_legible = len(nodes) <= _LARGEST_LEGIBLE_REGION
         is_noise = signs.is_widespread(residual) and not signs.is_a_factor(residual)
         is_wide = not case.bound.precision.is_narrow
+        held_in = [each for each in (BF16, FP16) if signs.is_held_in(residual.actual, each)]
         # Each sign is looked for only if the shortcut could be at work here.
         shows = {
-            "fp16-weights": lambda: _rounded_weights_give_it(case, residual, question),
-            "int8-activations": lambda: _quantised_activations_give_it(case, residual),
+            "fp16-weights": lambda: is_noise and _rounded_weights_give_it(case, residual, question),
+            "int8-activations": lambda: is_noise and _quantised_activations_give_it(case, residual),
             "winograd": lambda: is_legible and signs.repeats_in_tiles(residual),
             "strassen": lambda: is_legible and is_wide and signs.is_a_leak(residual),
-            "fp16-sums": lambda: is_noise and self._precision(case) == FP16,
+            "fp16-sums": lambda: is_noise and self._precision(case) == FP16 and held_in == [FP16],
         }
         for name, sign in shows.items():
             if self._could_take(Offer(shortcut=name), nodes) and sign():
@@ -131,13 +135,17 @@ class Recogniser:
         pattern = fused_pattern(case.replay, question)
         nodes = pattern.nodes if pattern else nodes
         is_curve = _is_a_curve(case, residual, pattern.source if pattern else None)
-        for name in ("gpu-functions", "fitted-functions"):
+        for name in APPROXIMATIONS:
             if is_curve and self._could_take(Offer(shortcut=name), nodes):
                 yield Offer(shortcut=name)
-        held_in = [each for each in (BF16, FP16) if signs.is_held_in(residual.actual, each)]
-        # The error of a rounded result follows its input too, in teeth.
-        is_noise = is_noise and bool(held_in or not (is_curve and case.run.node.op != "Softmax"))
-        if is_noise and (is_legible or held_in):
+        # Only a product takes narrow operands and gives a wide result.
+        if held_in or not is_noise:
+            is_rounded = is_noise
+        elif case.replay.region(case.index):
+            is_rounded = is_legible and any(rule_for(node).is_product for node in nodes)
+        else:
+            is_rounded = _rounded_operands_give_it(case, residual)
+        if is_rounded:
             yield from self._low_precisions(case, [each.name for each in held_in])
 
     def _low_precisions(self, case: Case, held_in: list[str]) -> Iterator[Offer]:
@@ -245,11 +253,11 @@ def _is_a_curve(case: Case, residual: Residual, source: str | None) -> bool:
     return any(is_floats(value) and signs.follows(value, residual) for value in values)
 
 
-def _is_explained_by(variant: Value, residual: Residual) -> bool:
+def _is_explained_by(variant: Value, residual: Residual, share: float = _LEFT_BY_A_REPLAY) -> bool:
     if not isinstance(variant, np.ndarray) or variant.shape != residual.actual.shape:
         return False
     left, error = (scan(computable(side), residual.actual) for side in (variant, residual.expected))
-    return left.error_square < _LEFT_BY_A_REPLAY**2 * error.error_square
+    return left.error_square < share**2 * error.error_square
 
 
 def _rounded_weights_give_it(case: Case, residual: Residual, question: Question) -> bool:
@@ -264,6 +272,22 @@ def _rounded_weights_give_it(case: Case, residual: Residual, question: Question)
             for way in weights_in_fp16(case.replay, case.index)
         )
     return False
+
+
+def _rounded_operands_give_it(case: Case, residual: Residual) -> bool:
+    operation = case.bound.operation
+    return any(
+        _is_explained_by(operation.rerun(operation.changed(narrowed)), residual, _LEFT_BY_OPERANDS)
+        for precision in (TF32, BF16)
+        for narrowed in (partial(_shortened, precision, way) for way in (np.rint, np.trunc))
+    )
+
+
+def _shortened(precision: Precision, way: Callable[[Array], Array], values: Array) -> Array:
+    fractions, exponents = np.frexp(values)
+    return np.asarray(
+        np.ldexp(way(fractions * (2 / precision.eps)) * (precision.eps / 2), exponents)
+    )
 
 
 def _quantised_activations_give_it(case: Case, residual: Residual) -> bool:

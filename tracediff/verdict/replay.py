@@ -90,6 +90,10 @@ class Replay:
             lambda node, name: name in known or self.backend.operand(node, name) is not None,
         )
 
+    def disown(self, name: str, reason: str) -> None:
+        self.backend.disown(name, reason)
+        self._start_afresh()
+
     def is_weight(self, name: str) -> bool:
         if name in self.producer:
             return self.nodes[self.producer[name]].op == "Constant"
@@ -163,6 +167,8 @@ class Replay:
             state.noisy |= any(new is not old for new, old in zip(moved, values, strict=True))
             values = moved
         inputs, captured = values[: len(node.inputs)], values[len(node.inputs) :]
+        if is_judged and state.run and not (state.noisy or rule_for(node).nudge):
+            return NodeRun(node, inputs, captured, [])  # It would give what run 0 did.
         is_random = self.reference.is_random(node, inputs)
         if is_random and not is_judged:
             raise Unjudgeable(f"{node.op} is random, and its result is not in the dump")

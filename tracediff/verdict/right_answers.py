@@ -22,6 +22,7 @@ from tracediff.verdict.fusions import fusible_inputs
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import blocks, distance
 from tracediff.verdict.rules import READ_NO_VALUES
+from tracediff.verdict.shortcuts import APPROXIMATIONS
 from tracediff.verdict.stored_weights import weights_in_fp16
 from tracediff.verdict.ties import is_a_choice, is_a_fair_choice
 
@@ -131,7 +132,12 @@ def _fusions(case: Case, question: Question) -> Iterator[Answer]:
     if case.residual.is_float and scan(case.residual.expected, case.residual.actual).peak > most:
         return
     if names := fusible_inputs(case.replay, question):
-        yield from _replayed([case.replay.supposing(hidden=names)], question)
+        # A product that was dumped has shown its shortcuts. They excuse nothing after it.
+        profile = case.replay.backend.profile
+        plain = profile._replace(shortcuts=profile.shortcuts & set(APPROXIMATIONS))
+        is_region = bool(case.replay.region(case.index))
+        fused = case.replay.supposing(profile if is_region else plain, hidden=names)
+        yield from _replayed([fused], question)
 
 
 def _replayed(replays: Iterable[Replay], question: Question) -> Iterator[Answer]:

@@ -16,14 +16,17 @@ from tracediff.verdict.allowance import Allowance, finite_or_zero, noise
 from tracediff.verdict.operation import Operation
 from tracediff.verdict.rules import rule_for
 
-# In eps of float32, against the size of a tile's terms. Tiles up to 6 on the points 0, ±1, ±2 and
-# ±1/2 stay within the first; MNN's, on 0, ±1, ±2 and ±3, have a deviation of half the second.
-_TEXTBOOK_WINOGRAD = 384
-_WINOGRAD_DEVIATION = 2400
+# In eps of float32, against the size of a tile's terms, for each root of the input channels. Tiles
+# up to 6 on the points 0, ±1, ±2 and ±1/2 stay within the first. MNN's, on 0, ±1, ±2 and ±3, have a
+# root mean square of up to 125.
+_TEXTBOOK_WINOGRAD = 56
+_WINOGRAD_DEVIATION = 200
+# The transforms themselves round as much as a sum over this many channels.
+_TRANSFORM_CHANNELS = 16
 # In eps of a narrow type, in which only small tiles are used.
 _NARROW_WINOGRAD_DEVIATION = 4
 # In deviations: a tile's corner is five times as noisy as its average.
-_WINOGRAD_PEAK = 24
+_WINOGRAD_PEAK = 32
 _LONGEST_TILE = 8
 # In eps, against the size of the terms of the largest element.
 _STRASSEN_DEVIATION = 4
@@ -69,15 +72,26 @@ def _is_tiled(node: Node) -> bool:
     return node.op == "Conv" and set(steps) <= {1} and max(kernel) > 1
 
 
+def _tile_eps(operation: Operation) -> float:
+    channels = operation.inputs[1].shape[1] + _TRANSFORM_CHANNELS
+    return float(np.finfo(operation.result.dtype).eps) * math.sqrt(channels)
+
+
 def _tile_terms(operation: Operation) -> Array | float:
     """The size of the terms in each element's tile, since rounding leaks within one."""
     x, weight = map(computable, operation.inputs[:2])
     if max(weight.shape[2:]) == 1:
         return 0.0
-    energy = np.square(x, dtype=np.float64)
+    # Fourth powers, so that one outlier counts for its whole tile. Halved, they are about the
+    # mean square of data that has none.
+    energy = np.square(np.square(x, dtype=np.float64))
     for axis in range(2, x.ndim):
         energy = _moving_mean(energy, axis, _LONGEST_TILE - 1)
-    squares = [energy.astype(x.dtype), np.square(weight), *[None] * len(operation.inputs[2:])]
+    squares = [
+        (np.sqrt(np.abs(energy)) / 2).astype(x.dtype),
+        np.square(weight),
+        *[None] * len(operation.inputs[2:]),
+    ]
     return finite_or_zero(np.sqrt(np.abs(operation.rerun(squares))))
 
 
@@ -90,17 +104,23 @@ def _moving_mean(values: Array, axis: int, reach: int) -> Array:
     return (sums.take(ends, axis) - sums.take(starts, axis)) / counts
 
 
+def likely_winograd(bound: KnownBound) -> Array | float:
+    """The usual error of the textbook forms."""
+    if not _is_tiled(bound.operation.node):
+        return 0.0
+    return _TEXTBOOK_WINOGRAD / 8 * _tile_eps(bound.operation) * bound.random_terms
+
+
 def textbook_winograd(operation: Operation) -> Array | float:
     """This much stays rounding, and needs no flag."""
     if not _is_tiled(operation.node):
         return 0.0
-    eps = min(float(np.finfo(operation.result.dtype).eps), FLOAT32.eps)
-    return _TEXTBOOK_WINOGRAD * eps * _tile_terms(operation)
+    return _TEXTBOOK_WINOGRAD * _tile_eps(operation) * _tile_terms(operation)
 
 
 def _winograd(bound: KnownBound) -> Allowance:
     narrow = _NARROW_WINOGRAD_DEVIATION * bound.precision.eps
-    deviation = max(_WINOGRAD_DEVIATION * FLOAT32.eps, narrow)
+    deviation = max(_WINOGRAD_DEVIATION * _tile_eps(bound.operation), narrow)
     return noise(deviation * _tile_terms(bound.operation), _WINOGRAD_PEAK)
 
 
@@ -122,6 +142,8 @@ def _is_long_sum(node: Node) -> bool:
 
 def _fp16_sums(bound: KnownBound) -> Allowance:
     """Each partial sum is rounded. It grows from nothing to the result, or wanders by chance."""
+    if bound.precision != FP16:
+        return Allowance()
     partial_sums = np.hypot(bound.size / 3**0.5, bound.random_terms / 2**0.5)
     # A bias past this is a sum that has stopped growing.
     bias = FP16.eps * _FP16_DEVIATION * math.sqrt(bound.terms)
@@ -197,3 +219,4 @@ SHORTCUTS = {
     "gpu-functions": _functions("GPU functions, as exact as WGSL and Vulkan ask", _GPU_FUNCTIONS),
     "fitted-functions": _functions("fitted forms of tanh, erf or exp", _FITTED_FUNCTIONS),
 }
+APPROXIMATIONS = ("gpu-functions", "fitted-functions")

@@ -45,6 +45,8 @@ def _errors(residual: Residual) -> Array:
 
 def is_widespread(residual: Residual) -> bool:
     """Whether many elements are further off than rounding usually leaves them."""
+    if residual.wrong.size < 3:
+        return False
     block = next(blocks(residual.wrong.shape))
     expected, actual = (part_of(side, block) for side in (residual.expected, residual.actual))
     is_off = distance(expected, actual) > _USUAL_SHARE * residual.allowed_in(block)

@@ -7,12 +7,13 @@ rounding has no formula.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable
 from tracediff.core.errors import OperatorError
-from tracediff.core.forms import as_array
+from tracediff.core.forms import as_array, form_difference
 from tracediff.core.masks import is_mask
 from tracediff.core.precision import EXACT
 from tracediff.core.scan import typical_size
@@ -31,6 +32,7 @@ _POOLED_SPREAD = 2
 # The noise is 3.6 times a real rounding, so that it carries every near tie across. A deviation
 # is twice one.
 _DEVIATION_SHARE = 0.6
+_SHAPE_IN_DOUBT = "rounding alone could change its shape. Dump the tensors before it"
 
 
 def perturbed_runs(case: Case) -> Iterator[list[NodeRun]]:
@@ -53,7 +55,7 @@ def perturbed_runs(case: Case) -> Iterator[list[NodeRun]]:
 def spreads(case: Case) -> Iterator[Allowance]:
     """The allowance that the first pair of perturbed replays shows, the first two, and so on.
 
-    Raises Unjudgeable if rounding can change the result's shape.
+    Raises Unjudgeable if rounding changes the result's shape whichever way it goes.
     """
     exact = computable(as_array(case.expected))
     is_continuous = case.bound.precision is not EXACT and exact.dtype.kind == "f"
@@ -61,8 +63,9 @@ def spreads(case: Case) -> Iterator[Allowance]:
     bias = 0.0
     for pair, runs in enumerate(perturbed_runs(case), 1):
         results = [computable(as_array(run.outputs[case.output])) for run in runs]
-        if not results or any(result.shape != exact.shape for result in results):
-            raise Unjudgeable("rounding alone could change its shape. Dump the tensors before it")
+        results = [result for result in results if result.shape == exact.shape]
+        if not results:
+            raise Unjudgeable(_SHAPE_IN_DOUBT)
         for result in results:
             moved = finite_or_zero(distance(exact, result))
             largest = np.maximum(largest, moved)
@@ -80,6 +83,13 @@ def spreads(case: Case) -> Iterator[Allowance]:
             yield Allowance(0.0, peak, deviation, bias).plus(last)
         else:
             yield Allowance(0.0, peak, deviation, bias)
+
+
+def refuse_a_fragile_shape(case: Case) -> None:
+    """Raises Unjudgeable if rounding can change the result's shape, as after a threshold."""
+    for runs in islice(perturbed_runs(case), 3):
+        if any(form_difference(case.expected, run.outputs[case.output]) for run in runs):
+            raise Unjudgeable(_SHAPE_IN_DOUBT)
 
 
 def pooled(spread: Array, exact: Array) -> float:

@@ -64,7 +64,8 @@ def _ranks_fairly(case: Case, slack: Array) -> bool:
         [np.take_along_axis(values, side, axis) for values in (x, slack)]
         for side in (chosen, right)
     )
-    is_near = (chosen == right) | (np.abs(got - best) < got_slack + best_slack)
+    slack = got_slack + best_slack
+    is_near = (chosen == right) | ((np.abs(got - best) <= slack) & (slack > 0))
     return bool(is_near.all() and np.diff(np.sort(chosen, axis), axis=axis).all())
 
 
