@@ -106,6 +106,20 @@ def test_a_command_generates_by_itself_or_is_run_for_each_step(decoder, mode, ca
     assert f"(step {step}, " in done.stdout
 
 
+def test_a_conversions_measures_are_means_over_all_positions(decoder, trace):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(decoder, "int8.onnx")
+    whole = tracediff.compare(trace, "int8.onnx")
+    alone = [tracediff.compare(trace.run(step), "int8.onnx").drift[0] for step in range(7)]
+    assert not whole.causes and whole.ranking[0].effect > 0
+    weights = [PROMPT.size, *[1] * 6]
+    assert whole.drift[0].kl == pytest.approx(np.average([d.kl for d in alone], weights=weights))
+    assert whole.drift[0].difference.relative == max(d.difference.relative for d in alone)
+    limited = tracediff.compare(trace, "int8.onnx", max_drift=1e-4)
+    assert limited.failures[-1].startswith(f"step {whole.drift[0].step}: logits")
+
+
 def test_a_conversion_is_judged_in_the_branch_that_only_later_steps_take():
     model = merged_decoder()
     trace = tracediff.record(model, {"input_ids": PROMPT}, steps=3)

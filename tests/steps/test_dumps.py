@@ -177,11 +177,13 @@ def tied(trace):
 
 
 @pytest.mark.parametrize("dumps_inputs", [True, False])
-def test_another_token_at_a_near_tie_is_followed(tied, dumps_inputs):
+@pytest.mark.parametrize("tips", [True, False])
+def test_another_token_at_a_near_tie_is_followed(tied, dumps_inputs, tips):
     model, trace, best, rival = tied
     steps = generate(model, trace.inputs, 7, at(3, "input_ids", lambda x, _: x * 0 + rival))
     scores = steps[2]["logits"][0, -1]
-    scores[rival] = np.nextafter(scores[best], np.float32(np.inf))
+    if tips:
+        scores[rival] = np.nextafter(scores[best], np.float32(np.inf))
     steps = without(steps, () if dumps_inputs else trace.inputs)
     report = tracediff.compare(trace, steps)
     assert report.passed and report.counts["inherited"] == 0, str(report)

@@ -96,3 +96,25 @@ def test_another_trace_is_compared_run_by_run():
     other = tracediff.record(model, [*sets[:2], sets[0]], "other.h5", runtime=load)
     assert [step.outcome for step in tracediff.compare(trace, other.path).steps][2] == "incomplete"
     assert tracediff.compare(trace, trace.path).exit_status == 2
+
+
+def test_polygraphys_iterations_are_runs():
+    pytest.importorskip("polygraphy")
+    from polygraphy.comparator import IterationResult, RunResults
+    from polygraphy.json import save_json
+
+    model, sets = small_cnn()[0], [{"image": image} for image in IMAGES]
+    save_json(sets, "inputs.json")
+    trace, outputs = tracediff.record(model, "inputs.json"), list(map(load(model), sets))
+    assert trace.run_count == 3
+
+    def compare(expected):
+        results = RunResults()
+        results["trt"] = [IterationResult(each, runner_name="trt") for each in outputs]
+        results.save("results.json")
+        return tracediff.compare(expected, "results.json")
+
+    assert compare(trace).passed
+    assert compare(tracediff.record(model, sets[0])).exit_status == 2
+    outputs[2] = outputs[0]
+    assert [cause.step for cause in compare(trace).causes] == [2]

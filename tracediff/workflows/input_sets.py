@@ -16,6 +16,7 @@ from tracediff.models.feeds.request import InputRequest
 from tracediff.models.model import Model
 from tracediff.sources.dumps.listing import FILE_FORMATS, split_extension
 from tracediff.sources.dumps.open import read_inputs
+from tracediff.sources.dumps.several import numbered_parts
 
 _ARCHIVES = ("npz", "safetensors", "h5", "hdf5")
 # Beside sets in other formats, these are notes and settings.
@@ -32,6 +33,8 @@ class InputReader:
     def sets(self, path: Path) -> dict[str, dict[str, Value]]:
         """By their names, in the order of those. A single set has the name ""."""
         members = self._members(path) if path.is_dir() else []
+        if len(members) < 2:
+            members = [path / part for part in numbered_parts(path)] if path.is_file() else []
         if len(members) < 2:
             return {"": self._read(path)}
         sets, errors = {}, []
@@ -51,7 +54,7 @@ class InputReader:
                 return {"": self._read(path)}
         if errors:
             raise errors[0]
-        stems = [member.name if member.is_dir() else member.stem for member in members]
+        stems = [member.stem if member.is_file() else member.name for member in members]
         names = stems if len(set(stems)) == len(stems) else [member.name for member in members]
         return dict(zip(names, sets.values(), strict=True))
 

@@ -46,6 +46,16 @@ def split_runs(
     return runs
 
 
+def numbered_parts(archive: Path) -> list[str]:
+    """The runs inside one file, such as `turn_0` and `turn_1`, if it holds nothing else."""
+    parts = [entry.name.partition("/") for entry in list_dump(archive)[0].entries]
+    matches = [slash and _NUMBERED.fullmatch(part) for part, slash, _ in parts]
+    numbered = {int(match[2]): match for match in matches if match}
+    if not all(matches) or len({match[1] for match in numbered.values()}) > 1:
+        return []
+    return [numbered[number][0] for number in sorted(numbered)]
+
+
 class _Splitter:
     def __init__(self, trace: Trace, pairs: Callable[[Listing], bool]) -> None:
         self._set_names, self._pairs = trace.header.run_names, pairs

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import NamedTuple
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report
 from tracediff.sources.dumps.dump import Dump
 from tracediff.trace.reader import Trace
-from tracediff.workflows.steps.course import CannotFollow, Course, are_equal
+from tracediff.verdict.baseline import KnownCause
+from tracediff.workflows.steps.course import CannotFollow, Course
 from tracediff.workflows.steps.handover import Handover
 from tracediff.workflows.steps.ledger import Ledger
 
@@ -20,6 +23,16 @@ Judge = Callable[[Trace, Dump], Report]
 
 # Past the trace's last step, a folder's number costs a run of the reference for each step to it.
 _MOST_SKIPPED = 16
+
+
+class _Trial(NamedTuple):
+    feeds: dict[str, Value]
+    source: Dump
+    report: Report
+    known: dict[tuple[str, str], KnownCause]
+
+    def gravity(self) -> tuple[int, int]:
+        return len(self.report.causes), self.report.not_reached
 
 
 def judge_dumped_runs(
@@ -88,22 +101,22 @@ def _follow(
         return run, source
     handover.check_can_be_run()
 
-    def judged(feeds: Mapping[str, Value]) -> tuple[Trace, Dump, Report]:
-        run = course.reference(feeds)
-        source = _opened(opener, run, number)
-        return run, source, judge(run, source)
-
-    if not ledger.wants(number):
-        return course.reference(handover.feeds), source
     feeds = _exact(handover, course)
-    if (recorded := course.recorded) is not None and _may_have_read(recorded, handover):
-        # With its inputs unseen, the backend may have been run on the trace's.
-        forced = feeds | {name: recorded[name] for name in handover.assumed}
-        with ledger.on_trial():
-            causes = len(judged(feeds)[2].causes)
-            if causes and len(judged(forced)[2].causes) < causes:
-                feeds = forced
-    run, source, report = judged(feeds)
+    if not ledger.wants(number):
+        return course.reference(feeds), source
+    # What was not dumped is a guess, and no node is blamed where another guess clears it.
+    before, best = ledger.known_so_far(), None
+    for guess in chain([{}], handover.other_guesses()):
+        ledger.forget_all_but(before)
+        run = course.reference(feeds | guess)
+        source = _opened(opener, run, number)
+        tried = _Trial(feeds | guess, source, judge(run, source), ledger.known_so_far())
+        best = min(best or tried, tried, key=_Trial.gravity)
+        if not best.report.causes:
+            break
+    assert best is not None
+    ledger.forget_all_but(best.known)
+    run, source, report = course.reference(best.feeds), best.source, best.report
     if report.new_causes and handover.assumed and not course.is_spoilt:
         more = f" and {len(handover.assumed) - 1:,} more inputs" * (len(handover.assumed) > 1)
         report.notes.append(
@@ -119,10 +132,6 @@ def _exact(handover: Handover, course: Course) -> dict[str, Value]:
     coarse = [name for name in handover.assumed if course.seen.get(course.origin_of(name) or "")]
     right = course.right_feeds() if coarse and not course.is_spoilt else handover.feeds
     return handover.feeds | {name: right[name] for name in coarse}
-
-
-def _may_have_read(recorded: Trace, handover: Handover) -> bool:
-    return not are_equal({name: recorded[name] for name in handover.assumed}, handover.feeds)
 
 
 def _counted_from_0(

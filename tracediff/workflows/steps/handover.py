@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,7 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.allowance import Allowance
 from tracediff.verdict.options import Options
 from tracediff.verdict.residual import Residual
-from tracediff.workflows.steps.course import CannotFollow, Course, in_type_of
+from tracediff.workflows.steps.course import CannotFollow, Course, are_equal, in_type_of
 from tracediff.workflows.steps.slips import Slack, find_slip, growing_axis, where_it_differs
 
 # How far rounding that has piled up moves an output from the reference's, in eps of its size.
@@ -29,6 +29,7 @@ _PILED_UP_NARROW = 8
 _TIED_NARROW = 2
 # A cache's new positions are taken for right if they are this near, in relative L2.
 _NEAR = 0.02
+_MOST_RIVALS = 4
 _MOST_SHOWN = 8
 
 
@@ -82,6 +83,23 @@ class Handover:
                 self.assumed.remove(name)
                 self._check(name, shown, output)
         return len(self.results) > count
+
+    def other_guesses(self) -> Iterator[dict[str, Value]]:
+        """What else the undumped inputs may rightly be: the trace's, or a tied token."""
+        if self._recorded is not None:
+            recorded = {name: self._recorded[name] for name in self.assumed}
+            if not are_equal(recorded, self.feeds):
+                yield recorded
+        name, logits = self._generation.tokens, self._generation.logits
+        if name and logits and name in self.assumed:
+            due = self._due[name]
+            rows = last_scores(self._course.outputs[logits])[-due.size :]
+            is_tied = rows.max(1, keepdims=True) - rows <= self._tie(logits, rows)
+            is_tied[np.arange(due.size), due.ravel()] = False
+            for row, token in np.argwhere(is_tied)[:_MOST_RIVALS]:
+                rival = due.copy()
+                rival.flat[row] = token
+                yield {name: rival}
 
     def check_can_be_run(self) -> None:
         if not self._is_readable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from dataclasses import replace
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import (
     BackendFault,
-    Drift,
     Report,
     ShortcutFinding,
     StepSummary,
@@ -19,9 +17,11 @@ from tracediff.core.report import (
     Verdict,
 )
 from tracediff.trace.reader import Trace
+from tracediff.verdict.baseline import KnownCause
 from tracediff.verdict.options import Options
 from tracediff.workflows.steps.handover import Handover
 from tracediff.workflows.steps.known import StepBaseline
+from tracediff.workflows.steps.pooled import PooledMeasures, distance_of
 
 _GRAVITY = [Verdict.MATCH, Verdict.INHERITED, Verdict.MISSING, Verdict.UNCHECKED, Verdict.CAUSE]
 _UNTAKEN = "was not taken on these inputs"
@@ -51,10 +51,9 @@ class Ledger:
         self._report = Report(trace.name, trace.label, "")
         self._tensors: dict[str, TensorResult] = {}
         self._latest: dict[str, TensorResult] = {}
-        self._drift: dict[str, list[tuple[Drift, int]]] = {}
+        self._measures = PooledMeasures()
         self._shortcuts: dict[object, ShortcutFinding] = {}
         self._faults: dict[object, BackendFault] = {}
-        self._ranked: dict[str, TensorResult] = {}
         # By their kind, then by their words without figures: the first sentence, and its steps.
         self._sentences: dict[str, dict[str, tuple[list[str], list[int]]]] = {}
 
@@ -90,6 +89,15 @@ class Ledger:
         finally:
             self.options = options
 
+    def known_so_far(self) -> dict[tuple[str, str], KnownCause]:
+        return dict(self._baseline.seen) if self._baseline else {}
+
+    def forget_all_but(self, known: dict[tuple[str, str], KnownCause]) -> None:
+        """Take back the causes of a judgement that rested on a wrong guess."""
+        if self._baseline:
+            self._baseline.seen.clear()
+            self._baseline.seen.update(known)
+
     def is_spoilt(self, number: int) -> bool:
         """Whether a step may have left a state that is more than rounding from the reference's."""
         step = self._steps[number]
@@ -100,35 +108,28 @@ class Ledger:
         whole, step = self._report, self._steps[number]
         if not whole.node_count:
             self._report = whole = replace(
-                report, unpaired=[], gone=[], keep_float32=[], not_reached=0
+                report, unpaired=[], gone=[], uncompared_outputs=[], not_reached=0
             )
-            whole.uncompared_outputs = []
         has_failed = step.outcome == "failed" or report.exit_status == 1
         is_incomplete = step.outcome == "incomplete" or bool(report.problems)
         step.outcome = "failed" if has_failed else "incomplete" if is_incomplete else "passed"
         step.counts = report.counts
-        step.drift = max((_distance(drift) for drift in report.drift), default=None)
+        step.drift = max(map(distance_of, report.drift), default=None)
         self._add_shortcuts(report)
         self._add_tensors(number, report.tensors)
-        for drift in report.drift:
-            tensor = self._latest.get(drift.output)
-            positions = math.prod(tensor.info.shape[:-1]) if tensor else 1
-            self._drift.setdefault(drift.output, []).append(
-                (replace(drift, step=number), positions)
-            )
+        self._measures.add(number, report)
         for fault in report.backend_faults:
             key = fault.kind, fault.when, tuple(node.outputs for node in fault.nodes)
-            self._faults.setdefault(key, replace(fault, step=number))
-        for ranked in report.ranking:
-            earlier = self._ranked.get(ranked.node.outputs[0])
-            if earlier is None or (ranked.effect or 0) > (earlier.effect or 0):
-                self._ranked[ranked.node.outputs[0]] = replace(ranked, step=number)
+            if key not in self._faults or self._faults[key].is_known > fault.is_known:
+                self._faults[key] = replace(fault, step=number)
         for kind in "notes", "problems", "failures":
             self._add_sentences(kind, number, getattr(report, kind))
-        for kind in "unpaired", "gone", "keep_float32", "uncompared_outputs":
+        for kind in "unpaired", "gone", "uncompared_outputs":
             setattr(whole, kind, list(dict.fromkeys(getattr(whole, kind) + getattr(report, kind))))
         whole.not_selected = max(whole.not_selected, report.not_selected)
-        if report.failures or any(not cause.shortcut for cause in report.new_causes):
+        # A conversion's failure is its drift, which is wanted over all steps.
+        is_wrong = report.failures and not report.is_conversion
+        if is_wrong or any(not cause.shortcut for cause in report.new_causes):
             self._stop(number, report.not_reached)
 
     def add_handover(self, number: int, handover: Handover, run: Trace) -> bool:
@@ -166,12 +167,12 @@ class Ledger:
         )
         report.shortcuts = list(self._shortcuts.values())
         report.backend_faults = list(self._faults.values())
-        report.drift = list(map(_pooled, self._drift.values()))
-        report.ranking = sorted(self._ranked.values(), key=lambda tensor: -(tensor.effect or 0))
+        self._measures.write_to(report)
         report.notes = [*self.notes, *filter(None, [self.parting]), *self._worded("notes")]
         report.failures = self._worded("failures")
         report.problems = [*self._worded("problems"), *self.problems, *self._on_missing_steps()]
         causes = {name for step in self._steps for name in step.causes}
+        causes.update(name for f in report.backend_faults for n in f.nodes for name in n.outputs)
         is_whole = all(step.counts for step in self._steps)
         report.gone = [name for name in report.gone if is_whole and name not in causes]
         return report
@@ -257,18 +258,3 @@ def _gravity(tensor: TensorResult) -> tuple[int, float]:
         return rank + (not tensor.is_known) * (1 + (not tensor.shortcut)), 0.0
     is_measured = tensor.verdict is Verdict.MATCH and tensor.difference
     return rank, tensor.difference.relative if is_measured and tensor.difference else 0.0
-
-
-def _distance(drift: Drift) -> float:
-    return math.inf if math.isnan(drift.difference.relative) else drift.difference.relative
-
-
-def _pooled(drifts: list[tuple[Drift, int]]) -> Drift:
-    """The worst step's, with the measures of logits as means over all positions of all steps."""
-    worst = max((drift for drift, _ in drifts), key=_distance)
-    rows = [(d.top_1, d.kl, n) for d, n in drifts if d.top_1 is not None and d.kl is not None]
-    if total := sum(count for *_, count in rows):
-        top_1 = sum(share * count for share, _, count in rows) / total
-        worst = replace(worst, top_1=top_1, kl=sum(kl * count for _, kl, count in rows) / total)
-    shares = [drift.agreement for drift, _ in drifts if drift.agreement is not None]
-    return replace(worst, agreement=min(shares, default=None))
