@@ -186,6 +186,25 @@ def test_a_sum_that_is_the_same_untouched_is_no_fusion_fault():
     assert not compare(trace, load).backend_faults
 
 
+def test_a_model_that_amplifies_rounding_is_no_fusion_fault():
+    def load(path):
+        names = [value.name for value in onnx.load(path).graph.output]
+        # Each form of the model rounds the first node its own way.
+        toward = np.float32(np.inf if len(names) > 1 else -np.inf)
+
+        def run(feeds):
+            values = {"exp": np.nextafter(np.exp(feeds["x"]), toward)}
+            values["large"] = values["exp"] * np.float32(3e6)
+            values["y"] = np.sin(values["large"])
+            return {name: values[name] for name in names}
+
+        return run
+
+    nodes = [step("Exp", "exp", "x"), step("Mul", "large", "exp", "c"), step("Sin", "y", "large")]
+    report = compare(recorded(nodes, {"x": normal(32, 32)}, weights={"c": np.float32(3e6)}), load)
+    assert report.passed and any("would not show" in note for note in report.notes)
+
+
 def open_sizes(nodes, shape, **weights):
     model = make_model(nodes, {"x": normal(*shape)}, weights=weights)
     del model.graph.value_info[:]

@@ -33,8 +33,6 @@ class Backend(ABC):
     """A built-in runtime, a plug-in or a command. It outlives any failure of a model."""
 
     name: str
-    # The flags that name it on the command line.
-    flags: tuple[str, ...]
     provenance: Provenance
     # The axis order of the files that do not show theirs, if the user gave it.
     layout: str | None = None

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -45,12 +46,20 @@ from tracediff.trace.npy_folder import npy_files
 _LOG_LINES = 20
 
 
+class _Scratch:
+    """A temporary folder that lasts as long as this object, since files in it are read lazily."""
+
+    def __init__(self) -> None:
+        self.name = tempfile.mkdtemp(prefix="tracediff-")
+        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
+
+
 @dataclass
 class CommandRun:
     """One process of a command. Its temporary files last as long as this object."""
 
     model: Model
-    scratch: tempfile.TemporaryDirectory[str]
+    scratch: _Scratch
     dump: Path
     # For a dump at a fixed path: the files that this run wrote.
     written: set[Path] | None
@@ -77,7 +86,7 @@ class Command(Backend):
     ) -> None:
         if not command.strip():
             raise TracediffError('--exec has no command. Write it in quotes: --exec "cargo run".')
-        self.name, self.flags, self.layout = command, ("--exec", command), layout
+        self.name, self.layout = command, layout
         self._place, self._names = place, names
         self._patience = Patience(timeout)
         # Further variables for its environment.
@@ -134,7 +143,7 @@ class Command(Backend):
     def _execute(
         self, model: Model, feeds: Mapping[str, Value], keep: bool, numbered: bool
     ) -> CommandRun:
-        scratch = tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True)
+        scratch = _Scratch()
         folder, own_dump = Path(scratch.name, "model").absolute(), Path(scratch.name, "dump")
         write_model_folder(folder, model, feeds, {})
         arrays = {**(_numbered(model, feeds) if numbered else {}), **feeds}

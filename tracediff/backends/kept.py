@@ -21,7 +21,7 @@ class KeptSessions(Backend):
 
     def __init__(self, backend: Backend, model: Model) -> None:
         self._backend, self._model = backend, model
-        self.name, self.flags, self.provenance = backend.name, backend.flags, backend.provenance
+        self.name, self.provenance = backend.name, backend.provenance
         self.layout, self.warm_runs = backend.layout, backend.warm_runs
         # What the last run of `model` gave.
         self.latest: Outputs | None = None

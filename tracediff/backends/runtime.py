@@ -46,7 +46,7 @@ class Runtime(Backend):
         timeout: float | None = None,
         warm_runs: int = 0,
     ) -> None:
-        self.name, self.flags, self.warm_runs = name, ("--runtime", name), warm_runs
+        self.name, self.warm_runs = name, warm_runs
         self._patience = Patience(timeout)
         self._home = Host(name, function, is_shared=True) if function else Worker(name)
 

@@ -118,7 +118,7 @@ def _lines(found: "Bisection", runtime: str) -> list[str]:
     if found.vanishes:
         lines.append("These nodes are right once their tensors are exposed: suspect a fusion.")
     if not found.smallest:
-        lines.append("The search stopped at its limit of runs, so a smaller subgraph may exist.")
+        lines.append("The search stopped at its limit, so a smaller subgraph may exist.")
     return lines
 
 

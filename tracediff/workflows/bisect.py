@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -27,6 +28,8 @@ Symptom = Report | BackendFailure
 
 # The search gives up shrinking after this many runs for each doubling of the graph.
 _RUNS_PER_DOUBLING = 12
+# Or after this much of tracediff's own processor time: a long subgraph is replayed many times.
+_MOST_JUDGING_SECONDS = 300
 # How many longer parts are tried in the place of one that shows nothing.
 _MOST_SKIPPED = 3
 # Two messages this alike are of one failure: they differ in numbers and temporary paths.
@@ -43,7 +46,7 @@ class Bisection:
     subgraph: Subgraph | None = None
     # Whether the subgraph is right once its inner tensors are exposed.
     vanishes: bool = False
-    # False if the search ran out of runs.
+    # False if the search ran out of runs or time.
     smallest: bool = True
     # The parts that could not be cut out or run, and so showed nothing.
     unjudged: int = 0
@@ -115,6 +118,7 @@ class _SubgraphSearch:
         self._nodes, self._symptom = nodes, symptom
         self._cutter = Cutter(judge.trace)
         self._runs = 0
+        self._deadline = time.process_time() + _MOST_JUDGING_SECONDS
         self._most_runs = _RUNS_PER_DOUBLING * math.ceil(math.log2(len(nodes) + 2))
         self._symptoms: dict[Part, Symptom | None] = {}
         self._unjudged: set[Part] = set()
@@ -138,7 +142,7 @@ class _SubgraphSearch:
 
     @property
     def _is_spent(self) -> bool:
-        return self._runs >= self._most_runs
+        return self._runs >= self._most_runs or time.process_time() > self._deadline
 
     def _shrink(self, part: Part) -> Part:
         """Find the last node that is needed, then each needed node from the first onwards."""

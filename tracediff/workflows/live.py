@@ -22,7 +22,7 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.backend_faults import add_faults
 from tracediff.workflows.bisect import Symptom, fault_of, search
-from tracediff.workflows.live_judge import LiveJudge, are_the_same
+from tracediff.workflows.live_judge import LiveJudge, are_the_same, is_lost_in_drift
 from tracediff.workflows.repeat import Runs
 from tracediff.workflows.second_shape import SecondRun, add_second_shape, run_second_shape
 
@@ -228,10 +228,16 @@ class LiveComparison:
     def _add_untouched(self, exposed: _Exposed) -> None:
         report, judge = exposed.report, self._judge.for_outputs()
 
+        lost: list[Outputs] = []
+
         def judge_unless_same(outputs: Outputs) -> Report:
             source = judge.source(outputs)
-            is_same = are_the_same(source, exposed.source, self._trace.outputs)
-            return report if is_same else judge.verdict_on(source)
+            if are_the_same(source, exposed.source, self._trace.outputs):
+                return report
+            if is_lost_in_drift(source, report, self._trace):
+                lost.append(outputs)
+                return report
+            return judge.verdict_on(source)
 
         try:
             runs = self._run_untouched(Runs(judge_unless_same), with_second_shape=True)
@@ -250,6 +256,11 @@ class LiveComparison:
             report.drift = untouched.drift
         elif runs.failure:
             add_faults(report, [runs.fault])
+        elif lost:
+            report.notes.append(
+                "The untouched model drifts about as far. Rounding alone moves the outputs so much "
+                "that a smaller fault in a fusion would not show."
+            )
         elif (
             untouched is not report and report.counts["unchecked"] and untouched.counts["unchecked"]
         ):

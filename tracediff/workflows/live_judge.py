@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,9 @@ from tracediff.backends.backend import Backend
 from tracediff.backends.outputs import Outputs
 from tracediff.backends.source import Edge, LiveSource
 from tracediff.core.dtypes import Value
+from tracediff.core.forms import as_array, form_difference
 from tracediff.core.report import Report, TensorResult
+from tracediff.core.scan import scan
 from tracediff.core.source import Source, Unjudgeable
 from tracediff.models.model import Model
 from tracediff.trace.reader import Trace
@@ -20,6 +23,9 @@ from tracediff.workflows.judging import compare_tensors
 
 # Results this many eps apart are the same result, but for the order of a last few operations.
 _SAME = 8
+# A drift in relative L2 that no float type's rounding gives unless the model amplifies it, and by
+# how much the drifts of two right runs may differ.
+_CHAOTIC, _DRIFTS_VARY = 0.05, 2
 
 
 @dataclass
@@ -80,6 +86,27 @@ def are_the_same(
         )
     except Unjudgeable:
         return False
+
+
+def is_lost_in_drift(untouched: Source, exposed: Report, trace: Trace) -> bool:
+    """Whether outputs are no further off than a run that is right node by node shows they can be.
+
+    Some models grow rounding without bound, as where the phase of a faint signal flips. Their
+    outputs then say nothing about a fusion, and a replay of the whole model would blame one.
+    """
+    drifts = {drift.output: drift.difference.relative for drift in exposed.drift}
+    if exposed.causes or not _CHAOTIC < max(drifts.values(), default=0.0) < math.inf:
+        return False
+    try:
+        for name in trace.outputs:
+            if name not in untouched or form_difference(trace[name], untouched[name]):
+                return False
+            off = scan(as_array(trace[name]), as_array(untouched[name])).relative
+            if not off <= _DRIFTS_VARY * drifts.get(name, 0.0):
+                return False
+    except Unjudgeable:
+        return False
+    return True
 
 
 def _same(one: Value, other: Value) -> bool:

@@ -17,14 +17,14 @@ from tracediff.backends.failure import BackendFailure
 from tracediff.backends.outputs import Outputs
 from tracediff.core.dtypes import Value, format_shape, is_floats
 from tracediff.core.errors import TracediffError
-from tracediff.core.report import BackendFault, Report
+from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.core.source import Unjudgeable
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference
 from tracediff.reference.recording import record_trace
 from tracediff.workflows.backend_faults import add_faults
 from tracediff.workflows.bisect import fault_of, search
-from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_cause
+from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_cause, is_lost_in_drift
 
 # An output this near to the reference's, in eps of |expected| + its rms, needs no closer look.
 _PLAINLY_RIGHT = 64 * float(np.finfo(np.float32).eps)
@@ -113,9 +113,24 @@ def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
 
 
 def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> list[BackendFault]:
-    backend, model = judge.backend, judge.trace.model
+    backend, trace, model = judge.backend, judge.trace, judge.trace.model
+    exposed = exposed_outputs(model, tensor_names(model), trace)
+    for value in exposed:
+        for size in value.type.tensor_type.shape.dim:
+            size.Clear()
+    causes: list[TensorResult] = []
+    with suppress(BackendFailure), backend.load(model, exposed) as session:
+        session.run(first)
+        source = judge.source(session.run(run.feeds))
+        report = judge.verdict_on(source)
+        causes = report.causes
+        if not causes and isinstance(run.result, Outputs):
+            untouched = judge.source(run.result)
+            is_same = are_the_same(untouched, source, model.outputs)
+            if is_same or is_lost_in_drift(untouched, report, trace):
+                return []
     symptom = run.result if isinstance(run.result, BackendFailure) else judge(run.result)
-    if isinstance(symptom, Report) and symptom.exit_status != 1:
+    if not causes and isinstance(symptom, Report) and symptom.exit_status != 1:
         return []
     try:
         fresh = backend.run(model, run.feeds)
@@ -125,30 +140,13 @@ def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> lis
         not are_the_same(fresh, run.result, model.outputs) and judge(fresh).exit_status != 1
     )
     when = "second run" if is_stale else "second shape"
-    exposed = exposed_outputs(model, tensor_names(model), judge.trace)
-    for value in exposed:
-        for size in value.type.tensor_type.shape.dim:
-            size.Clear()
-    with suppress(BackendFailure), backend.load(model, exposed) as session:
-        session.run(first)
-        outputs = session.run(run.feeds)
-        report = judge(outputs)
-        if report.exit_status == 1 and report.causes:
-            return [
-                BackendFault(
-                    "wrong",
-                    when,
-                    (*cause.region, cause.node),
-                    describe_cause(cause),
-                    cause.local_error or 0.0,
-                )
-                for cause in report.causes
-            ]
-        is_same = isinstance(run.result, Outputs) and are_the_same(
-            outputs, run.result, model.outputs
-        )
-        if report.exit_status != 1 and is_same:
-            return []
+    if causes:
+        return [
+            BackendFault(
+                "wrong", when, (*c.region, c.node), describe_cause(c), c.local_error or 0.0
+            )
+            for c in causes
+        ]
     if is_stale:
         return [fault_of(symptom, (), when)]
     found = search(judge, symptom)
