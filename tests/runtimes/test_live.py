@@ -20,7 +20,9 @@ from tracediff import TracediffError
 from tracediff.backends.plug_in import BUILT_INS, load_function
 
 FAULTY = "tests.runtimes.faulty:"
-RUNTIMES = ["onnxruntime", "tract", "openvino", "tinygrad", "tinygrad-jit", "mnn", "opencv"]
+# On large models, MNN takes shortcuts and OpenCV withholds the tensors that it fuses.
+EXACT_RUNTIMES = ["onnxruntime", "tract", "openvino", "tinygrad", "tinygrad-jit"]
+RUNTIMES = [*EXACT_RUNTIMES, "mnn", "opencv"]
 
 
 def need(runtime):
@@ -47,14 +49,14 @@ def test_a_built_in_runtime_passes_with_weights_in_another_file(runtime):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EXACT_RUNTIMES)
 def test_a_built_in_runtime_passes_on_resnet(runtime):
     need(runtime)
     assert_all_match(tracediff.compare("resnet", runtime=runtime))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("runtime", EXACT_RUNTIMES)
 def test_a_built_in_runtime_passes_on_minilm(runtime, minilm):
     need(runtime)
     assert_all_match(tracediff.compare(minilm("model.onnx"), runtime=runtime))

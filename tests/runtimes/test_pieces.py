@@ -94,6 +94,14 @@ def test_tensors_that_cannot_be_exposed_cost_no_others_and_blame_no_node(trouble
     assert findings(report) == [("cause", "sin")] + [("refused", "y")] * len(troubles)
 
 
+def test_a_withheld_tensor_is_reached_once_its_reader_is_blamed(cnn):
+    def load(path):
+        run, ops = picky.load(path, Tanh="wrong"), len(onnx.load(path).graph.node)
+        return lambda feeds: run(feeds) | ({"tanh_out": None} if ops > 1 else {})
+
+    assert findings(compare(cnn, load)) == [("cause", "tanh")]
+
+
 def test_a_binding_without_shapes_is_judged_on_its_values(cnn):
     assert compare(cnn, picky.without_shapes).passed
     assert findings(compare(cnn, picky.without_shapes, Tanh="wrong")) == [("cause", "tanh")]

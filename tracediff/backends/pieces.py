@@ -41,11 +41,17 @@ class Pieces:
         # The nodes that fail by themselves, in execution order.
         self.failed: list[tuple[Node, BackendFailure]] = []
         self._failures: dict[_Key, BackendFailure] = {}
-        self._failing_ops: set[str] = set()
+        self._suspect_ops: set[str] = set()
 
-    def gather(self, failure: BackendFailure | None, runs_untouched: bool) -> None:
-        """`failure` is that of all the nodes together, if they did not just withhold tensors."""
+    def gather(
+        self, failure: BackendFailure | None, runs_untouched: bool, apart: Collection[str] = ()
+    ) -> None:
+        """`failure` is that of all the nodes together, if they did not just withhold tensors.
+
+        The nodes of the operators in `apart` each run alone.
+        """
         nodes = self._graph.nodes
+        self._suspect_ops.update(apart)
         if len(nodes) > 1:
             self._split(nodes, failure)
         else:
@@ -64,7 +70,7 @@ class Pieces:
             hidden = {name for key, is_hidden in innocent.items() if is_hidden for name in key}
             self._wanted -= hidden - self._graph_outputs
             self.outputs, self.fed, self.count = Outputs({}), set(), 0
-            self._failing_ops.clear()
+            self._suspect_ops.clear()
             self._solve([node for node in nodes if node.outputs not in guilty])
 
     def take(self, nodes: Sequence[Node], outputs: Outputs) -> None:
@@ -103,14 +109,14 @@ class Pieces:
             self._split(nodes, failure)
         elif failure:
             self._failures[nodes[0].outputs] = failure
-            self._failing_ops.add(nodes[0].op)
+            self._suspect_ops.add(nodes[0].op)
         elif outputs:
             self.take(nodes, outputs)
 
     def _split(self, nodes: Sequence[Node], failure: BackendFailure | None) -> None:
         """Halve them, unless some are suspect: a backend tends to name what it lacks."""
         named = set(re.findall(r"[A-Za-z][A-Za-z0-9]*", failure.words if failure else ""))
-        suspect_ops = named | self._failing_ops
+        suspect_ops = named | self._suspect_ops
         if suspects := [node for node in nodes if node.op in suspect_ops]:
             pieces = [[node] for node in suspects]
             pieces.append([node for node in nodes if node.op not in suspect_ops])

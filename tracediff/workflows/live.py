@@ -86,7 +86,7 @@ class LiveComparison:
                 return self._finish(self.judge_untouched(with_second_shape=True))
             except BackendFailure as failure:
                 self._untouched = failure
-        exposed = self._expose(graph)
+        exposed = self._reach_withheld(graph, self._expose(graph))
         at_fault = _nodes_at_fault(exposed.report)
         if loops := {node.position for node in at_fault if node.op in _LOOPS and not node.domain}:
             inside = self._expose(FlatGraph(self._trace, loops))
@@ -173,14 +173,33 @@ class LiveComparison:
         self._judge.earlier = exposed.source
         return exposed
 
+    def _reach_withheld(self, graph: FlatGraph, exposed: _Exposed) -> _Exposed:
+        """Where a cause shares its blame with nodes whose tensors were withheld, run them alone."""
+        report = exposed.report
+        withheld = {
+            node.op for cause in report.causes for node in cause.region if node.op != "Constant"
+        }
+        if not withheld or exposed.source.is_cut or report.failures or not self._follows_model:
+            return exposed
+        apart = self._expose_in_pieces(graph, self._wanted(graph), None, withheld)
+        causes = apart.report.causes
+        has_reached = len(apart.source) > len(exposed.source)
+        # Otherwise the fault is in the fusion that withheld them.
+        return apart if has_reached and len(causes) >= len(report.causes) else exposed
+
     def _expose_in_pieces(
-        self, graph: FlatGraph, wanted: Collection[str], failure: BackendFailure | None
+        self,
+        graph: FlatGraph,
+        wanted: Collection[str],
+        failure: BackendFailure | None,
+        apart: Collection[str] = (),
     ) -> _Exposed:
+        """The nodes of the operators in `apart` each run alone."""
         if not self._follows_model:
             raise FixedModel
         pieces = Pieces(self._backend, self._trace, graph, wanted)
         runs_untouched = isinstance(self.untouched, Outputs)
-        pieces.gather(failure, runs_untouched)
+        pieces.gather(failure, runs_untouched, apart)
         source = self._judge.source(pieces.outputs, fed=pieces.fed)
         if pieces.failed:
             # The run has gone on past a failure, which also says why an output is missing.
@@ -197,7 +216,7 @@ class LiveComparison:
         else:
             report = self._judge.verdict_on(source)
             how = f"in {pieces.count:,} pieces" if pieces.count > 1 else "with some hidden"
-            why = f"it fails ({failure.words})" if failure else "it gives few of them"
+            why = f"it fails ({failure.words})" if failure else "it withholds some"
             when = "With every tensor exposed" if runs_untouched else "On the whole model"
             report.notes.append(f"{when} {why}, so it was run {how}.")
         return _Exposed(report, source, graph.is_main_graph)

@@ -55,7 +55,7 @@ class SecondRun:
     def shapes(self) -> str:
         arrays = [(name, feed) for name, feed in self.feeds.items() if hasattr(feed, "shape")]
         listed = ", ".join(f"{name}{format_shape(feed.shape)}" for name, feed in arrays[:3])
-        return listed + ", ..." * (len(arrays) > 3)
+        return listed + " and more" * (len(arrays) > 3)
 
 
 def run_second_shape(
