@@ -14,8 +14,6 @@ import tracediff
 from tests.support.backend import write_dump
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
-from tracediff.trace.header import Header
-from tracediff.trace.writer import write_trace
 
 # Release 0.1.0 recorded `every_kind_of_value()` in this file.
 FORMAT_1 = Path(__file__).with_name("format1.h5")
@@ -160,15 +158,6 @@ def test_a_reshaped_tensor_is_stored_once_and_h5py_reads_it():
     with h5py.File("moved.h5") as file, tracediff.open_trace("moved.h5") as trace:
         for value in (file["tensors/1"][()], file["tensors/2"][()], trace["a"], trace["b"]):
             assert np.array_equal(value, feeds["x"].reshape(64, -1))
-
-
-def test_facts_belong_to_their_run():
-    with write_trace(Path("t.h5"), Header("m", ["x"], ["x"], {})) as writer:
-        writer.add("x", normal(2), {"largest": 1.5})
-        writer.begin_run(["x"])
-        writer.add("x", normal(3))
-    trace = tracediff.open_trace("t.h5")
-    assert (trace.facts("x"), trace.run(1).facts("x")) == ({"largest": 1.5}, {})
 
 
 def test_a_golden_trace_is_the_same_each_time_and_holds_an_output_that_is_a_weight():

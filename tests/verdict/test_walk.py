@@ -1,6 +1,10 @@
 """Verdicts on a small CNN run by onnxruntime."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -245,3 +249,20 @@ def test_a_difference_at_an_operator_with_no_reference_does_not_pass(tmp_path):
     report = tracediff.compare(trace, {name: value * 2 for name, value in trace.items()})
     assert report.exit_status == 2
     assert "--ops" in report.problems[0]
+
+
+def test_exact_arithmetic_on_a_drifted_input_passes_without_onnx(tmp_path):
+    feeds, weights = {"x": normal(1, 4, 8, 8)}, {"bias": normal(8, seed=1), "k": np.float32(3)}
+    nodes = [make_node("Add", ["x", "bias"], ["a"]), make_node("Mul", ["a", "k"], ["b"])]
+    nodes.append(make_node("MaxPool", ["b"], ["y"], kernel_shape=[2, 2]))
+    model = make_model(nodes, feeds, weights=weights)
+    tracediff.record(model, feeds, "t.h5")
+    one_step = {"a": lambda value, *_: np.nextafter(value, np.float32(9))}
+    np.savez("dump.npz", **run_backend(model, feeds, one_step))
+    code = "import sys, tracediff; report = tracediff.compare('t.h5', 'dump.npz'); "
+    code += "print(report.passed, 'onnx' in sys.modules)"
+    environment = os.environ | {"PYTHONPATH": str(Path(tracediff.__file__).parents[1])}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment).split() == [
+        b"True",
+        b"False",
+    ]

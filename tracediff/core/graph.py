@@ -54,7 +54,8 @@ class Node(NamedTuple):
     @property
     def reads(self) -> tuple[str, ...]:
         """Every tensor that the node depends on."""
-        return tuple(name for name in self.inputs + self.captures if name)
+        names = self.inputs + self.captures
+        return tuple(filter(None, names)) if "" in names else names
 
 
 @dataclass(frozen=True)

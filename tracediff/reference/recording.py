@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +20,11 @@ from tracediff.reference.evaluator import Reference, Visit
 from tracediff.trace.header import Header
 from tracediff.trace.reader import Trace
 from tracediff.trace.writer import write_trace
+
+_PLAIN_ARITHMETIC = ("Add", "Concat", "Div", "Mul", "Sub", "Where")
+# In elements. More would make the index slow to read.
+_SMALL_WEIGHT = 1 << 13
+_SMALL_WEIGHTS_IN_ALL = 1 << 18
 
 # Runs a model on feeds, and shows every node's outputs to the visitor in execution order.
 Producer = Callable[[Mapping[str, Value], Visit], object]
@@ -61,6 +68,7 @@ def record_trace(
         inputs=list(feeds),
         outputs=model.outputs,
         weights={name: model.weights.info(name) for name in weights},
+        small_weights={} if outputs_only else _small_weights(model),
         producer=producer_name,
         outputs_only=outputs_only,
         model_path=_relative(model.path, path.parent) if model.path else None,
@@ -113,6 +121,18 @@ def record_trace(
     if borrows_model:
         trace.model = model
     return trace
+
+
+def _small_weights(model: Model) -> dict[str, str]:
+    """Those that plain arithmetic reads, in base64."""
+    read = (name for node in model.nodes if node.op in _PLAIN_ARITHMETIC for name in node.reads)
+    copies, room = {}, _SMALL_WEIGHTS_IN_ALL
+    for name in dict.fromkeys(name for name in read if name in model.weights):
+        info = model.weights.info(name)
+        if info.dtype in ("float32", "bool") and math.prod(info.shape) <= min(_SMALL_WEIGHT, room):
+            copies[name] = b64encode(model.weights[name].tobytes()).decode()
+            room -= math.prod(info.shape)
+    return copies
 
 
 def _relative(path: Path, folder: Path) -> str:

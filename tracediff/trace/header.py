@@ -40,8 +40,8 @@ class Header:
     nodes: list[Node] = field(default_factory=list)
     # In execution order, inputs first. Entry N describes /tensors/N.
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
-    # What the recording found out about a tensor, as JSON values, to spare each reader the work.
-    facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Copies in base64 of the small weights that plain arithmetic reads.
+    small_weights: dict[str, str] = field(default_factory=dict)
 
     def to_fields(self) -> dict[str, Any]:
         # Iterations of a loop share their definitions.

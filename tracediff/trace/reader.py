@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 import json
 import os
+from binascii import a2b_base64
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from tracediff.core.dtypes import Value, dtype_named
+from tracediff.core.dtypes import Array, Value, dtype_named
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import Node, TensorInfo
@@ -135,9 +136,13 @@ class Trace(Mapping[str, Value]):
         """A tensor's `dtype` and `shape`, without reading it. Raises KeyError as indexing does."""
         return (self.header.weights if name in self._weight_outputs else self.header.tensors)[name]
 
-    def facts(self, name: str) -> Mapping[str, Any]:
-        """What the recording noted of a tensor. Any fact may be absent."""
-        return self.header.facts.get(name, {})
+    def small_weight(self, name: str) -> Array | None:
+        """A weight such as a bias, if the index has a copy: that spares parsing the model."""
+        header = self._owner.header
+        if (text := header.small_weights.get(name)) is None:
+            return None
+        info = header.weights[name]
+        return np.frombuffer(a2b_base64(text), dtype_named(info.dtype)).reshape(info.shape)
 
     @cached_property
     def model(self) -> Model:

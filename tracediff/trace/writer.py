@@ -7,7 +7,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -31,7 +31,7 @@ Item = tuple[str, tuple[int, ...], int]
 _ALIGNMENT = 64
 # Below this, describing another shape of the same bytes takes longer than writing them again.
 _SMALLEST_RESHAPED = 64 << 10
-_RUN_FIELDS = ("inputs", "notes", "tensors", "facts")
+_RUN_FIELDS = ("inputs", "notes", "tensors")
 
 
 class _Dataset(NamedTuple):
@@ -72,7 +72,7 @@ class TraceWriter:
     def begin_run(self, inputs: Sequence[str], notes: Sequence[str] = ()) -> None:
         """End this run. What is added from here on belongs to the next."""
         self.header = replace(
-            self.header, inputs=list(inputs), notes=list(notes), nodes=[], tensors={}, facts={}
+            self.header, inputs=list(inputs), notes=list(notes), nodes=[], tensors={}
         )
         self._file.create_group(f"runs/{len(self._runs)}/tensors")
         self._runs.append((self.header, []))
@@ -80,15 +80,13 @@ class TraceWriter:
     def add_node(self, node: Node) -> None:
         self.header.nodes.append(node)
 
-    def add(self, name: str, value: Value, facts: Mapping[str, Any] | None = None) -> None:
-        """Append a value, which must not change afterwards. `facts` are JSON values."""
+    def add(self, name: str, value: Value) -> None:
+        """Append a value, which must not change afterwards."""
         run, spans = len(self._runs) - 1, self._runs[-1][1]
         path = f"/runs/{run}/tensors/{len(spans)}" if run else f"/tensors/{len(spans)}"
         info, array = self._encoded(value)
         spans.append(self._write(path, array))
         self.header.tensors[name] = info
-        if facts:
-            self.header.facts[name] = dict(facts)
 
     def _encoded(self, value: Value) -> tuple[TensorInfo, Array]:
         if value is None:

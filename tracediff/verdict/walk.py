@@ -20,6 +20,7 @@ from tracediff.core.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
 from tracediff.verdict.allowance import part_of
 from tracediff.verdict.backend import BackendTensor, BackendTensors
+from tracediff.verdict.bit_exact import REARRANGING, is_bit_exact
 from tracediff.verdict.blame import Blame
 from tracediff.verdict.case import FLUSHED_NOTE, Explain, Judgement, Question
 from tracediff.verdict.conclusions import Gaps, conclude
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 
 # Correct float32 runtimes end within about 35 eps of the reference.
 _USUAL_DRIFT = 64 * FLOAT32.eps
-_REARRANGING = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
 
 
 def walk_trace(
@@ -197,17 +197,10 @@ class Walk:
 
     def _scan_of_rearranged(self, node: Node, name: str, held: BackendTensor) -> Scan | None:
         """An input that is rightly reshaped or transposed differs from the trace just as it did."""
-        if node.op not in _REARRANGING or node.domain or self.source.is_cut:
+        found = self._scans.get(node.inputs[0]) if node.op in REARRANGING else None
+        if found in (None, INCOMPARABLE) or self.options.tolerance:
             return None
-        found, info = self._scans.get(node.inputs[0]), self.trace.info(name)
-        if found in (None, INCOMPARABLE) or self.options.tolerance or not info.is_tensor:
-            return None
-        right = self.backend.read(node.inputs[0]).value
-        if node.op == "Transpose":
-            right = right.transpose(node.attributes.get("perm"))
-        right = right.reshape(info.shape)
-        is_right = not form_difference(right, held.value) and np.array_equal(right, held.value)
-        return found if is_right else None
+        return found if is_bit_exact(self.backend, node, name, held.value) else None
 
     def _decide(
         self,
@@ -232,7 +225,7 @@ class Walk:
                 result.local_error = self.replay.local_error(index, name, held.value)
             return None
         try:
-            judgement = self._judge(question, by_record)
+            judgement = self._judge(result.node, question, held, by_record)
         except Unjudgeable as error:
             result.verdict, result.reason = Verdict.UNCHECKED, str(error)
             (self.gaps.random if isinstance(error, IsRandom) else self.gaps.in_doubt).append(result)
@@ -251,9 +244,13 @@ class Walk:
         self.blame.vouch_for(result.node)
         return self._match_or_inherit(result, index, held, found, lineage)
 
-    def _judge(self, question: Question, by_record: Judgement | None) -> Judgement:
+    def _judge(
+        self, node: Node, question: Question, held: BackendTensor, by_record: Judgement | None
+    ) -> Judgement:
         if self.report.is_golden:
             return by_record or judge_by_record(self.backend, question.name, None, self.model)
+        if is_bit_exact(self.backend, node, question.name, held.value):
+            return Judgement(0.0)
         from tracediff.verdict.judge import judge
 
         return judge(self.replay, question, self.options.tolerance)

@@ -1,0 +1,82 @@
+"""Nodes that a right backend computes bit for bit, checked without loading onnx or the model.
+
+This is a quicker way to the judge's own answer. A tensor that fails it still goes to the judge.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tracediff.core.dtypes import Array, Value
+from tracediff.core.graph import Node, TensorInfo
+from tracediff.reference.custom import find_custom
+from tracediff.verdict.backend import BackendTensors
+
+# These keep every element, so the result differs from the trace just as their input did.
+REARRANGING = frozenset(("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"))
+# IEEE 754 leaves these one right result.
+_ARITHMETIC: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Div": np.divide,
+    "Mul": np.multiply,
+    "Relu": lambda x: np.maximum(x, x.dtype.type(0)),
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+    "Where": np.where,
+}
+
+
+def is_bit_exact(backend: BackendTensors, node: Node, name: str, actual: Value) -> bool:
+    source, info = backend.source, backend.trace.info(name)
+    if node.domain or source.is_cut or find_custom(node.domain, node.op):
+        return False
+    if not isinstance(actual, np.ndarray) or TensorInfo(actual.dtype.name, actual.shape) != info:
+        return False
+    if node.op in REARRANGING:
+        x = _operand(backend, node.inputs[0])
+        if x is None or x.shape != backend.trace.info(node.inputs[0]).shape:
+            return False
+        right = x.transpose(node.attributes.get("perm")) if node.op == "Transpose" else x
+        return x.dtype == actual.dtype and np.array_equal(right.reshape(info.shape), actual)
+    # A converted node reads rounded copies of its operands.
+    kernel = None if source.types_are_declared else _kernel(node, name)
+    if kernel is None or actual.dtype not in (np.float32, np.float64):
+        return False
+    operands = [_operand(backend, read) for read in node.inputs if read]
+    if any(operand is None for operand in operands):
+        return False
+    try:
+        with np.errstate(all="ignore"):
+            right = kernel(*operands)
+    except (ValueError, TypeError):  # An earlier fault has changed a shape or a type.
+        return False
+    return right.dtype == actual.dtype and np.array_equal(right, actual)
+
+
+def _kernel(node: Node, name: str) -> Callable[..., Any] | None:
+    attributes = node.attributes
+    if node.op == "Concat":
+        return lambda *parts: np.concatenate(parts, attributes["axis"])
+    if node.op == "MaxPool" and node.outputs == (name,):
+        from tracediff.reference.ops.pooling import max_pool
+        from tracediff.reference.registry import Call
+
+        return lambda x: max_pool(x, call=Call(node.op, 0, node.outputs), **attributes)
+    # Before opset 7, attributes said how to broadcast.
+    return None if attributes else _ARITHMETIC.get(node.op)
+
+
+def _operand(backend: BackendTensors, name: str) -> Array | None:
+    trace = backend.trace
+    if found := backend.find(name):
+        value = found.value
+    elif name in trace.header.inputs:
+        value = trace[name]
+    elif (maker := trace.producers.get(name)) is None:
+        value = trace.small_weight(name)
+    else:
+        value = trace[name] if maker.op == "Constant" else None
+    return value if isinstance(value, np.ndarray) else None
