@@ -280,13 +280,13 @@ def probe(
             is neither a backend nor `output`, or the backend runs nothing at all.
     """
     from tracediff.reports.probe_text import DisplayedProbeReport
-    from tracediff.workflows.probe import USUAL_CASES, ProbeRequest, run_probe
+    from tracediff.workflows.probe import ProbeRequest, run_probe
 
     is_one = isinstance(models, str | Mapping) or not isinstance(models, Iterable)
     request = ProbeRequest(
         [models] if is_one else list(models),  # type: ignore[arg-type]
         _several(op_types),
-        USUAL_CASES if cases is None else cases,
+        cases,
         Inputs(_given(inputs), InputRequest(seed)),
         None if output is None else Path(output),
         force,

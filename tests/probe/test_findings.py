@@ -137,7 +137,7 @@ def test_a_near_miss_of_a_fusion_is_a_pattern():
     (pattern,) = report.patterns
     assert (pattern.ops, pattern.status) == (["MatMul", "Add"], "wrong")
     assert (pattern.needs, pattern.repro) == (
-        ["a constant of shape [8,1] in Add"],
+        ["a constant of shape [n,1] in Add"],
         "bug/MatMul_Add_1",
     )
     assert not tracediff.compare(pattern.repro, runtime=faulty.first_bias_only).passed

@@ -65,7 +65,7 @@ def probe(
     Exit status: 0 all are right, 1 at least one is not, 2 could not tell.
     """
     from tracediff.reports.probe_text import format_probe
-    from tracediff.workflows.probe import USUAL_CASES, ProbeRequest, run_probe
+    from tracediff.workflows.probe import ProbeRequest, run_probe
 
     reads = [*(models or ()), *(operators or ()), backend.names, known.baseline, given.inputs]
     files = ProbeFiles(json, html, junit, reads, markdown)
@@ -76,7 +76,7 @@ def probe(
         request = ProbeRequest(
             models or (),
             options.selection_of(op_type, None).op_types,
-            USUAL_CASES if cases is None else cases,
+            cases,
             given.chosen(),
             output,
             force,

@@ -24,9 +24,13 @@ class Batcher:
         self._failures: Counter[Hashable] = Counter()
 
     def learn(self, case: ProbeCase, status: str) -> None:
-        for feature in _features(case):
-            self._runs[feature] += 1
-            self._failures[feature] += _COSTS.get(status, 0)
+        """A failure counts against the most suspect features, so that float32 stays innocent."""
+        rates = {feature: self._rate(feature) for feature in _features(case)}
+        self._runs.update(rates.keys())
+        if status in _COSTS:
+            worst = max(rates.values())
+            suspects = (feature for feature, rate in rates.items() if rate >= worst / 2)
+            self._failures.update(dict.fromkeys(suspects, _COSTS[status]))
 
     def batches(self, cases: Iterable[SolvedCase]) -> Iterator[list[SolvedCase]]:
         """Each is made from what has been learned by the time that it is asked for."""
@@ -49,9 +53,12 @@ class Batcher:
     def _risk(self, case: ProbeCase) -> float:
         if case.is_fixed:
             return _MOST_RISK
-        rates = ((self._failures[f] + 0.1) / (self._runs[f] + 2) for f in _features(case))
+        rates = map(self._rate, _features(case))
         room = max(1 / _MOST_CASES, case.size / _MOST_ELEMENTS)
         return max(*rates, _MOST_RISK * room)
+
+    def _rate(self, feature: Hashable) -> float:
+        return (self._failures[feature] + 0.05) / (self._runs[feature] + 2)
 
 
 def _features(case: ProbeCase) -> list[Hashable]:

@@ -18,6 +18,15 @@ from tracediff.probing.variations import fingerprint, generator
 Steps = Callable[[SolvedCase], Iterator[ProbeCase | None]]
 
 _STYLE_LABELS = {style.label for style in STYLES if style is not RANDOM}
+_IMPLIED = {
+    "all zeros": ("ties", "some zeros"),
+    "equal values": ("ties",),
+    "whole numbers": ("ties", "some zeros"),
+    "values up to 100": ("values up to 10",),
+    "values up to 10,000": ("values up to 10", "values up to 100"),
+    "constant rows": ("ties", "values up to 10", "values up to 100"),
+    "integers past 2^31": ("integers past 2^24",),
+}
 _USUAL_TYPES = ("float32", "bool")
 
 
@@ -104,8 +113,9 @@ def traits(solved: SolvedCase) -> frozenset[str]:
     case = solved.case
     node, given = case.node, operands(case)
     data = [operand.value for operand in given if operand.role is Role.DATA]
+    bound = [operand.value for operand in given[:1] if operand.role is Role.BOUND]
     found = {*settings.stated_settings(case, node), *_STYLE_LABELS.intersection(case.changes)}
-    found.update(type_name(value.dtype) for value in data or [o.value for o in given[:1]])
+    found.update(type_name(value.dtype) for value in data or bound[:1])
     found.difference_update(_USUAL_TYPES)
     schema = case.schema(node)
     if schema and not node.domain and versions.USUAL_OPSET in versions.opsets_of(node.op_type):
@@ -126,6 +136,10 @@ def traits(solved: SolvedCase) -> frozenset[str]:
         "negative indices": any((case.given[name] < 0).any() for name in index_limits(case)),
     }
     return frozenset(found.union(trait for trait, is_so in flags.items() if is_so))
+
+
+def with_implied(found: frozenset[str]) -> frozenset[str]:
+    return found.union(*(_IMPLIED.get(trait, ()) for trait in found))
 
 
 def described(case: ProbeCase) -> str:

@@ -24,8 +24,9 @@ Change = Callable[[ProbeCase, Generator], ProbeCase | None]
 
 # A change is tried on this many starting points before it is taken not to apply.
 _ATTEMPTS = 4
-# An operator gets its share of cases once more for this many settings, up to three times.
-_SETTINGS_A_SHARE = 4
+USUAL_CASES = 40
+# An operator gets a quarter of the count as mixes, and as many again for each of its settings.
+_MOST_SHARES = 8
 _LARGEST_VARIED = 1 << 23
 
 
@@ -46,7 +47,7 @@ def fingerprint(case: ProbeCase) -> int:
 
 
 def variations(starts: Sequence[ProbeCase], count: int, seed: int) -> Iterator[SolvedCase]:
-    """About `count` valid cases, and more for an operator with many settings."""
+    """From a `count` of USUAL_CASES on, each single change is made. The mixes grow with it."""
     if not starts or not count:
         return
     op, seen = starts[0].ops, set(map(fingerprint, starts))
@@ -56,7 +57,7 @@ def variations(starts: Sequence[ProbeCase], count: int, seed: int) -> Iterator[S
         _other_changes(starts),
     )
     names = len(settings.setting_names(starts[0], starts[0].node))
-    wanted = round(count * min(1 + names / _SETTINGS_A_SHARE, 3))
+    mixes = max(count - USUAL_CASES, 0) + round(count * min(1 + names, _MOST_SHARES) / 4)
 
     def attempt(changes: Sequence[Change], rng: Generator) -> SolvedCase | None:
         for _ in range(_ATTEMPTS):
@@ -69,21 +70,21 @@ def variations(starts: Sequence[ProbeCase], count: int, seed: int) -> Iterator[S
                     return solved
         return None
 
-    made, applying = 0, []
+    applying = []
     singles = [*of_settings, *others]
-    for number in generator(seed, op).permutation(len(singles)):
-        if made < wanted and (solved := attempt([singles[number]], generator(seed, op, number))):
-            made += 1
+    for number in generator(seed, op).permutation(len(singles))[
+        : len(singles) * count // USUAL_CASES
+    ]:
+        if solved := attempt([singles[number]], generator(seed, op, int(number))):
             applying.append(singles[number])
             yield solved
     of_settings = [change for change in of_settings if change in applying]
-    for number in range(2 * (wanted - made) if applying else 0):
-        rng = generator(seed, op, "mixed", int(number))
+    for number in range(mixes if applying else 0):
+        rng = generator(seed, op, "mixed", number)
         # Settings come first, as a fault mostly needs two of them, or one and certain values.
         pools = [of_settings] * int(rng.integers(1, 3)) if of_settings else [applying]
         mixed = [pool[rng.integers(len(pool))] for pool in (*pools, applying)]
-        if made < wanted and (solved := attempt(mixed, rng)):
-            made += 1
+        if solved := attempt(mixed, rng):
             yield solved
 
 

@@ -223,9 +223,26 @@ def _unpools_loosely(f: _Facts) -> bool:
     )
 
 
-def _has_a_short_mask(f: _Facts) -> bool:
+def _has_an_odd_mask(f: _Facts) -> bool:
     keys = f["K"].shape[-2] + (0 if f["past_key"] is None else f["past_key"].shape[-2])
-    return f["attn_mask"] is not None and f["attn_mask"].shape[-1] != keys
+    mask = f["attn_mask"]
+    return mask is not None and (mask.shape[-1] != keys or mask.dtype not in (bool, f.x.dtype))
+
+
+def _has_a_label_of_no_class(f: _Facts) -> bool:
+    labels = f.inputs[1]
+    is_outside = (labels < 0) | (labels >= f.x.shape[1])
+    is_shaped_alike = labels.shape == f.x.shape[:1] + f.x.shape[2:]
+    has_weights = all(np.shape(weights) == f.x.shape[1:2] for weights in f.inputs[2:])
+    return (is_outside & (labels != f["ignore_index"])).any() or not (
+        is_shaped_alike and has_weights
+    )
+
+
+def _leaves_the_last_part_empty(f: _Facts) -> bool:
+    size, parts = f.x.shape[f["axis"]], len(f.node.outputs)
+    is_uneven = f["split"] is None and size % parts
+    return bool(is_uneven and (f.opset < 18 or -(-size // parts) * (parts - 1) >= size))
 
 
 def _has_odd_bounds(f: _Facts) -> bool:
@@ -284,7 +301,11 @@ _RULES: list[tuple[str, _Rule]] = [
     ("DFT STFT", lambda f: f.x.ndim < 3 or f.x.shape[-1] > 2),
     ("STFT", _has_no_whole_frame),
     ("MaxUnpool", _unpools_loosely),
-    ("Attention", _has_a_short_mask),
+    ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _has_a_label_of_no_class),
+    ("Split", _leaves_the_last_part_empty),
+    # The spec does not say what Y holds past a sequence's end.
+    ("GRU LSTM RNN", lambda f: f.node.outputs[0] and (f.numbers("sequence_lens") < len(f.x)).any()),
+    ("Attention", _has_an_odd_mask),
     ("AffineGrid", lambda f: f.x.shape != (f["size"][0], len(f["size"]) - 2, len(f["size"]) - 1)),
     ("NonMaxSuppression", lambda f: f.x.shape != (len(f["scores"]), f["scores"].shape[-1], 4)),
     ("RoiAlign", lambda f: f["rois"].shape != (len(f["batch_indices"]), 4)),

@@ -26,7 +26,13 @@ from tracediff.probing.groups import near_misses
 from tracediff.probing.plan import Plan
 from tracediff.probing.standard import standard_plan
 from tracediff.probing.validity import SolvedCase
-from tracediff.probing.variations import at_full_size, in_every_style, variations, ways_in
+from tracediff.probing.variations import (
+    USUAL_CASES,
+    at_full_size,
+    in_every_style,
+    variations,
+    ways_in,
+)
 from tracediff.reference.recording import Progress
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
@@ -35,7 +41,6 @@ from tracediff.workflows.probe_tally import Tally
 from tracediff.workflows.probe_trials import Trials
 from tracediff.workflows.schedule import Schedule
 
-USUAL_CASES = 40
 _MOST_CASES = 100_000
 # Of a model's distinct nodes of one operator, this many get every style of values.
 _MOST_RESTYLED = 6
@@ -48,13 +53,13 @@ class ProbeRequest:
     models: Sequence[Any] = ()
     op_types: Sequence[str] = ()
     # About how many variations each operator gets.
-    cases: int = USUAL_CASES
+    cases: int | None = None
     inputs: Inputs = field(default_factory=Inputs)
     output: Path | None = None
     force: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 <= self.cases <= _MOST_CASES:
+        if self.cases is not None and not 0 <= self.cases <= _MOST_CASES:
             raise TracediffError(f"--cases is {self.cases}. Give 0 to {_MOST_CASES:,}.")
         if not self.models and replace(
             self.inputs, request=replace(self.inputs.request, seed=None)
@@ -153,7 +158,8 @@ class _Cases:
 
     def __init__(self, plan: Plan, request: ProbeRequest, progress: Progress) -> None:
         self.plan, self.seed = plan, request.seed
-        self._count, self._progress = request.cases, progress
+        self._count = USUAL_CASES if request.cases is None else request.cases
+        self._progress = progress
         if not self._count:
             plan.groups.clear()
             for operator in plan.operators.values():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,7 @@ from tracediff.core.probe_report import FAULTS, ProbeFinding
 from tracediff.probing import shrinking
 from tracediff.probing.case import ProbeCase, side_by_side
 from tracediff.probing.cutting import cut_out
+from tracediff.probing.shapes import SMALL_CASE
 from tracediff.probing.validity import SolvedCase, solve
 from tracediff.probing.versions import USUAL_OPSET
 from tracediff.workflows.probe_trials import Trial, Trials
@@ -25,6 +27,7 @@ _MOST_RERUNS = {"wrong": 12, "refused": 12, "crashed": 3, "hung": 0}
 _TRIES_TO_REPEAT = 3
 # In relative L2. Below it, a smaller case is no better if its error is much smaller too.
 _PLAIN_ERROR = 0.01
+_FLOAT32_ERROR = 1e-6
 
 
 @dataclass
@@ -66,6 +69,13 @@ class Investigator:
         values = {**trace, **case.given}
         for node in case.nodes:
             alone = cut_out([node], values, case.weights, case.opsets, case.origin)
+            # What the group computes is not known as the model loads, even if it is a setting.
+            stored = (
+                own
+                for own, name in zip(alone.node.input, node.input, strict=False)
+                if name in case.weights
+            )
+            alone = replace(alone, weights=frozenset(stored))
             mark = shrinking.fingerprint(alone)
             if mark not in self._nodes:
                 solved = solve(replace(alone, changes=case.changes), trusted=True)
@@ -76,11 +86,13 @@ class Investigator:
 
     def of_operator(self, failed: Sequence[Trial]) -> list[Proven]:
         """A failure is of a finding's kind if it has the symptom and all that this needs."""
-        traits = {trial: shrinking.traits(trial.solved) for trial in failed}
+        traits = {trial: shrinking.with_implied(shrinking.traits(trial.solved)) for trial in failed}
         proven: list[Proven] = []
         for trial in sorted(failed, key=lambda t: (len(traits[t]), t.solved.case.size)):
             alike = [p for p in proven if p.trials[0].symptom == trial.symptom]
-            home = next((p for p in alike if traits[trial].issuperset(p.finding.needs)), None)
+            is_placed = "panicked at" in trial.words  # Its place in the source tells its kind.
+            fitting = (p for p in alike if is_placed or traits[trial].issuperset(p.finding.needs))
+            home = next(fitting, None)
             if home is None and len(proven) >= _MOST_FINDINGS:
                 home = next((p for p in proven[::-1] if p.finding.status == trial.status), None)
             if home is None and (new := self._prove(trial, shrinking.traits)):
@@ -99,7 +111,10 @@ class Investigator:
                 p
                 for p in proven
                 if p.trials[0].symptom == trial.symptom
-                and _kind_of_change(p.solved.case) in ((), _kind_of_change(case))
+                and (
+                    not trial.has_run
+                    or _kind_of_change(p.solved.case) in ((), _kind_of_change(case))
+                )
             ]
             home = next((p for p in alike if _lies_in(p.finding.ops, case.ops)), None)
             if home is None and (new := self._prove(trial, lambda solved: solved.case.changes)):
@@ -163,18 +178,15 @@ class Investigator:
             self._set_aside(trial)
             return None
         plain = self._shrunk(again, shrinking.plainer)
-        # Too small a case fits many explanations.
-        is_large = plain.solved.case.size > shrinking.shapes.SMALL_CASE
-        small = self._shrunk(plain, shrinking.smaller)
-        finding = _finding(small, small.solved, sorted(needs(plain.solved)))
+        shown = self._shrunk(plain, shrinking.smaller)
         if trial.status == "wrong":
-            explained = self._trials.alone((small if is_large else plain).solved, explain=True)
-            if explained.cause and explained.cause.is_reproduced:
-                finding.explanation = explained.cause.explanation or ""
-            else:  # A pattern speaks of sizes and places, so it must be the repro's own.
-                explained = explained if is_large or small is plain else self._explained(small)
-                finding.explanation = _finding(explained, small.solved, []).explanation
-        return Proven(finding, small.solved)
+            shown = self._explained(shown)
+            # Too small a case fits several explanations, or none. The larger one is then kept.
+            if shown.solved is not plain.solved and plain.solved.case.size <= SMALL_CASE:
+                larger = self._explained(plain)
+                if _hypothesis(larger) not in (None, _hypothesis(shown)):
+                    shown = larger
+        return Proven(_finding(shown, shown.solved, sorted(needs(plain.solved))), shown.solved)
 
     def _explained(self, trial: Trial) -> Trial:
         explained = self._trials.alone(trial.solved, explain=True)
@@ -199,6 +211,12 @@ class Investigator:
         return failures[-1]
 
 
+def _hypothesis(trial: Trial) -> str | None:
+    """The explanation, without its figures, if it reproduces the backend's result."""
+    cause = trial.cause
+    return re.sub(r"[\d.,]", "", cause.explanation or "") if cause and cause.is_reproduced else None
+
+
 def _error_of(trial: Trial) -> float:
     error = trial.cause.local_error if trial.cause else None
     return math.inf if error is None else error
@@ -219,6 +237,12 @@ def _finding(trial: Trial, solved: SolvedCase, needs: list[str]) -> ProbeFinding
     if cause and (mismatch := cause.mismatch):
         count = f"{mismatch.wrong:,} of {mismatch.total:,} elements are wrong"
         why = cause.explanation or mismatch.form or count
+        if (
+            cause.info.dtype == "float64"
+            and _error_of(trial) < _FLOAT32_ERROR
+            and not cause.is_reproduced
+        ):
+            why = f"float64 results are only as exact as float32's: {_error_of(trial):.1g} off"
     text = shrinking.described(case)
     attributes = {} if case.nodes[1:] else dict(solved.trace.nodes[-1].attributes)
     return ProbeFinding(
@@ -245,8 +269,8 @@ def _is_same(one: ProbeFinding, other: ProbeFinding) -> bool:
 
 
 def _kind_of_change(case: ProbeCase) -> tuple[str, ...]:
-    """Without its numbers. It is one fault to overlook the shape of one constant or of another."""
-    changes = (c.partition(" in ")[0] if "of shape" in c else c for c in case.changes)
+    """Without its numbers and its place: it is one fault to overlook one constant or another."""
+    changes = (re.sub(r"\[.*| in .*", "", change) for change in case.changes)
     return tuple("".join(filter(str.isalpha, change)) for change in changes)
 
 

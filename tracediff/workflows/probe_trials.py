@@ -6,8 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
+from onnx import helper
 
 from tracediff.backends.backend import Backend
 from tracediff.backends.failure import BackendFailure
@@ -15,9 +17,11 @@ from tracediff.backends.outputs import Outputs
 from tracediff.core.report import Report, ShortcutFinding, TensorResult
 from tracediff.models.model import Model
 from tracediff.probing.batches import Batcher
-from tracediff.probing.case import side_by_side
-from tracediff.probing.validity import SolvedCase
+from tracediff.probing.case import ProbeCase, side_by_side
+from tracediff.probing.validity import SolvedCase, solve
+from tracediff.probing.versions import USUAL_OPSET
 from tracediff.verdict.options import Options
+from tracediff.verdict.rules import rule_for
 from tracediff.workflows.live_judge import LiveJudge
 
 # An operator gets no more cases once it has hung, or crashed, this often.
@@ -126,7 +130,32 @@ class Trials:
             # Only the search for an explanation tells a shortcut from a slip of the same size.
             report = judge.with_options(explain=True)(outputs)
             self._proven_shortcuts.update([kind] if report.shortcuts else [])
+        has_product = any(rule_for(node).is_product for node in trace.nodes)
+        if "--precision" in report.accept and not has_product and self._computes_in_full:
+            return _as_wrong(solved, report)
         return _trial(solved, report, outputs)
+
+    @cached_property
+    def _computes_in_full(self) -> bool:
+        """If a plain Mul is right, no lower precision excuses a node, other than a product."""
+        x, z = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
+        node, opsets = helper.make_node("Mul", ["x", "z"], ["y"]), {"": USUAL_OPSET}
+        control = solve(
+            ProbeCase((node,), opsets, {"x": x, "z": z}, frozenset(), ("y",), "a control")
+        )
+        assert control
+        try:
+            outputs = self._backend.run(Model.from_proto(control.proto()), control.case.feeds)
+        except BackendFailure:
+            return False
+        return LiveJudge(self._backend, control.trace, self._options)(outputs).passed
+
+
+def _as_wrong(solved: SolvedCase, report: Report) -> Trial:
+    cause = replace(report.causes[0], shortcut=None)
+    if not cause.is_reproduced:  # It has the shortcut's description.
+        cause.explanation = f"it loses digits, and is {cause.local_error:.1g} off in relative L2"
+    return Trial(solved, "wrong", cause=cause)
 
 
 def _is_identical(actual: object, expected: object) -> bool:

@@ -128,7 +128,7 @@ def _as_integers(array: Array, expected: Array, from_text: bool) -> Array:
     wanted = expected.dtype
     if wanted.kind == "b":
         is_truth = array.dtype.kind != "f" or np.isin(array, (0, 1)).all()
-        return array != 0 if is_truth else array
+        return np.asarray(array != 0) if is_truth else array
     if is_extension(wanted) and array.dtype == np.uint8 and array.max(initial=0) < 16:
         return array.view(wanted)
     with np.errstate(invalid="ignore", over="ignore"):
