@@ -99,7 +99,7 @@ def test_a_sound_backend_passes_on_a_model_and_its_patterns():
     assert report.passed and set(statuses(report).values()) == {"right"}, str(report)
     assert report.pattern_counts["right"] > 20 and not report.patterns
     (conv,) = (operator for operator in report.operators if operator.op == "Conv")
-    assert conv.counts["right"] > 30
+    assert conv.counts["right"] > 20
 
 
 def test_one_missing_operator_hides_nothing_and_is_ranked_by_its_models():

@@ -110,7 +110,7 @@ def _other_constant_shapes(group: SolvedCase, rng: Generator) -> Iterator[Miss]:
         for shape in dict.fromkeys([(), *shapes]):
             value = refitted(old.ravel(), shape)
             if old.size == 1 < value.size and old.dtype.kind == "f" and node.op_type != "Pow":
-                value = (value * np.linspace(1, 2, value.size).reshape(shape)).astype(old.dtype)
+                value = (value * np.linspace(1, 0.5, value.size).reshape(shape)).astype(old.dtype)
             words = (
                 f"a constant of shape {format_shape(size if size == 1 else 'n' for size in shape)}"
             )

@@ -11,6 +11,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from tracediff.backends.backend import Backend
@@ -86,7 +87,7 @@ def run_probe(
 ) -> ProbeReport:
     """With no backend, it writes the cases as a test suite."""
     backend = actual.backend()
-    with backend or nullcontext():
+    with backend or nullcontext(), np.errstate(all="ignore"):
         return _probe(request, backend, options, progress)
 
 
