@@ -21,6 +21,8 @@ class MemoryTrace(Trace):
     """One run of a model. Add its nodes as they run, before anything reads it."""
 
     run_number = 0
+    _first_run = None
+    _is_closed = False
 
     def __init__(self, model: Model, feeds: Mapping[str, Value]) -> None:
         self.path, self.label, self.model = Path(model.name), model.name, model
