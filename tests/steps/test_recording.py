@@ -92,6 +92,14 @@ def test_a_stream_carries_its_state_and_gets_a_new_chunk(names, carry):
     assert not np.array_equal(third["chunk"], second["chunk"])
 
 
+def test_a_recurrent_state_has_the_chunks_batch_size():
+    inputs = [floats("input", None, None), floats("state", 2, None, 8)]
+    model = model_of(
+        [node("Neg", ["state"], ["stateN"])], inputs, [floats("stateN", 2, None, 8)], {}
+    )
+    assert tracediff.record(model, shapes={"input": (3, 64)}, steps=2)["state"].shape == (2, 3, 8)
+
+
 def test_a_stream_takes_its_chunks_from_a_folder():
     onnx.save(audio_stream("before", "after"), "vad.onnx")
     Path("chunks").mkdir()

@@ -89,8 +89,8 @@ class Command(Backend):
         self.name, self.layout = command, layout
         self._place, self._names = place, names
         self._patience = Patience(timeout)
-        # Further variables for its environment.
-        self.variables: dict[str, str] = {}
+        # How many steps it is told to make, if it is one that generates by itself.
+        self.steps = 1
         # Set for good once its file names have collided.
         self.needs_plain_names = False
         # Whether it takes input_K.npy beside the named files. None until that has shown.
@@ -163,6 +163,7 @@ class Command(Backend):
             "TRACEDIFF_MODEL": str(folder / MODEL_FILE),
             "TRACEDIFF_INPUTS": str(folder / DATA_SET),
             "TRACEDIFF_DUMP": str(dump.absolute()),
+            "TRACEDIFF_STEPS": str(self.steps),
         }
         with watching(self._place) if self._place else nullcontext() as written:
             failure = self._run_to_its_end(variables, size_of(model, feeds))
@@ -180,10 +181,7 @@ class Command(Backend):
             self.name,
             shell=True,
             # A backtrace would not be shown, and resolving one takes longer than a small run.
-            env=os.environ
-            | self.variables
-            | variables
-            | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
+            env=os.environ | variables | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
         )

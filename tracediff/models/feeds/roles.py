@@ -115,6 +115,8 @@ def _usual_roles(declared: DeclaredInput, rank: int, recurrent: bool) -> list[st
     if "mask" in name and (rank == 2 or re.search(r"\b(att\w*|causal)\b", name)):
         length = "source" if "encoder" in name else "total"
         return ["batch", *["batch", "sequence"][max(4 - rank, 0) :], *middle[2:], length]
+    if rank == 3 and re.fullmatch(r"(state|h|c)( 0| in)?", name):  # As an LSTM takes its own.
+        return ["other", "batch", "other"]
     if rank == 3 and recurrent:
         return ["sequence", "batch", "other"]
     if rank == 3 and re.search(r"\b(input features|mels?)\b", name):

@@ -68,9 +68,9 @@ class StepComparison:
         if self._course is None:
             return self.on_recorded_inputs(command, compare_run)
         first = self._trace.run(0)
-        command.variables = {"TRACEDIFF_STEPS": str(self._trace.run_count)}
+        command.steps = self._trace.run_count
         run = command.execute(self._expected.model or first.model, first.inputs, keep=True)
-        command.variables = {}
+        command.steps = 1
         try:
             runs = split_runs(run.dump, self._trace, self._actual.names, run.is_fresh)
         except NoTensors:
