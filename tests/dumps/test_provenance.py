@@ -49,6 +49,14 @@ def test_a_runtime_may_narrow_its_integers_but_not_drop_an_axis():
     assert (status(keepdims=True), status(keepdims=False)) == (0, 1)
 
 
+def test_a_scalar_bool_may_be_held_in_int32():
+    feeds = {"x": np.array(2, np.float32)}
+    nodes = [node("Equal", ["x", "x"], ["same"]), node("Not", ["same"], ["other"])]
+    model = make_model(nodes, feeds, ["same", "other"])
+    dump = {"same": np.array(1, np.int32), "other": np.array(0, np.int32)}
+    assert tracediff.compare(model, dump, inputs=feeds).passed
+
+
 def test_outputs_that_no_node_makes_pair_by_name_and_for_a_command_by_position(case_of, tmp_path):
     feeds, weights = {"x": normal(4)}, {"w": normal(4, seed=1)}
     case = case_of(make_model([node("Relu", ["x"], ["y"])], feeds, ["y", "w", "x"], weights), feeds)

@@ -118,6 +118,7 @@ def test_a_conversions_measures_are_means_over_all_positions(decoder, trace):
     assert whole.drift[0].difference.relative == max(d.difference.relative for d in alone)
     limited = tracediff.compare(trace, "int8.onnx", max_drift=1e-4)
     assert limited.failures[-1].startswith(f"step {whole.drift[0].step}: logits")
+    assert limited.steps[whole.drift[0].step].outcome == "failed"
 
 
 def test_a_conversion_is_judged_in_the_branch_that_only_later_steps_take():

@@ -103,6 +103,8 @@ def _limit_drift(report: Report, expected: Expected, most: float) -> None:
     floats = (d for d in report.drift if "float" in expected.trace.info(d.output).dtype)
     if beyond := [drift for drift in floats if not drift.difference.relative <= most]:
         more = f", and so are {len(beyond) - 1:,} more outputs" * (len(beyond) > 1)
+        for each in report.steps:
+            each.outcome = "failed" if (each.drift or 0) > most else each.outcome
         step = "" if beyond[0].step is None else f"step {beyond[0].step}: "
         report.failures.append(
             f"{step}{beyond[0].output} is {beyond[0].difference.relative:.3g} off in relative L2, "
