@@ -160,3 +160,9 @@ def test_a_model_is_not_judged_by_the_trace_of_another_with_its_name(cnn, tmp_pa
     onnx.save(model, "cnn.onnx")
     assert "Record it again" in refused("compare", "-m", "cnn.onnx")
     assert run("compare", "traces/cnn.h5").returncode == 0
+
+
+def test_help_loads_no_numpy():
+    command = [sys.executable, "-X", "importtime", "-m", "tracediff", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert "record" in result.stdout and "numpy" not in result.stderr

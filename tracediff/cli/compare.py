@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,7 +11,9 @@ from tracediff.cli.console import say_error, shell_line, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
 from tracediff.core.errors import TracediffError
-from tracediff.core.report import HANDOVER, Report
+
+if TYPE_CHECKING:
+    from tracediff.core.report import Report
 
 
 def _selection(name: str, metavar: str, help: str) -> Any:
@@ -107,7 +109,9 @@ def compare(
     raise typer.Exit(report.exit_status)
 
 
-def _repro_command(flags: options.ComparisonFlags, report: Report) -> str | None:
+def _repro_command(flags: options.ComparisonFlags, report: "Report") -> str | None:
+    from tracediff.core.report import HANDOVER
+
     has_node = any(cause.node.op != HANDOVER for cause in report.causes) or not report.causes
     if report.is_golden or flags.sides()[1].is_model or not has_node:
         return None

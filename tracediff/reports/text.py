@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from tracediff.core.graph import named_type
-
 _MOST_RANGES = 6
 # Controls, which start escape codes; marks that reorder or break a line, or hide in it; lone
 # surrogates, which cannot be encoded; and the two characters that XML also forbids.
@@ -66,6 +64,8 @@ def ratio(value: float | None) -> str:
 
 def attribute_words(attributes: Mapping[str, Any]) -> list[str]:
     """Such as `strides=[2,2]`, one for each attribute."""
+    from tracediff.core.graph import named_type  # It loads numpy, which --help does not need.
+
     return [
         printable(f"{name}={_attribute(named_type(name, value))}")
         for name, value in attributes.items()

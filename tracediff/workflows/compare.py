@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tracediff.core.errors import TracediffError
 from tracediff.core.files import named_folder
 from tracediff.core.report import Report
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
+from tracediff.workflows.drift_limit import DriftLimit
 from tracediff.workflows.expected import Expected, open_expected
 from tracediff.workflows.inputs import Inputs
 from tracediff.workflows.judging import compare_dump
@@ -27,50 +27,6 @@ if TYPE_CHECKING:
     from tracediff.reference.recording import Progress
 
 OUTPUTS = Path("outputs")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Both sides, opened."""
-
-    expected: Expected
-    actual: Actual
-    backend: Backend | None
-    converted: Model | None
-    # The one run to judge, of a trace that has several.
-    step: int | None = None
-
-    def run(self, options: Options, max_drift: float | None = None) -> Report:
-        if max_drift is not None and not max_drift >= 0:
-            raise TracediffError(f"--max-drift is {max_drift}. Give a share, such as 0.05 for 5%.")
-        if self.expected.trace.has_several_runs:
-            report = self._run_steps(options)
-        else:
-            self.expected.trace.run(self.step or 0)  # Refuses a step that it does not have.
-            report = self._run_once(self.expected, options, self.backend)
-        report.notes[:0] = self.expected.notes
-        if options.baseline and options.baseline.is_updated:
-            options.baseline.update_from(report)
-        if max_drift is not None:
-            _limit_drift(report, self.expected, max_drift)
-        return report
-
-    def _run_once(self, expected: Expected, options: Options, backend: Backend | None) -> Report:
-        return _compare(expected, self.actual, options, backend, self.converted)
-
-    def _run_steps(self, options: Options) -> Report:
-        from tracediff.workflows.steps.compare import StepComparison
-
-        steps = StepComparison(self.expected, self.actual, options, self.step)
-        if self.converted:
-            return steps.on_recorded_inputs(self.backend, self._run_once)
-        if self.backend is None:
-            return steps.with_dump(_dump_place(self.actual, self.expected.trace))
-        from tracediff.backends.command import Command
-
-        if isinstance(self.backend, Command):
-            return steps.with_command(self.backend, self._run_once)
-        return steps.with_runtime(self.backend, self._run_once)
 
 
 @contextmanager
@@ -99,32 +55,40 @@ def open_comparison(
         yield Comparison(opened, actual, backend, converted, step)
 
 
-def _limit_drift(report: Report, expected: Expected, most: float) -> None:
-    floats = (d for d in report.drift if "float" in expected.trace.info(d.output).dtype)
-    if beyond := [drift for drift in floats if not drift.difference.relative <= most]:
-        more = f", and so are {len(beyond) - 1:,} more outputs" * (len(beyond) > 1)
-        for each in report.steps:
-            each.outcome = "failed" if (each.drift or 0) > most else each.outcome
-        step = "" if beyond[0].step is None else f"step {beyond[0].step}: "
-        report.failures.append(
-            f"{step}{beyond[0].output} is {beyond[0].difference.relative:.3g} off in relative L2, "
-            f"which is more than --max-drift {most:g}{more}."
-        )
+@dataclass(frozen=True)
+class Comparison:
+    """Both sides, opened."""
 
+    expected: Expected
+    actual: Actual
+    backend: Backend | None
+    converted: Model | None
+    # The one run to judge, of a trace that has several.
+    step: int | None = None
 
-def _compare(
-    expected: Expected,
-    actual: Actual,
-    options: Options,
-    backend: Backend | None,
-    converted: Model | None,
-) -> Report:
-    trace = expected.trace
-    if converted:
-        from tracediff.workflows.conversion import compare_conversion
+    def run(self, options: Options, max_drift: float | None = None) -> Report:
+        limit = DriftLimit(max_drift)
+        if self.expected.trace.has_several_runs:
+            report = self._run_steps(options)
+        else:
+            self.expected.trace.run(self.step or 0)  # Refuses a step that it does not have.
+            report = self._run_once(self.expected, options, self.backend)
+        report.notes[:0] = self.expected.notes
+        if options.baseline and options.baseline.is_updated:
+            options.baseline.update_from(report)
+        limit.apply(report, self.expected.trace)
+        return report
 
-        return compare_conversion(trace, converted, options, backend)
-    if backend:
+    def _run_once(self, expected: Expected, options: Options, backend: Backend | None) -> Report:
+        """Get the backend's tensors in the way that it has, and judge them."""
+        trace, actual = expected.trace, self.actual
+        if self.converted:
+            from tracediff.workflows.conversion import compare_conversion
+
+            return compare_conversion(trace, self.converted, options, backend)
+        if backend is None:
+            dump = actual.open_dump(_dump_place(actual, trace), trace)
+            return compare_dump(trace, dump, options, model=expected.model)
         from tracediff.backends.command import Command
         from tracediff.workflows.command import compare_command
         from tracediff.workflows.live import compare_live
@@ -132,8 +96,20 @@ def _compare(
         if isinstance(backend, Command):
             return compare_command(expected, actual, backend, options)
         return compare_live(trace, backend, options, actual.repeat, model=expected.model)
-    dump = actual.open_dump(_dump_place(actual, trace), trace)
-    return compare_dump(trace, dump, options, model=expected.model)
+
+    def _run_steps(self, options: Options) -> Report:
+        from tracediff.workflows.steps.compare import StepComparison
+
+        steps = StepComparison(self.expected, self.actual, options, self.step)
+        if self.converted:
+            return steps.on_recorded_inputs(self.backend, self._run_once)
+        if self.backend is None:
+            return steps.with_dump(_dump_place(self.actual, self.expected.trace))
+        from tracediff.backends.command import Command
+
+        if isinstance(self.backend, Command):
+            return steps.with_command(self.backend, self._run_once)
+        return steps.with_runtime(self.backend, self._run_once)
 
 
 def _dump_place(actual: Actual, trace: Trace) -> Any:
