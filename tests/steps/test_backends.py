@@ -43,6 +43,14 @@ def test_onnxruntime_passes_every_step(build):
     assert all(step.counts["match"] >= len(trace.outputs) for step in report.steps)
 
 
+def test_a_selection_may_lie_in_the_branch_of_the_later_steps():
+    trace = tracediff.record(merged_decoder(), {"input_ids": PROMPT}, steps=2)
+    report = tracediff.compare(trace, runtime=load, only="*later_x")
+    assert report.passed and any(t.name.endswith("later_x") for t in report.tensors)
+    with pytest.raises(tracediff.TracediffError, match="matches no tensor"):
+        tracediff.compare(trace, runtime=load, only="nothing")
+
+
 def test_a_runtime_stays_loaded_and_is_fed_its_own_state(trace):
     sessions = []
 

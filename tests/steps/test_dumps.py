@@ -141,6 +141,19 @@ def test_a_cache_that_is_not_dumped_shows_in_the_next_one(build, exposed):
     assert (cause.name, cause.step) == (PAST, 5) and "3 and 4 are exchanged" in cause.explanation
 
 
+def test_one_output_that_is_cut_short_blames_its_node(decoder, trace):
+    steps = without(generate(decoder, trace.inputs, 7), trace.inputs)
+    steps[2]["present.0.key"] = steps[2]["present.0.key"][:, :, 1:]
+    assert [cause.node.op for cause in tracediff.compare(trace, steps).causes] == ["Concat"]
+
+
+def test_a_step_that_ended_after_its_inputs_is_missing(decoder, trace):
+    steps = generate(decoder, trace.inputs, 7)
+    steps[6] = {name: steps[6][name] for name in trace.inputs}
+    report = tracediff.compare(trace, write_steps(Path("out"), steps))
+    assert report.exit_status == 2 and report.steps[6].outcome == "missing"
+
+
 def test_an_encoders_cache_must_be_kept():
     model, name = merged_decoder(), "past_key_values.0.encoder.value"
     trace = tracediff.record(model, {"input_ids": PROMPT}, steps=4)

@@ -111,6 +111,8 @@ class Actual:
 
 
 def dump_place(place: Any) -> Path | Mapping[str, Any]:
+    if isinstance(place, list | tuple) and len(place) == 1 and isinstance(place[0], Mapping):
+        return place[0]
     if not isinstance(place, Mapping | str | os.PathLike):
         raise TracediffError(
             f"ACTUAL is a {type(place).__name__}. Give a path, or a mapping from names to arrays."

@@ -34,7 +34,7 @@ def split_runs(
     of the trace's sets of inputs.
     """
     if not isinstance(dump, Path | Mapping):
-        return {number: list_dump(tensors) for number, tensors in enumerate(dump)}
+        return {number: list_dump(tensors) for number, tensors in enumerate(dump) if tensors}
     listings = list_backend_files(dump, fresh)
     if (other := listings[0].trace) is not None:
         numbers = range(other.run_count) if other.has_several_runs else ()
@@ -85,6 +85,9 @@ class _Splitter:
             for family in self._families([folder[:-1] for folder in level]):
                 runs = {n: _part(listing, f"{name}/", level) for n, name in sorted(family.items())}
                 if any(map(self._pairs, runs.values())):
+                    # A backend that ends in the middle of a step may have written its inputs.
+                    while not self._pairs(runs[max(runs)]):
+                        del runs[max(runs)]
                     found.append(runs)
             if len(found) > 1:
                 labels = [runs[min(runs)].label for runs in found]

@@ -107,7 +107,8 @@ class StepComparison:
         return self._ledger.report()
 
     def _compare_run(self, backend: Backend | None, compare_run: CompareRun, run: Trace) -> Report:
-        return compare_run(replace(self._expected, trace=run), self._ledger.options, backend)
+        options = self._ledger.options_for(run)
+        return compare_run(replace(self._expected, trace=run), options, backend)
 
     def _judge_dumped(
         self, runs: Mapping[int, DumpedRun], label: str, is_numbered: bool = True
@@ -125,4 +126,4 @@ class StepComparison:
         return dump
 
     def _judge(self, run: Trace, dump: Dump) -> Report:
-        return compare_dump(run, dump, self._ledger.options, model=self._expected.model)
+        return compare_dump(run, dump, self._ledger.options_for(run), model=self._expected.model)

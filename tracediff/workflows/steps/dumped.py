@@ -90,7 +90,7 @@ def _follow(
     number, due = course.number, course.due()
     if opener is None:
         return course.reference(due), None
-    run = course.reference(due)
+    run = opened_against = course.reference(due)
     source = _opened(opener, run, number)
     handover = Handover(course, due, source, ledger.options)
     if not handover.is_spoilt:
@@ -109,7 +109,8 @@ def _follow(
     for guess in chain([{}], handover.other_guesses()):
         ledger.forget_all_but(before)
         run = course.reference(feeds | guess)
-        source = _opened(opener, run, number)
+        if not run.is_same_recording(opened_against):
+            source, opened_against = _opened(opener, run, number), run
         tried = _Trial(feeds | guess, source, judge(run, source), ledger.known_so_far())
         best = min(best or tried, tried, key=_Trial.gravity)
         if not best.report.causes:

@@ -62,13 +62,25 @@ class Handover:
             else:
                 self._check(name, held)
 
-    def look_into_outputs(self, run: Trace) -> bool:
-        """Take a cache that was not dumped from the output that extends it. True if any differs.
+    def look_into_outputs(self, run: Trace) -> None:
+        """Take a cache that was not dumped from the output that extends it.
 
         Only if the output's new positions are right: otherwise its own node may be at fault.
         """
-        count = len(self.results)
-        for name in [name for name in self.assumed if name in self._generation.carried]:
+        count, caches = len(self.results), list(self._shown_caches(run))
+        # Attention cannot run on caches of several lengths, so then the output is what is wrong.
+        is_one_length = len({shown.size / max(run[name].size, 1) for name, shown, _ in caches}) < 2
+        for name, shown, is_rest_right in caches:
+            output = self._generation.carried[name]
+            is_due = self._slack(name, shown, output).same(self._due[name], shown)
+            is_possible = is_one_length or shown.shape == run[name].shape
+            if is_due or (is_possible and (is_rest_right or len(self.results) > count)):
+                self.assumed.remove(name)
+                self._check(name, shown, output)
+
+    def _shown_caches(self, run: Trace) -> Iterator[tuple[str, Array, bool]]:
+        """Each undumped cache as its output starts, and whether the rest of that is right."""
+        for name in filter(self._generation.carried.__contains__, self.assumed):
             output = self._generation.carried[name]
             axis = growing_axis(run[name], run[output])
             held = None if axis is None else self._read(output)
@@ -76,13 +88,8 @@ class Handover:
                 continue
             old, new = np.split(run[output], [run[name].shape[axis]], axis)
             shown, added = np.split(held, [max(held.shape[axis] - new.shape[axis], 0)], axis)
-            if form_difference(new, added) or not _is_near(old, run[name]):
-                continue
-            is_due = self._slack(name, shown, output).same(self._due[name], shown)
-            if is_due or len(self.results) > count or _is_near(new, added):
-                self.assumed.remove(name)
-                self._check(name, shown, output)
-        return len(self.results) > count
+            if not form_difference(new, added) and _is_near(old, run[name]):
+                yield name, shown, _is_near(new, added)
 
     def other_guesses(self) -> Iterator[dict[str, Value]]:
         """What else the undumped inputs may rightly be: the trace's, or a tied token."""

@@ -18,13 +18,14 @@ from tracediff.core.report import (
 )
 from tracediff.trace.reader import Trace
 from tracediff.verdict.baseline import KnownCause
-from tracediff.verdict.options import Options
+from tracediff.verdict.options import Options, Selection
 from tracediff.workflows.steps.handover import Handover
 from tracediff.workflows.steps.known import StepBaseline
 from tracediff.workflows.steps.pooled import PooledMeasures, distance_of
 
 _GRAVITY = [Verdict.MATCH, Verdict.INHERITED, Verdict.MISSING, Verdict.UNCHECKED, Verdict.CAUSE]
 _UNTAKEN = "was not taken on these inputs"
+_NO_CAUSE = "no cause was found"
 _FIGURE = re.compile(r"\d[\d,.]*(e[-+]?\d+)?")
 
 
@@ -88,6 +89,18 @@ class Ledger:
             yield
         finally:
             self.options = options
+
+    def options_for(self, run: Trace) -> Options:
+        """A selection may lie in a branch that only other steps take. Then the outputs are left."""
+        selection = self.options.selection
+
+        def has_any(trace: Trace) -> bool:
+            return any(selection.admits(name, node) for name, node in trace.producers.items())
+
+        others = map(self._trace.run, range(self._trace.run_count))
+        if not selection or has_any(run) or not any(map(has_any, others)):
+            return self.options
+        return replace(self.options, selection=Selection(only=tuple(run.outputs)))
 
     def known_so_far(self) -> dict[tuple[str, str], KnownCause]:
         return dict(self._baseline.seen) if self._baseline else {}
@@ -233,6 +246,8 @@ class Ledger:
         for sentences, steps in self._sentences.get(kind, {}).values():
             more = f" and {len(steps) - 1:,} more" * (len(steps) > 1)
             is_general = kind == "notes" and len(steps) == judged
+            if sentences[0].startswith(_NO_CAUSE) and self._report.new_causes:
+                continue  # Another step has one.
             if _UNTAKEN in sentences[0] and not is_general:
                 continue  # Another step took that branch.
             start = "" if is_general else f"{self._steps[steps[0]].label}{more}: "
