@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 
 from tracediff.core.dtypes import Value
@@ -21,6 +21,7 @@ def plan_for_models(
     runs: Iterable[tuple[Model, Mapping[str, Value]]], is_wanted: Callable[[str], bool], seed: int
 ) -> Plan:
     plan, cutter = Plan(), ModelCutter(is_wanted)
+    wirings: set[Hashable] = set()
     for model, feeds in runs:
         cuts = cutter.cut(model, feeds)
         for case in cuts.nodes:
@@ -31,7 +32,10 @@ def plan_for_models(
             plan.models.setdefault(case, []).append(model.name)
         for case in cuts.groups:
             if group := squared(case) or _small(case, seed):
-                plan.groups.append((group, share_of(case)))
+                # Groups that differ only in their attributes have the same near misses.
+                wiring = case.ops, case.weights, tuple(tuple(node.input) for node in case.nodes)
+                plan.groups.append((group, 0 if wiring in wirings else share_of(case)))
+                wirings.add(wiring)
     return plan
 
 

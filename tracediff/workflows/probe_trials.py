@@ -112,7 +112,9 @@ class Trials:
             # A backend may withhold all outputs for the sake of one.
             return [trial if trial.has_run else self.alone(trial.solved) for trial in trials]
         is_refusal = trials[0].status == "refused"
-        step = -(-len(batch) // _PARTS) if is_refusal or len(batch) > _PARTS**2 else 1
+        # Each crash or hang that is spared pays for many runs of single cases.
+        is_cheap = is_refusal or (trials[0].status == "crashed" and len(batch) > _PARTS**2)
+        step = -(-len(batch) // _PARTS) if is_cheap else 1
         parts = (batch[start : start + step] for start in range(0, len(batch), step))
         trials = [trial for part in parts for trial in self._split_on_failure(part)]
         if not is_refusal and all(trial.has_run for trial in trials):

@@ -21,13 +21,16 @@ _FATAL_ONLY = 4
 _CPU = "CPUExecutionProvider"
 # By default, it fuses a MatMul on dequantised weights into one that quantises its activations.
 _FULL_PRECISION = {"session.qdq_matmulnbits_accuracy_level": "1"}
+# Its threads would spin on after a run, on the cores that tracediff then needs.
+_NO_IDLE_SPINNING = {"session.force_spinning_stop": "1"}
 
 
 def load(
     model_path: str, provider: str = _CPU, optimize: str = "all", **settings: str
 ) -> RunFunction:
     """Settings with a dot are the session's configuration entries, and others the provider's."""
-    entries = _FULL_PRECISION | {key: value for key, value in settings.items() if "." in key}
+    entries = _FULL_PRECISION | _NO_IDLE_SPINNING
+    entries |= {key: value for key, value in settings.items() if "." in key}
     own = {key: value for key, value in settings.items() if "." not in key}
     if provider == "CUDAExecutionProvider":
         own.setdefault("use_tf32", "0")
