@@ -55,6 +55,12 @@ def test_every_report_has_the_table(model):
     assert "Gather" not in Path("r.md").read_text().replace("Gather\\_1", "")
 
 
+def test_the_table_does_not_overwrite_a_readme(model):
+    Path("README.md").write_text("# My backend")
+    result = tracediff_command("probe", model, "--runtime", GATHER, "--markdown", "README.md")
+    assert result.returncode == 2 and Path("README.md").read_text() == "# My backend"
+
+
 def test_a_command_is_a_backend_too(model):
     Path("runner.py").write_text(RUNNER)
     result = tracediff_command(

@@ -99,6 +99,19 @@ class ProbeFiles(ReportFiles):
         (*ReportFiles._writers, "markdown"), "tracediff.reports.probe_files"
     )
 
+    def __post_init__(self) -> None:
+        from tracediff.reports.probe_text import MARKDOWN_START
+
+        super().__post_init__()
+        if self.markdown and self.markdown.is_file():
+            with self.markdown.open("rb") as file:
+                start = file.read(len(MARKDOWN_START))
+            if start not in (b"", MARKDOWN_START.encode()):
+                raise TracediffError(
+                    f"{self.markdown} holds other text than a probe's table. "
+                    "Give --markdown a file of its own."
+                )
+
     def write_problem(self, problem: str) -> None:
         from tracediff.core.probe_report import ProbeReport
 

@@ -27,7 +27,10 @@ def plan_for_models(
         for case in cuts.nodes:
             if case not in plan.models:
                 operator = plan.operators[case.ops[0]]
-                operator.found += filter(None, [solve(case, trusted=True)])
+                if solved := solve(case, trusted=True):
+                    operator.found.append(solved)
+                else:
+                    plan.problems.append(f"{case.origin} cannot be run alone. Use compare for it.")
                 operator.starts += filter(None, [_small(case, seed)])
             plan.models.setdefault(case, []).append(model.name)
         for case in cuts.groups:

@@ -25,3 +25,4 @@ class Plan:
     # For each of the models' nodes, the models that have one like it.
     models: dict[ProbeCase, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)

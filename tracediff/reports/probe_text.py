@@ -16,6 +16,7 @@ from tracediff.version import __version__
 _MOST_IN_FULL = 12
 _MOST_NAMES = 12
 _LONGEST_WHY = 110
+MARKDOWN_START = "Probed with tracediff"
 STYLES = {"right": "match", "refused": "inherited", "unchecked": "unchecked"}
 COLUMNS = ("cases", *STATUSES, "other")
 
@@ -185,9 +186,9 @@ def _remark_lines(report: ProbeReport, layout: Typesetter, verbose: bool) -> lis
 def to_markdown(report: ProbeReport) -> str:
     """It has no time or path, so that it changes only when the backend does."""
     if report.problems and not report.operators:
-        return f"The probe did not finish: {_escaped(report.problems[0])}\n"
+        return f"{MARKDOWN_START}, which did not finish: {_escaped(report.problems[0])}\n"
     lines = [
-        f"Probed with tracediff {__version__}. {headline(report)}",
+        f"{MARKDOWN_START} {__version__}. {headline(report)}",
         "",
         "| operator | status | cases | right | fails with | refuses |",
         "|---|---|--:|--:|---|---|",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -18,10 +17,9 @@ from tracediff.backends.backend import Backend
 from tracediff.core.errors import TracediffError
 from tracediff.core.probe_report import ProbeReport
 from tracediff.models.model import Model
-from tracediff.models.places.export import write_model_folder
-from tracediff.models.places.folder import MODEL_FILE
 from tracediff.models.places.locate import locate_model
 from tracediff.probing.case import ProbeCase
+from tracediff.probing.folders import CaseFolders
 from tracediff.probing.from_models import plan_for_models
 from tracediff.probing.groups import near_misses
 from tracediff.probing.plan import Plan
@@ -100,11 +98,13 @@ def _probe(
         )
     if backend is None and options.baseline:
         raise TracediffError("a baseline holds a backend's faults. Give --runtime or --exec.")
-    folders = _Folders(request.output, request.force) if request.output else None
+    folders = CaseFolders(request.output, request.force) if request.output else None
     # A wrong name or setting shows now, and the time that a sound run takes is learned.
-    has_run = backend is None or backend.relu_answer.is_right
+    runs_a_relu = backend is None or backend.relu_answer.is_right
     plan, names = _plan(request)
-    report = ProbeReport(backend.name if backend else None, names, notes=plan.notes)
+    report = ProbeReport(
+        backend.name if backend else None, names, notes=plan.notes, problems=plan.problems
+    )
     cases = _Cases(plan, request, progress or (lambda done, total: None))
     if backend is None:
         assert folders
@@ -115,9 +115,10 @@ def _probe(
     trials = Trials(backend, options)
     tally = Tally(report, plan, trials)
     _run(cases, trials, tally)
-    if not has_run and not tally.has_any_run:
+    if not runs_a_relu and tally.has_nothing_to_go_by:
+        said = f": {tally.first_words.rstrip('.')}" if tally.first_words else ""
         raise TracediffError(
-            f"{backend.name} ran none of the cases, nor a single Relu: {tally.first_words}. "
+            f"{backend.name} ran none of the cases rightly, nor a single Relu{said}. "
             "Check that it runs the model that it is given."
         )
     for proven in tally.conclude(options.baseline, lambda items: cases.counted(items, 0.8, 1)):
@@ -129,7 +130,7 @@ def _probe(
 def _run(cases: _Cases, trials: Trials, tally: Tally) -> None:
     """Variations are made of what the backend has run rightly: others would show the same again."""
     plan = cases.plan
-    tally.add(trials.of(cases.found()))
+    tally.add(trials.of(cases.found()), keep=False)
     starts: dict[str, list[ProbeCase]] = defaultdict(list)
     ran: dict[str, list[ProbeCase]] = defaultdict(list)
 
@@ -200,6 +201,7 @@ class _Cases:
 
 def _plan(request: ProbeRequest) -> tuple[Plan, list[str]]:
     names: list[str] = []
+    notes: list[str] = []
     present: set[str] = set()
 
     def runs() -> Iterator[tuple[Model, Any]]:
@@ -210,7 +212,10 @@ def _plan(request: ProbeRequest) -> tuple[Plan, list[str]]:
                 one.model.name = str(one.model.path or f"{one.model.name} {number}")
             names.append(one.model.name)
             present.update(node.op for node in one.model.nodes)
-            yield one.model, Schedule(one, request.inputs).first
+            schedule = Schedule(one, request.inputs)
+            if schedule.count > 1:
+                notes.append(f"{one.model.name} ran on the first set of inputs alone.")
+            yield one.model, schedule.first
 
     if request.models:
         plan = plan_for_models(runs(), request.is_wanted, request.seed)
@@ -225,6 +230,7 @@ def _plan(request: ProbeRequest) -> tuple[Plan, list[str]]:
         raise TracediffError(f"there is no case for {lacking[0]}. Name a model that has one.")
     if not plan.operators:
         raise TracediffError("the model has no nodes to probe. Name another.")
+    plan.notes += notes
     return plan, names
 
 
@@ -234,36 +240,3 @@ def _refuse_unknown(ops: Sequence[str], known: set[str], holder: str) -> None:
             close = get_close_matches(op.capitalize(), known, 1) or get_close_matches(op, known, 1)
             advice = f"Did you mean {close[0]}?" if close else "Check --op-type."
             raise TracediffError(f"{holder} no operator {op!r}. {advice}")
-
-
-class _Folders:
-    """Model folders in ONNX's test layout, such as `Gather_1` and `MatMul_Add_1`."""
-
-    def __init__(self, place: Path, force: bool) -> None:
-        self._place, self._force = place, force
-        self._numbers: Counter[str] = Counter()
-        if place.exists() and not place.is_dir():
-            raise TracediffError(f"{place} is a file. Give -o a folder.")
-        # Found only at the end, a clash would cost the whole run.
-        earlier = next(place.glob(f"*_[0-9]*/{MODEL_FILE}"), None)
-        if earlier and not force:
-            raise TracediffError(
-                f"{place} holds earlier cases, such as {earlier.parent.name}. "
-                "Choose another folder, or use --force."
-            )
-
-    @property
-    def count(self) -> int:
-        return self._numbers.total()
-
-    def write(self, solved: SolvedCase) -> Path:
-        case = solved.case
-        stem = re.sub(r"\W", "_", "_".join(node.op_type for node in case.nodes), flags=re.ASCII)[
-            :80
-        ]
-        self._numbers[stem.lower()] += 1
-        folder = self._place / f"{stem}_{self._numbers[stem.lower()]}"
-        proto = solved.proto()
-        proto.doc_string = ", ".join([f"From {case.origin}", *case.changes])
-        write_model_folder(folder, Model.from_proto(proto), case.feeds, solved.trace, self._force)
-        return folder

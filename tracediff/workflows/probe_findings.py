@@ -17,6 +17,7 @@ from tracediff.probing.case import ProbeCase, side_by_side
 from tracediff.probing.cutting import cut_out
 from tracediff.probing.shapes import SMALL_CASE
 from tracediff.probing.validity import SolvedCase, solve
+from tracediff.probing.variations import fingerprint
 from tracediff.probing.versions import USUAL_OPSET
 from tracediff.workflows.probe_trials import Trial, Trials
 
@@ -64,7 +65,8 @@ class Investigator:
         return None
 
     def failing_node(self, trial: Trial) -> Trial | None:
-        """A node of the group that is not right alone either."""
+        """A node of the group that fails alone too. One that is refused excuses no fault."""
+        failures = FAULTS if trial.status in FAULTS else (*FAULTS, "refused")
         case, trace = trial.solved.case, trial.solved.trace
         values = {**trace, **case.given}
         for node in case.nodes:
@@ -76,11 +78,11 @@ class Investigator:
                 if name in case.weights
             )
             alone = replace(alone, weights=frozenset(stored))
-            mark = shrinking.fingerprint(alone)
+            mark = fingerprint(alone)
             if mark not in self._nodes:
                 solved = solve(replace(alone, changes=case.changes), trusted=True)
                 self._nodes[mark] = self._trials.alone(solved) if solved else None
-            if (found := self._nodes[mark]) and found.status in (*FAULTS, "refused"):
+            if (found := self._nodes[mark]) and found.status in failures:
                 return found
         return None
 

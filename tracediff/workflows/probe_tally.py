@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +21,7 @@ from tracediff.workflows.probe_findings import Investigator, Proven, refusal_fin
 from tracediff.workflows.probe_trials import Trial, Trials
 
 _MOST_EXAMPLES = 6
+_NOT_RUN = ("refused", "crashed", "hung")
 _ORDER = (*FAULTS, "refused")
 
 
@@ -36,7 +37,6 @@ class Tally:
         # Controls, and the nodes of groups, that have been added as cases.
         self._added: set[Trial] = set()
         self._lost = 0
-        self.has_any_run = False
         self.first_words = ""
 
     def add(self, trials: Iterable[Trial], keep: bool = True) -> list[Trial]:
@@ -46,6 +46,13 @@ class Tally:
             self._count(trial)
             kept += [trial] * keep
         return kept
+
+    @property
+    def has_nothing_to_go_by(self) -> bool:
+        """Whether no case was right, unless that may be the fault of the one operator."""
+        total = sum((result.counts for result in self._results.values()), Counter[str]())
+        is_one_wrong = len(self._results) == 1 and total["wrong"]
+        return not (total["right"] or total["shortcut"] or is_one_wrong)
 
     def is_missing(self, op: str) -> bool:
         """Whether the operator has been probed, and has never run."""
@@ -73,7 +80,6 @@ class Tally:
 
     def _count(self, trial: Trial) -> None:
         case, status = trial.solved.case, trial.status
-        self.has_any_run |= trial.has_run
         self.first_words = self.first_words or trial.words
         is_group = len(case.nodes) > 1
         if status in FAULTS and (control := self._investigator.lost_on_the_way(trial)):
@@ -86,13 +92,15 @@ class Tally:
             status = "refused" if node.status == "refused" else "unchecked"
         elif status in _ORDER:
             (self._failed_groups if is_group else self._failed[case.ops[0]]).append(trial)
+        elif status == "unchecked" and case in self._plan.models:
+            self._report.problems.append(f"{case.origin} could not be judged: {trial.words}")
         elif status == "unchecked" and not is_group:
             self._unchecked.setdefault(case.ops[0], trial.words)
         for shortcut in trial.shortcuts:
             self._add_shortcut(shortcut, "+".join(case.ops))
         self._counts_of(trial)[status] += 1
 
-    def _counts_of(self, trial: Trial) -> Any:
+    def _counts_of(self, trial: Trial) -> Counter[str]:
         op, *others = trial.solved.case.ops
         if others:
             return self._report.pattern_counts
@@ -113,8 +121,6 @@ class Tally:
         result, failed, models = self._results[op], self._failed[op], self._plan.models
         refused = [trial for trial in failed if trial.status == "refused"]
         result.refusals = _refusals(refused)
-        stuck = (t for t in failed if not t.has_run)
-        result.blocks = sorted({m for trial in stuck for m in models.get(trial.solved.case, ())})
         proven = self._investigator.of_operator([t for t in failed if t.status != "refused"])
         # A refused variation is no finding. A refused node of a model is, and so is an operator.
         needed = [trial for trial in refused if trial.solved.case in models]
@@ -126,6 +132,8 @@ class Tally:
             one.finding.models = sorted({name for case in cases for name in models.get(case, ())})
         proven.sort(key=lambda one: _severity(one.finding))
         result.findings = [one.finding for one in proven]
+        stuck = (finding for finding in result.findings if finding.status != "wrong")
+        result.blocks = sorted({name for finding in stuck for name in finding.models})
         return proven
 
     def _add_remarks(self, unrepeated_batches: int) -> None:
@@ -177,9 +185,6 @@ class Tally:
         is_counted = op in self._results and finding.status != "refused"
         share = finding.cases / self._results[op].cases if is_counted else 1.0
         return KnownCause(name, op, 0.0, share, why=finding.explanation)
-
-
-_NOT_RUN = ("refused", "crashed", "hung")
 
 
 def _severity(finding: ProbeFinding) -> tuple[int, bool, int]:
