@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -92,8 +93,10 @@ class Trials:
             for solved, own in zip(batch, names, strict=True)
             for name in solved.case.outputs
         }
+        # Variations share arrays, and a backend may write to its inputs.
+        feeds = {name: copy.copy(value) for name, value in joined.feeds.items()}
         try:
-            outputs = self._backend.run(Model.from_proto(joined.proto(results)), joined.feeds)
+            outputs = self._backend.run(Model.from_proto(joined.proto(results)), feeds)
         except BackendFailure as failure:
             return [Trial(solved, failure.kind, failure.words) for solved in batch]
         trials = []
