@@ -1,6 +1,7 @@
 """Format 1 still opens; format 2 notices damage, holds several runs and stores bytes once."""
 
 import os
+import time
 from pathlib import Path
 
 import h5py
@@ -163,7 +164,9 @@ def test_a_reshaped_tensor_is_stored_once_and_h5py_reads_it():
 def test_a_golden_trace_is_the_same_each_time_and_holds_an_output_that_is_a_weight():
     feeds, weight = {"x": normal(4)}, normal(4, seed=1)
     model = make_model([node("Relu", ["x"], ["y"])], feeds, ["y", "w"], {"w": weight})
-    first, second = (tracediff.record(model, feeds, f"{n}.h5", outputs_only=True) for n in "ab")
+    first = tracediff.record(model, feeds, "a.h5", outputs_only=True)
+    time.sleep(1)  # HDF5 keeps times in whole seconds.
+    second = tracediff.record(model, feeds, "b.h5", outputs_only=True)
     assert first.path.read_bytes() == second.path.read_bytes()
     assert list(first) == ["y"] and np.array_equal(first["w"], weight)
 

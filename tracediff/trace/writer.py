@@ -205,7 +205,7 @@ def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
         with (
             _ForgivingFile(partial, "w+") as metadata,
             open(partial, "r+b") as raw,
-            _create(metadata) as file,
+            _create(metadata, is_timeless=header.outputs_only) as file,
             closing(BackgroundWriter(raw)) as filler,
         ):
             writer = TraceWriter(file, filler, header)
@@ -224,7 +224,7 @@ def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
 
 
 @contextmanager
-def _create(metadata: _ForgivingFile) -> Iterator[h5py.File]:
+def _create(metadata: _ForgivingFile, is_timeless: bool) -> Iterator[h5py.File]:
     creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
     # Otherwise HDF5 searches every gap that alignment has left, for each new dataset.
     creation.set_file_space_strategy(h5py.h5f.FSPACE_STRATEGY_NONE, False, 1)
@@ -232,6 +232,8 @@ def _create(metadata: _ForgivingFile) -> Iterator[h5py.File]:
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     try:
         access.set_fileobj_driver(h5py.h5fd.fileobj_driver, metadata)
+        if is_timeless:  # HDF5's later headers hold the time, and no setting reaches the first.
+            access.set_libver_bounds(h5py.h5f.LIBVER_EARLIEST, h5py.h5f.LIBVER_LATEST)
         access.set_alignment(1, _ALIGNMENT)
         # Without a sieve buffer, HDF5 never rewrites bytes next to a dataset.
         access.set_sieve_buf_size(0)
