@@ -250,7 +250,11 @@ def test_a_large_region_gets_no_offer_without_proof():
     model, value = make_model(nodes, {"t0": x}, weights={"w": weight}), x
     for _ in nodes:
         value = rounded(value, "fp16") @ rounded(weight, "fp16")
-    report = tracediff.compare(model, {"t12": value}, inputs={"t0": x})
+    replayed = tracediff.compare(model, {"t12": value}, inputs={"t0": x})
+    assert replayed.accept == ["--precision", "tf32"]
+    right = x @ np.linalg.matrix_power(weight, 12)
+    noisy = right + normal(16, 32, scale=rms(value - right))
+    report = tracediff.compare(model, {"t12": noisy}, inputs={"t0": x})
     assert (report.exit_status, report.accept) == (1, [])
     assert "Dump more tensors" in report.notes[-1]
     held = tracediff.compare(model, {"t12": value.astype(np.float16)}, inputs={"t0": x})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, is_float
+from tracediff.core.dtypes import BFLOAT16, Array, computable, is_float
 
 
 class Precision(NamedTuple):
@@ -28,6 +28,15 @@ class Precision(NamedTuple):
     def is_quantised(self) -> bool:
         """float8 and float4 hold codes, as int8 does: nothing is computed in them."""
         return self.eps > BF16.eps
+
+    def rounded(self, values: Array, toward_zero: bool = False) -> Array:
+        """With only this precision's digits, in the same type. Nothing overflows."""
+        wide = computable(values)
+        exponents = np.frexp(np.maximum(np.abs(wide), wide.dtype.type(self.tiny)))[1]
+        steps = np.ldexp(self.eps / 2, exponents)
+        whole = np.trunc(wide / steps) if toward_zero else np.rint(wide / steps)
+        result = np.asarray(whole * steps, values.dtype)
+        return np.where(np.isfinite(computable(result)), result, values)
 
 
 @cache

@@ -30,6 +30,9 @@ _LATE_NOTE = (
     "Some tensors were dumped after a node had written its result over them in place. "
     "They count as missing."
 )
+_ONE_FUNCTION = Explanation(
+    "these nodes are computed as one function of their input, and not exactly", False
+)
 
 
 class Blame:
@@ -55,6 +58,8 @@ class Blame:
         # Undumped tensors: those that a cause was computed from, and those that a right one was.
         self._suspects: dict[str, str] = {}
         self._vouched: set[str] = set()
+        # Graph outputs that were written over, by the tensor that took their place.
+        self._lost_outputs: dict[str, Overwrite] = {}
 
     def settle(self, result: TensorResult, question: Question, judgement: Judgement) -> str | None:
         """Set the verdict, and return the cause that the tensor's difference goes back to."""
@@ -75,27 +80,26 @@ class Blame:
             from tracediff.verdict.overwriting import dumped_too_late, read_overwritten
 
             replay, actual = case.replay, case.actual
-            if overwrite := read_overwritten(replay, question):
-                return _inherit(result, self._blame_writer(overwrite, result.node))
+            overwrite = read_overwritten(replay, question)
+            reader = f"{result.node.label} ({result.node.op}) reads later"
+            if overwrite and (writer := self._blame_writer(overwrite, reader)):
+                return _inherit(result, writer)
             if isinstance(actual, np.ndarray) and (
                 late := dumped_too_late(replay, question, actual, _LATE_NOTE in self._report.notes)
             ):
                 self._disown(result, late)
                 return None
         explanation = self._explain(case)
-        is_slip = explanation and explanation.is_reproduced and not explanation.is_rounding
-        if not is_slip and (widened := self._as_fused_pattern(question, judgement)):
-            explanation = self._explain(widened.case) if widened.case else None
-            is_slip = explanation and explanation.is_reproduced and not explanation.is_rounding
-            judgement = widened
-            explanation = explanation or Explanation(
-                "these nodes are computed as one function of their input, and not exactly", False
-            )
+        if not _is_a_slip(explanation) and (fused := self._as_fused_pattern(question, judgement)):
+            judgement, explanation = fused
+        is_slip = _is_a_slip(explanation)
         if seeks_shortcuts and not is_slip:
-            if offer := self._recogniser.new(question, replace(judgement, case=case)):
-                self._add_to_shortcut(offer, result)
-                if case.bound.precision.is_narrow or not (explanation and explanation.is_rounding):
-                    explanation = Explanation(offer.description, False)
+            if offers := self._recogniser.new(question, replace(judgement, case=case)):
+                for offer in offers:
+                    self._add_to_shortcut(offer, result)
+                is_told = explanation and explanation.is_rounding and len(offers) == 1
+                if case.bound.precision.is_narrow or not is_told:
+                    explanation = Explanation("; ".join(o.description for o in offers), False)
             elif not self.has_new_fault and (
                 offer := self._recogniser.unproven(question, judgement)
             ):
@@ -112,6 +116,11 @@ class Blame:
         self.wrong.add(result.name)
         mismatch = Mismatch(size, size, form=fault)
         return self._blame(result, Judgement(mismatch=mismatch), Explanation(fault, False))
+
+    def blame_for_lost_output(self, name: str) -> None:
+        """Once a tensor has its verdict: it may be right, but lie where a graph output should."""
+        if name in self._lost_outputs:
+            self._blame_writer(self._lost_outputs[name], "is a graph output")
 
     def vouch_for(self, node: Node) -> None:
         """A right tensor clears the undumped ones that its node read."""
@@ -174,6 +183,9 @@ class Blame:
             self._report.shortcuts.append(self._shortcuts[offer])
         finding, result.shortcut = self._shortcuts[offer], offer.name
         finding.tensors.append(result.name)
+        self.wrong.discard(
+            result.name
+        )  # Its readers are judged as they will be once it is accepted.
         finding.largest_error = max(finding.largest_error, result.local_error or 0)
         return finding.tensors[0]
 
@@ -187,8 +199,13 @@ class Blame:
         region = (nodes[step] for step in case.replay.region(case.index, self._vouched))
         return [name for node in region if node.reads for name in node.outputs if name]
 
-    def _as_fused_pattern(self, question: Question, judgement: Judgement) -> Judgement | None:
-        """Arithmetic whose error is a curve of an earlier tensor did not read its own inputs."""
+    def _as_fused_pattern(
+        self, question: Question, judgement: Judgement
+    ) -> tuple[Judgement, Explanation] | None:
+        """Arithmetic that did not read its own inputs.
+
+        Its error is a curve of an earlier tensor, or a slip in an earlier node reproduces it.
+        """
         from tracediff.verdict import signs
         from tracediff.verdict.fusions import fused_pattern
 
@@ -201,34 +218,44 @@ class Blame:
         backend = case.replay.backend
         source = backend.find(pattern.source) or backend.given(pattern.source)
         with np.errstate(all="ignore"):
-            if not signs.follows(source.value, residual) or signs.is_a_factor(residual):
+            if signs.is_a_factor(residual):
                 return None
+            is_curve = signs.follows(source.value, residual, needs_proof=True)
             try:
-                widened = Case.of(case.replay.supposing(hidden=pattern.inner), question)
+                whole = Case.of(case.replay.supposing(hidden=pattern.inner), question)
             except (OperatorError, Unjudgeable):
                 return None
-        return replace(judgement, case=replace(widened, residual=residual))
+        whole = replace(whole, residual=residual)
+        explanation = self._explain(whole)
+        if not is_curve and not _is_a_slip(explanation):
+            return None
+        return replace(judgement, case=whole), explanation or _ONE_FUNCTION
 
-    def _blame_writer(self, overwrite: Overwrite, reader: Node) -> str:
-        writer = next(r for r in reversed(self._report.tensors) if r.name == overwrite.writer)
-        if writer.verdict is not Verdict.CAUSE:
+    def _blame_writer(self, overwrite: Overwrite, use: str) -> str | None:
+        """None if a selection has left the writer out."""
+        results = reversed(self._report.tensors)
+        writer = next((result for result in results if result.name == overwrite.writer), None)
+        if writer and writer.verdict is not Verdict.CAUSE:
             backend = self._replay().backend
             before = (backend.find(overwrite.lost) or backend.given(overwrite.lost)).value
             with np.errstate(all="ignore"):
                 lost = Residual(before, overwrite.contents, lambda block: Allowance())
-            text = (
-                f"it overwrites its input {overwrite.lost} in place, "
-                f"which {reader.label} ({reader.op}) reads later"
-            )
+            text = f"it overwrites its input {overwrite.lost} in place, which {use}"
             self._blame(writer, Judgement(None, lost.mismatch(), lost), Explanation(text, True))
-        return writer.name
+        return writer.name if writer else None
 
     def _disown(self, result: TensorResult, overwrite: Overwrite) -> None:
         self._replay().disown(result.name, f"{overwrite.writer} was written over it")
         self.wrong.discard(result.name)
+        if result.name in self._replay().backend.trace.outputs:
+            self._lost_outputs[overwrite.writer] = overwrite
         result.verdict, result.local_error = Verdict.MISSING, None
         if _LATE_NOTE not in self._report.notes:
             self._report.notes.append(_LATE_NOTE)
+
+
+def _is_a_slip(explanation: Explanation | None) -> bool:
+    return bool(explanation and explanation.is_reproduced and not explanation.is_rounding)
 
 
 def _inherit(result: TensorResult, origin: str) -> str:

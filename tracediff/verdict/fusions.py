@@ -14,6 +14,7 @@ _LONGEST_FUSED_CHAIN = 5
 # Its tanh form has nine nodes.
 _MOST_IN_A_PATTERN = 10
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "QuantizeLinear", "Sub")
+_ROW_STATISTICS = ("ReduceMax", "ReduceMean", "ReduceSum")
 _FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -42,7 +43,7 @@ def _chains(replay: Replay, question: Question, ends: list[Node], may_fold: bool
 
 
 class Pattern(NamedTuple):
-    """Elementwise nodes that together are one function of one tensor, as a written-out Gelu is."""
+    """Nodes that together are one function of one tensor: a written-out Gelu or softmax."""
 
     source: str
     nodes: list[Node]
@@ -56,12 +57,13 @@ def fused_pattern(replay: Replay, question: Question) -> Pattern | None:
     inner: set[str] = set()
     while len(steps) <= _MOST_IN_A_PATTERN:
         nodes = [replay.nodes[step] for step in sorted(steps)]
-        if not all(rule_for(node).is_elementwise for node in nodes):
+        local = [node for node in nodes if node.op not in _ROW_STATISTICS]
+        if not all(rule_for(node).is_elementwise for node in local):
             return None
         made = {name for node in nodes for name in node.outputs}
         sources = {name for node in nodes for name in node.reads if not replay.is_weight(name)}
         sources -= made
-        has_function = any(rule_for(node).limit > ARITHMETIC.limit for node in nodes)
+        has_function = any(rule_for(node).limit > ARITHMETIC.limit for node in local)
         if len(sources) == 1 and has_function:
             return Pattern(sources.pop(), nodes, inner) if inner else None
         latest = max(sources, key=lambda name: replay.producer.get(name, -1), default="")

@@ -119,10 +119,13 @@ def _against(answer: Answer, question: Question, tolerance: Tolerance | None) ->
             Allowance.of_resolution(stored, expected, block)
         )
 
-    if not Residual(expected, actual, partial(allowance, thorough=False)):
+    # One flipped value moves a whole row of the product after it, by all that it may.
+    tests_slices = bound.precision.is_narrow and not _has_jumps(case)
+    quick = partial(allowance, thorough=False)
+    if not Residual(expected, actual, quick, tests_slices=tests_slices):
         return Judgement(found.relative)
     exempt = open_to_the_backend(case, question, expected, actual)
-    residual = Residual(expected, actual, allowance, exempt)
+    residual = Residual(expected, actual, allowance, exempt, tests_slices)
     is_perturbed = not (tolerance or case.run.is_random or is_a_choice(case))
     if residual and is_perturbed and as_array(case.expected).shape == expected.shape:
         residual = with_spread(residual, case, found.relative)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array
+from tracediff.core.dtypes import Array, Value
+from tracediff.core.errors import OperatorError
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.verdict.case import Question
@@ -33,18 +34,25 @@ class Overwrite(NamedTuple):
 
 def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
     """Whether the node is right for an input that another reader has written over."""
-
-    def has_run(name: str) -> bool:
-        return replay.producer[name] < question.index
-
     steps = [question.index, *reversed(replay.region(question.index))]
+
+    def contents(name: str) -> Value:
+        """Of a result that was made in time, and is right or was not dumped."""
+        index = replay.producer[name]
+        if index >= question.index or name in question.wrong:
+            return None
+        if held := replay.backend.find(name):
+            return held.value
+        if index in steps:  # Its region is blamed with it anyway.
+            return None
+        with suppress(OperatorError, Unjudgeable):
+            return replay.supposing().run(index).outputs[0]
+        return None
+
     for name in dict.fromkeys(name for step in steps for name in replay.nodes[step].reads):
-        for overwrite in _possible_overwrites(replay, name, has_run):
+        for overwrite in _possible_overwrites(replay, name, contents):
             supposed = replay.supposing(replaced={name: overwrite.contents})
-            is_sound = (
-                replay.backend.find(overwrite.writer) and overwrite.writer not in question.wrong
-            )
-            if is_sound and _is_right(supposed, question):
+            if overwrite.writer not in question.wrong and _is_right(supposed, question):
                 return overwrite
     return None
 
@@ -58,13 +66,14 @@ def dumped_too_late(
     """
     name, backend = question.name, replay.backend
 
-    def holds_it(later: str) -> bool:
+    def contents(later: str) -> Value:
         """Until something has gone wrong the trace tells, and no later tensor need be read."""
-        if question.wrong and set(question.wrong) != {name}:
-            return True
-        return scan(backend.trace[later].reshape(actual.shape), actual).relative < _ALIKE
+        is_first = not question.wrong or set(question.wrong) == {name}
+        if is_first and scan(backend.trace[later].reshape(actual.shape), actual).relative >= _ALIKE:
+            return None
+        return held.value if (held := backend.find(later)) else None
 
-    for overwrite in _possible_overwrites(replay, name, holds_it):
+    for overwrite in _possible_overwrites(replay, name, contents):
         first = backend.find(overwrite.writer)
         if first is None or not np.array_equal(np.ravel(first.value), actual.ravel()):
             continue
@@ -72,36 +81,46 @@ def dumped_too_late(
         if not _is_right(replay.supposing(hidden={name}), reader):
             continue
         # A Relu is also right after a node that wrongly applies one, so that takes more evidence.
-        is_proven = not _is_right(replay, reader) or len(replay.readers[name]) > 1
+        uses = len(replay.readers[name]) + (name in backend.trace.outputs)
+        is_proven = uses > 1 or not _is_right(replay, reader)
         if is_usual or is_proven or _happens_elsewhere(replay, reader.index):
             return overwrite
     return None
 
 
 def _possible_overwrites(
-    replay: Replay, name: str, is_wanted: Callable[[str], bool]
+    replay: Replay, name: str, contents: Callable[[str], Value]
 ) -> Iterator[Overwrite]:
     """The results that may lie in the tensor's buffer, directly or through views and each other."""
     trace = replay.backend.trace
     if name not in trace or not (info := trace.info(name)).is_tensor:
         return
     size = int(np.prod(info.shape))
+    owner = name
+    while owner in replay.producer and replay.nodes[replay.producer[owner]].op in _VIEWS:
+        owner = replay.nodes[replay.producer[owner]].inputs[0]
     waiting: list[tuple[str, str | None]] = [(name, None)]
+    waiting += [(owner, None)] * (owner != name and owner in trace)
     for buffer, first_writer in waiting:
         for index in replay.readers.get(buffer, ()):
             node = replay.nodes[index]
             made = node.outputs[0]
             if len(waiting) > _MOST_WRITERS:
                 return
-            if made not in trace or node.op in READ_NO_VALUES or rule_for(node).is_product:
+            if (
+                made == name
+                or made not in trace
+                or node.op in READ_NO_VALUES
+                or rule_for(node).is_product
+            ):
                 continue
             if trace.info(made).dtype != info.dtype or np.prod(trace.info(made).shape) != size:
                 continue
             writer = first_writer if node.op in _VIEWS else first_writer or made
             waiting.append((made, writer))
-            held = replay.backend.find(made) if node.op not in _VIEWS and is_wanted(made) else None
-            if writer and held and np.size(held.value) == size:
-                yield Overwrite(name, writer, held.value.reshape(info.shape))
+            held = contents(made) if node.op not in _VIEWS else None
+            if writer and isinstance(held, np.ndarray) and held.size == size:
+                yield Overwrite(name, writer, held.reshape(info.shape))
 
 
 def _happens_elsewhere(replay: Replay, index: int) -> bool:

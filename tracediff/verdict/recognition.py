@@ -5,9 +5,9 @@ A shortcut is recognised where its sign shows and the tensor is right once it is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +35,8 @@ _LARGEST_ERROR = 0.1
 _FAINTEST = 1 / 10
 # A replay that leaves less than this share of the error has found its source.
 _LEFT_BY_A_REPLAY = 1 / 4
-# A bias may stay wide, and a kernel may round again before its last step.
-_LEFT_BY_OPERANDS = 0.8
+# Or one of its sources: a kernel may round again, or take a shortcut besides.
+_LEFT_BY_A_PART = 0.8
 # Past this many nodes that round, a region has mixed any structure away.
 _LARGEST_LEGIBLE_REGION = 8
 # How many products, and how many other nodes, are asked whether the whole run is in low precision.
@@ -73,6 +73,9 @@ class Offer(NamedTuple):
         return profile.accepting(precision if is_coarser else None, filter(None, [self.shortcut]))
 
 
+_FP16_WEIGHTS = Offer(shortcut="fp16-weights")
+
+
 class Recogniser:
     """Remembers the shortcuts that a run has shown, so that each is one finding."""
 
@@ -91,16 +94,18 @@ class Recogniser:
         alone = (offer for offer in self._found if self._is_right(question, offer))
         return next(alone, self._found[-1]) if len(self._found) > 1 else self._found[0]
 
-    def new(self, question: Question, judgement: Judgement) -> Offer | None:
+    def new(self, question: Question, judgement: Judgement) -> tuple[Offer, ...]:
+        """The shortcuts that this tensor is the first to show: none, one, or two at once."""
         case = judgement.case
         if case is None or case.residual is None or not _could_be_a_shortcut(judgement):
-            return None
+            return ()
         with np.errstate(all="ignore"):
-            for offer in self._suspected(case, case.residual, question):
-                if self._is_right(question, *self._found, offer):
-                    self._found.append(offer)
-                    return offer
-        return None
+            for offers in self._suspected(case, case.residual, question):
+                offers = tuple(offer for offer in offers if self._is_new(offer))
+                if offers and self._is_right(question, *self._found, *offers):
+                    self._found += offers
+                    return offers
+        return ()
 
     def unproven(self, question: Question, judgement: Judgement) -> Offer | None:
         """A shortcut that would explain a region which is too large to show its sign."""
@@ -115,41 +120,89 @@ class Recogniser:
         offers += self._coarser(case, (FP16.name, BF16.name))
         return next((offer for offer in offers if self._is_right(question, offer)), None)
 
-    def _suspected(self, case: Case, residual: Residual, question: Question) -> Iterator[Offer]:
+    def _suspected(
+        self, case: Case, residual: Residual, question: Question
+    ) -> Iterator[tuple[Offer, ...]]:
+        if signs.is_widespread(residual) and (
+            rest := self._on_rounded_weights(case, residual, question)
+        ):
+            if _is_explained_by(rest.expected, residual):
+                yield (_FP16_WEIGHTS,)
+            yield from ((_FP16_WEIGHTS, offer) for offer in self._shown_beside(rest, question))
+        yield from ((offer,) for offer in self._shown(case, residual, question))
+        if signs.is_noise(residual):
+            yield from ((offer,) for offer in self._low_precisions(case, residual, question))
+
+    def _shown_beside(self, case: Case, question: Question) -> Iterator[Offer]:
+        """The shortcuts that explain what a replay on rounded weights leaves."""
+        replay = case.replay
+        with suppress(Unjudgeable):
+            if (left := judge(replay, question).case) and left.residual is not None:
+                for offer in self._shown(left, left.residual, question):
+                    allowing = replay.supposing(offer.applied_to(replay.backend.profile))
+                    if judge(allowing, question).mismatch is None:
+                        yield offer
+
+    def _shown(self, case: Case, residual: Residual, question: Question) -> Iterator[Offer]:
+        """The shortcuts whose sign the error has. Each is sought only where it could be at work."""
         nodes = _rounding_nodes(case.replay, case.index)
         is_legible = len(nodes) <= _LARGEST_LEGIBLE_REGION
-        is_noise = signs.is_widespread(residual) and not signs.is_a_factor(residual)
-        is_wide = not case.bound.precision.is_narrow
-        held_in = [each for each in (BF16, FP16) if signs.is_held_in(residual.actual, each)]
-        # Each sign is looked for only if the shortcut could be at work here.
+        is_narrow = case.bound.precision.is_narrow
         shows = {
-            "fp16-weights": lambda: is_noise and _rounded_weights_give_it(case, residual, question),
-            "int8-activations": lambda: is_noise and _quantised_activations_give_it(case, residual),
+            "int8-activations": lambda: (
+                signs.is_widespread(residual) and _quantised_activations_give_it(case, residual)
+            ),
             "winograd": lambda: is_legible and signs.repeats_in_tiles(residual),
-            "strassen": lambda: is_legible and is_wide and signs.is_a_leak(residual),
-            "fp16-sums": lambda: is_noise and self._precision(case) == FP16 and held_in == [FP16],
+            "strassen": lambda: (
+                is_legible
+                and not is_narrow
+                and (signs.is_a_leak(residual) or signs.is_noise(residual))
+            ),
+            "fp16-sums": lambda: (
+                self._precision(case) == FP16
+                and _held_in(residual) == [FP16]
+                and signs.is_noise(residual)
+            ),
         }
         for name, sign in shows.items():
             if self._could_take(Offer(shortcut=name), nodes) and sign():
                 yield Offer(shortcut=name)
         pattern = fused_pattern(case.replay, question)
         nodes = pattern.nodes if pattern else nodes
-        is_curve = _is_a_curve(case, residual, pattern.source if pattern else None)
-        for name in APPROXIMATIONS:
-            if is_curve and self._could_take(Offer(shortcut=name), nodes):
-                yield Offer(shortcut=name)
-        # Only a product takes narrow operands and gives a wide result.
-        if held_in or not is_noise:
-            is_rounded = is_noise
-        elif case.replay.region(case.index):
-            is_rounded = is_legible and any(rule_for(node).is_product for node in nodes)
-        else:
-            is_rounded = _rounded_operands_give_it(case, residual)
-        if is_rounded:
-            yield from self._low_precisions(case, [each.name for each in held_in])
+        offers = [Offer(shortcut=name) for name in APPROXIMATIONS]
+        offers = [offer for offer in offers if self._could_take(offer, nodes)]
+        if offers and _is_a_curve(case, residual, pattern.source if pattern else None):
+            yield from offers
 
-    def _low_precisions(self, case: Case, held_in: list[str]) -> Iterator[Offer]:
-        """Those under which the run's other tensors are right too."""
+    def _on_rounded_weights(
+        self, case: Case, residual: Residual, question: Question
+    ) -> Case | None:
+        """The replay on weights in fp16 that is nearest to the tensor, if it explains a part."""
+        if not _has_product(case.replay, case.index) and not self._products_have_fp16_weights():
+            return None  # A scalar that is a little off may look rounded by chance.
+        cases = _replayed_on(weights_in_fp16(case.replay, case.index), case, question)
+        nearer = (each for each in cases if _is_partly_explained_by(each.expected, residual))
+        return min(nearer, key=lambda each: _left_by(each.expected, residual), default=None)
+
+    def _products_have_fp16_weights(self) -> bool:
+        wrong = (question for question, is_right in self._survey() if not is_right)
+        return not self._is_new(_FP16_WEIGHTS) or any(
+            self._is_right(question, *self._found, _FP16_WEIGHTS)
+            for question in wrong
+            if _has_product(self._replay, question.index)
+        )
+
+    def _low_precisions(
+        self, case: Case, residual: Residual, question: Question
+    ) -> Iterator[Offer]:
+        """Those that the tensor shows, and under which the run's other tensors are right too."""
+        shown = _held_in(residual)
+        if not shown:  # A product may take narrow operands and give a wide result.
+            shown = [each for each in (TF32, BF16) if _rounding_gives(each, case, question)]
+            shown += [FP16] * (TF32 in shown)
+        names = [name for name, each in NAMED.items() if each in shown or (shown and each is TF32)]
+        if not (offers := self._coarser(case, names)):
+            return
         surveyed = self._survey()
         coarsest = Offer(BF16.name)
         kinds: dict[bool, tuple[list[Question], list[Question]]] = {True: ([], []), False: ([], [])}
@@ -165,8 +218,7 @@ class Recogniser:
             return
         if len(low_others) <= len(exact_others):
             low_others = []
-        offers = self._coarser(case, tuple(NAMED))
-        if held_in[:1] == [FP16.name] and Offer(FP16.name) in offers and not exact_others:
+        if _held_in(residual) == [FP16] and Offer(FP16.name) in offers and not exact_others:
             offers = [offer for offer in offers if offer.precision != TF32.name]
             offers.insert(1, Offer(FP16.name, "fp16-sums"))
         for offer in offers:
@@ -192,7 +244,7 @@ class Recogniser:
             ]
         return self._surveys[profile]
 
-    def _coarser(self, case: Case, names: tuple[str, ...]) -> list[Offer]:
+    def _coarser(self, case: Case, names: Iterable[str]) -> list[Offer]:
         current = self._precision(case)
         residual = case.residual
         error = scan(residual.expected, residual.actual).relative if residual is not None else 0
@@ -203,8 +255,10 @@ class Recogniser:
         return max(case.bound.precision, self._profile(*self._found).between_nodes)
 
     def _could_take(self, offer: Offer, nodes: list[Node]) -> bool:
-        is_new = offer.name not in self._profile(*self._found).shortcuts
-        return is_new and any(map(SHORTCUTS[offer.name].applies_to, nodes))
+        return self._is_new(offer) and any(map(SHORTCUTS[offer.name].applies_to, nodes))
+
+    def _is_new(self, offer: Offer) -> bool:
+        return self._profile(*self._found, offer) != self._profile(*self._found)
 
     def _profile(self, *offers: Offer) -> Profile:
         profile = self._replay.backend.profile
@@ -245,7 +299,9 @@ def _is_a_curve(case: Case, residual: Residual, source: str | None) -> bool:
     """Whether the error is that of an approximated function."""
     if signs.is_a_factor(residual):
         return False
-    if case.run.node.op in ("Softmax", "LogSoftmax"):  # Each row has a curve of its own.
+    ops = {node.op for node in _rounding_nodes(case.replay, case.index)}
+    if case.run.node.op in ("Softmax", "LogSoftmax") or ops >= {"Exp", "ReduceSum", "Div"}:
+        # Each row has a curve of its own.
         return signs.is_widespread(residual)
     values = [*case.run.inputs[:1], case.expected]
     if source and (known := case.replay.backend.find(source) or case.replay.backend.given(source)):
@@ -253,40 +309,55 @@ def _is_a_curve(case: Case, residual: Residual, source: str | None) -> bool:
     return any(is_floats(value) and signs.follows(value, residual) for value in values)
 
 
-def _is_explained_by(variant: Value, residual: Residual, share: float = _LEFT_BY_A_REPLAY) -> bool:
+def _left_by(variant: Value, residual: Residual) -> float:
+    """The share of the error that is left against another right result."""
     if not isinstance(variant, np.ndarray) or variant.shape != residual.actual.shape:
-        return False
+        return math.inf
     left, error = (scan(computable(side), residual.actual) for side in (variant, residual.expected))
-    return left.error_square < share**2 * error.error_square
+    return math.sqrt(left.error_square / error.error_square) if error.error_square else math.inf
 
 
-def _rounded_weights_give_it(case: Case, residual: Residual, question: Question) -> bool:
-    # A scalar that is a little off may look rounded by chance.
-    if not any(rule_for(node).is_product for node in _rounding_nodes(case.replay, case.index)):
-        return False
-    with suppress(OperatorError, Unjudgeable):
-        return any(
-            _is_explained_by(
-                Case.of(case.replay.supposing(replaced=way), question).expected, residual
-            )
-            for way in weights_in_fp16(case.replay, case.index)
-        )
-    return False
+def _is_explained_by(variant: Value, residual: Residual) -> bool:
+    return _left_by(variant, residual) < _LEFT_BY_A_REPLAY
 
 
-def _rounded_operands_give_it(case: Case, residual: Residual) -> bool:
-    operation = case.bound.operation
-    return any(
-        _is_explained_by(operation.rerun(operation.changed(narrowed)), residual, _LEFT_BY_OPERANDS)
-        for precision in (TF32, BF16)
-        for narrowed in (partial(_shortened, precision, way) for way in (np.rint, np.trunc))
+def _is_partly_explained_by(variant: Value, residual: Residual) -> bool:
+    """A few elements may come nearer by chance."""
+    most = _LEFT_BY_A_PART if residual.wrong.size >= signs.FEWEST else _LEFT_BY_A_REPLAY
+    return _left_by(variant, residual) < most
+
+
+def _replayed_on(
+    ways: Iterable[dict[str, Array]], case: Case, question: Question
+) -> Iterator[Case]:
+    for way in ways:
+        with suppress(OperatorError, Unjudgeable):
+            yield Case.of(case.replay.supposing(replaced=way), question)
+
+
+def _held_in(residual: Residual) -> list[Precision]:
+    return [each for each in (BF16, FP16) if signs.is_held_in(residual.actual, each)]
+
+
+def _rounding_gives(precision: Precision, case: Case, question: Question) -> bool:
+    """Whether rounding the tensors that the node and its region read explains part of the error."""
+    replay, residual = case.replay, case.residual
+    nodes = [replay.nodes[step] for step in (*replay.region(case.index), case.index)]
+    made = {name for node in nodes for name in node.outputs}
+    known = {
+        name: (replay.backend.find(name) or replay.backend.given(name)).value
+        for node in nodes
+        for name in node.reads
+        if name not in made
+    }
+    tensors = {name: value for name, value in known.items() if is_floats(value) and value.size > 1}
+    ways = (
+        {name: precision.rounded(value, toward_zero) for name, value in tensors.items()}
+        for toward_zero in (False, True)
     )
-
-
-def _shortened(precision: Precision, way: Callable[[Array], Array], values: Array) -> Array:
-    fractions, exponents = np.frexp(values)
-    return np.asarray(
-        np.ldexp(way(fractions * (2 / precision.eps)) * (precision.eps / 2), exponents)
+    return residual is not None and any(
+        _is_partly_explained_by(each.expected, residual)
+        for each in _replayed_on(ways, case, question)
     )
 
 

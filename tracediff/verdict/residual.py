@@ -19,6 +19,8 @@ _BLOCK = 1 << 21
 # How far a statistic of n independent errors may stray, in units of 1 / sqrt(n).
 _CHANCE = 3
 _SAMPLE = 4093
+# A row or a channel may share one rounding, but not use more than this of its bounds throughout.
+_MOST_OF_A_SLICE = 0.4
 
 
 class _Sums(NamedTuple):
@@ -41,11 +43,14 @@ class Residual:
         actual: Array,
         allowance: Callable[[Block], Allowance],
         exempt: Callable[[Block], Array | bool] = lambda block: False,
+        tests_slices: bool = False,
     ) -> None:
         self.expected, self.actual = computable(expected), computable(actual)
         self.is_float = is_float(expected.dtype) or expected.dtype.kind == "c"
         self._allowance = allowance
         self._exempt = exempt
+        self._tests_slices = tests_slices
+        self._worst_slice = 0.0, ""
         self.wrong = np.zeros(expected.shape, bool)
         # The largest ratio of an error to what is allowed.
         self.excess = 0.0
@@ -87,7 +92,11 @@ class Residual:
         def both(block: Block) -> Allowance:
             return allowance(block).plus(more.of_block(block, shape))
 
-        return Residual(self.expected, self.actual, both, self._exempt)
+        return Residual(self.expected, self.actual, both, self._exempt, self._tests_slices)
+
+    def of_other(self, actual: Array) -> Residual:
+        """Another tensor against the same bounds."""
+        return Residual(self.expected, actual, self._allowance, self._exempt, self._tests_slices)
 
     def mismatch(self) -> Mismatch:
         _, index, allowed = self._worst
@@ -125,6 +134,9 @@ class Residual:
             finite_or_zero(np.ravel(values * weights)).astype(np.float64)
             for values in (left, expected, part.deviation)
         )
+        if self._tests_slices:
+            worst = _worst_slice(errors.reshape(error.shape), block)
+            self._worst_slice = max(self._worst_slice, worst)
         spread = noises * sizes
         products = (errors, errors), (errors, sizes), (sizes, sizes), (noises, noises)
         dots = (float(one @ other) for one, other in (*products, (spread, spread)))
@@ -152,6 +164,11 @@ class Residual:
             self.overall = f"they are {abs(bias):.2g} too {direction} on average, relatively"
         elif ratio > 1:
             self.overall = f"their errors are {ratio:.2g} times what rounding can add up to"
+        elif self._worst_slice[0] > 1:
+            ratio, place = self._worst_slice
+            self.overall = (
+                f"at {place}, their errors are {ratio:.2g} times what rounding adds up to"
+            )
         if self.overall:
             self._mark_the_noisiest()
             self.excess = ratio
@@ -164,6 +181,17 @@ class Residual:
                 self._mark(block, self._error_in(block), part.fixed + share * part.deviation)
             if self.wrong.any():
                 return
+
+
+def _worst_slice(shares: Array, block: Block) -> tuple[float, str]:
+    """How far past its limit the worst row or channel is, from each error's share of its bound."""
+    worst, squares = (0.0, ""), np.square(shares)
+    for axis in (axis for axis, length in enumerate(shares.shape) if length > 1):
+        means = squares.mean(tuple(other for other in range(shares.ndim) if other != axis))
+        limit = _MOST_OF_A_SLICE * (1 + math.sqrt(_CHANCE * means.size / shares.size))
+        index = int(means.argmax()) + (block[axis].start if axis < len(block) else 0)
+        worst = max(worst, (math.sqrt(means.max()) / limit, f"index {index} of axis {axis}"))
+    return worst
 
 
 def blocks(shape: tuple[int, ...]) -> Iterator[Block]:

@@ -83,6 +83,18 @@ def _is_lost_by_flushing(largest: float, tiny: float) -> bool:
     )
 
 
+def _narrowed_inputs(case: Case, question: Question) -> Iterator[Answer]:
+    """Noise stands for this rounding too, but falls short next to a pole."""
+    operation = case.bound.operation
+    if case.bound.narrowed and case.residual is not None and case.bound.has_inner_steps:
+        settings = case.bound.rule.first_setting
+        inputs = operation.changed(case.bound.precision.rounded)[:settings]
+        with suppress(OperatorError):
+            other = operation.rerun([*inputs, *operation.inputs[len(inputs) :]])
+            if other.shape == np.shape(case.expected):
+                yield Answer(case, other.astype(case.expected.dtype))
+
+
 def _any_order(case: Case, question: Question) -> Iterator[Answer]:
     node = case.run.node
     is_unsorted = node.op == "TopK" and not node.attributes.get("sorted", 1)
@@ -152,6 +164,7 @@ def _replayed(replays: Iterable[Replay], question: Question) -> Iterator[Answer]
 RIGHT_ANSWERS: dict[str, Callable[[Case, Question], Iterator[Answer]]] = {
     "a second reading of the specification": _second_readings,
     "denormal inputs flushed to zero": _flushed_inputs,
+    "inputs rounded to the run's narrow type": _narrowed_inputs,
     "an unsorted result in another order": _any_order,
     "the other side of a near tie": _near_ties,
     "a quantiser's other way to divide": _other_divisions,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from tracediff.core.dtypes import Array, computable
 from tracediff.core.graph import Node
 from tracediff.core.precision import FLOAT32, FP16, Precision
 from tracediff.verdict.allowance import Allowance, finite_or_zero, noise
+from tracediff.verdict.magnitudes import of_random_terms
 from tracediff.verdict.operation import Operation
 from tracediff.verdict.rules import rule_for
 
@@ -130,8 +132,15 @@ def _is_matrix_product(node: Node) -> bool:
 
 
 def _strassen(bound: KnownBound) -> Allowance:
-    """It adds rows and columns before it multiplies, so the largest leak into their partners."""
-    largest = float(np.maximum(bound.random_terms, bound.size).max(initial=0))
+    """It adds rows and columns before it multiplies, so the largest leak into their partners.
+
+    That pairs each value with other factors than its own, which may be far larger.
+    """
+    operation = bound.operation
+    usual = np.sqrt(np.mean(np.square(operation.size(1), dtype=np.float64)))
+    evened = [operation.inputs[0], np.full_like(operation.inputs[1], usual), *operation.inputs[2:]]
+    mixed = finite_or_zero(of_random_terms(replace(operation, inputs=evened, whole=None)))
+    largest = max(float(each.max(initial=0)) for each in (bound.random_terms, bound.size, mixed))
     return noise(_STRASSEN_DEVIATION * bound.precision.eps * largest, _SUM_PEAK)
 
 
@@ -145,9 +154,10 @@ def _fp16_sums(bound: KnownBound) -> Allowance:
     if bound.precision != FP16:
         return Allowance()
     partial_sums = np.hypot(bound.size / 3**0.5, bound.random_terms / 2**0.5)
-    # A bias past this is a sum that has stopped growing.
-    bias = FP16.eps * _FP16_DEVIATION * math.sqrt(bound.terms)
-    return noise(bias * partial_sums, _SUM_PEAK, bias / 2)
+    lost = FP16.eps * _FP16_DEVIATION * math.sqrt(bound.terms)
+    # Only terms of one sign give a bias. Past this one, the sum has stopped growing.
+    one_signed = bound.size.sum() / (bound.random_terms.sum() * math.sqrt(bound.terms))
+    return noise(lost * partial_sums, _SUM_PEAK, lost / 2 * float(np.fmin(one_signed, 1)))
 
 
 def _nothing(bound: KnownBound) -> Allowance:

@@ -19,12 +19,16 @@ _LEAST_SHARE = 1 / 4
 _USUAL_SHARE = 1 / 5
 # A constant factor leaves less than this share of the error unexplained.
 _LEFT_BY_A_FACTOR = 0.1
-# Neighbours are this many places apart among the sorted inputs: close enough for a polynomial's
-# error to be alike, and too far for a rounding's.
-_PLACES = 400
+# Neighbours are this far apart among the inputs, or this share of their range if that is less:
+# close enough for a polynomial's error to be alike, and too far for a rounding's.
+_NEIGHBOURHOOD = 0.025
+_NEIGHBOURHOOD_SHARE = 1 / 200
 _LEFT_BY_NEIGHBOURS = 0.35
-# Fewer errors than this show no structure.
-_FEWEST = 24
+# Fewer errors than this show no structure; or in one line or one place of a tile, than this.
+FEWEST = 24
+_FEWEST_IN_A_PLACE = 8
+# An error lies in one row or channel if that has this many times the noise of any other.
+_SLICE_CONTRAST = 3
 # Between the noisiest and the quietest place in a tile.
 _TILE_CONTRAST = 2.5
 # The deviation of the errors' logarithms: 1.1 for plain noise, and 2 with the other axis's tiles.
@@ -64,18 +68,52 @@ def is_a_factor(residual: Residual) -> bool:
     return any(each.std() < _LEFT_BY_A_FACTOR * abs(each.mean()) for each in (ratios, errors))
 
 
-def follows(source: Array, residual: Residual) -> bool:
-    """Whether the error is a smooth function of `source`, as that of an approximation is."""
-    if source.shape != residual.wrong.shape or source.size < _FEWEST:
+def is_noise(residual: Residual) -> bool:
+    """Whether the error is all over the tensor, and no factor or offset with rounding on top."""
+    if not is_widespread(residual) or is_a_factor(residual) or _is_in_one_slice(residual):
         return False
-    order = np.argsort(_sample(source))
-    errors, wrong = _errors(residual)[order], _sample(residual.wrong)[order]
-    step = errors.size // _PLACES + 1
-    own, around = errors[step:-step], (errors[: -2 * step] + errors[2 * step :]) / 2
-    wrong = wrong[step:-step] & (own != 0)
-    if np.count_nonzero(wrong) < 3:
+    right, errors = finite_or_zero(_sample(residual.expected)), _errors(residual)
+    factor = float(finite_or_zero(np.asarray(errors @ right / (right @ right))))
+    actual = residual.actual
+    return bool(
+        residual.of_other(actual * (1 - factor))
+        and residual.of_other(actual - float(errors.mean()))
+    )
+
+
+def _is_in_one_slice(residual: Residual) -> bool:
+    """Whether one row or channel is much further off than any other, for its bounds."""
+    block = next(blocks(residual.wrong.shape))
+    errors = distance(*(part_of(side, block) for side in (residual.expected, residual.actual)))
+    squares = finite_or_zero(np.square(errors / residual.allowed_in(block)))
+    for axis in (axis for axis, length in enumerate(squares.shape) if length > 1):
+        sums = np.sort(np.moveaxis(squares, axis, 0).reshape(squares.shape[axis], -1).sum(1))
+        if squares.size >= _FEWEST_IN_A_PLACE * sums.size and (
+            sums[-1] > _SLICE_CONTRAST**2 * sums[-2]
+        ):
+            return True
+    return False
+
+
+def follows(source: Array, residual: Residual, needs_proof: bool = False) -> bool:
+    """Whether the error is a smooth function of `source`, as that of an approximation is.
+
+    Inputs that lie far apart can show neither that nor the opposite. They count for it, unless
+    it `needs_proof`.
+    """
+    if source.shape != residual.wrong.shape or (needs_proof and source.size < FEWEST):
         return False
-    return bool(np.median(np.abs(around[wrong] / own[wrong] - 1)) < _LEFT_BY_NEIGHBOURS)
+    inputs = finite_or_zero(_sample(source)).astype(np.float64)
+    order = np.argsort(inputs)
+    inputs, errors = inputs[order], _errors(residual)[order]
+    wrong = _sample(residual.wrong)[order] & (errors != 0)
+    if np.count_nonzero(wrong) < (3 if source.size >= FEWEST else 2):
+        return False
+    gap = min(_NEIGHBOURHOOD, _NEIGHBOURHOOD_SHARE * np.ptp(inputs))
+    if needs_proof:
+        gap = np.maximum(gap, np.gradient(inputs)[wrong])
+    around = sum(np.interp(inputs[wrong] + way * gap, inputs, errors) for way in (-1, 1)) / 2
+    return bool(np.median(np.abs(around / errors[wrong] - 1)) < _LEFT_BY_NEIGHBOURS)
 
 
 def is_a_leak(residual: Residual) -> bool:
@@ -88,7 +126,8 @@ def is_a_leak(residual: Residual) -> bool:
     for axis in range(len(index)):
         line: Any = (*index[:axis], slice(None), *index[axis + 1 :])
         along = np.abs(residual.actual[line] - residual.expected[line])
-        if along.size >= _FEWEST and np.mean(along > _LEAK_CONTRAST * usual) > _LEAST_SHARE:
+        is_noisy = np.mean(along > _LEAK_CONTRAST * usual) > _LEAST_SHARE
+        if is_noisy and along.size >= _FEWEST_IN_A_PLACE:
             return True
     return False
 
@@ -97,19 +136,26 @@ def repeats_in_tiles(residual: Residual) -> bool:
     """Whether the noise depends on an element's place in a tile, along each spatial axis."""
     if residual.wrong.ndim < 3:
         return False
-    channels = max(1, 16 * _SAMPLE // residual.wrong[0, 0].size)
-    errors = np.abs(residual.actual[:1, :channels] - residual.expected[:1, :channels])
+    planes = max(1, 16 * _SAMPLE // residual.wrong[0, 0].size)
+    part = slice(max(1, planes // len(residual.wrong[0]))), slice(planes)
+    errors = np.abs(residual.actual[part] - residual.expected[part])
     logarithms = np.log(np.where(errors > 0, errors, np.nan))
-    axes = [axis for axis in range(2, errors.ndim) if errors.shape[axis] > 1]
+    # An axis that is shorter than the tile may end before its noisy places.
+    lengths = dict(enumerate(errors.shape[2:], 2))
     return any(
-        all(_has_period(np.moveaxis(logarithms, axis, 0), tile) for axis in axes) for tile in _TILES
-    ) and bool(axes)
+        all(
+            _has_period(np.moveaxis(logarithms, axis, 0), tile)
+            for axis, length in lengths.items()
+            if length >= min(tile, max(lengths.values()))
+        )
+        for tile in _TILES
+    )
 
 
 def _has_period(logarithms: Array, tile: int) -> bool:
     places = [logarithms[start::tile] for start in range(min(tile, len(logarithms)))]
     places = [place[np.isfinite(place)] for place in places]
-    if any(place.size < _FEWEST for place in places):
+    if any(place.size < FEWEST for place in places):
         return False
     means = [place.mean() for place in places]
     # Errors that are scattered, or all at the border, are not alike within one place.
@@ -120,6 +166,4 @@ def _has_period(logarithms: Array, tile: int) -> bool:
 def is_held_in(values: Array, precision: Precision) -> bool:
     """Whether every value has no more digits than a narrow type holds."""
     sample = finite_or_zero(_sample(values))
-    sample = sample[np.abs(sample) >= precision.tiny]
-    digits = np.frexp(sample)[0] * (2 / precision.eps)
-    return bool(np.all(digits == np.rint(digits)))
+    return bool(np.all(precision.rounded(sample) == sample))

@@ -109,4 +109,6 @@ def _bias(exact: Array, result: Array) -> float:
         finite_or_zero(side.flat[::step]).astype(np.float64) for side in (exact, result)
     )
     right, moved = right[~is_mask(right)], moved[~is_mask(right)]
-    return abs(float((moved - right) @ right / (right @ right))) if right.any() else 0.0
+    # Weighted as the errors will be, or the few largest elements would speak for them all.
+    weights = finite_or_zero(right / np.square(np.abs(right) + typical_size(right)))
+    return abs(float((moved - right) @ weights / (right @ weights))) if weights.any() else 0.0

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, is_floats
 from tracediff.core.graph import Node
+from tracediff.core.precision import FP16
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import rule_for
 
 
 def weights_in_fp16(replay: Replay, index: int) -> Iterator[dict[str, Array]]:
-    """The rounded weights by name: the products' matrices alone, and then every weight."""
+    """The rounded weights by name: the products' matrices alone, and then every weight.
+
+    Some converters drop the extra digits instead of rounding, so that is tried last.
+    """
     nodes = [replay.nodes[step] for step in (*replay.region(index), index)]
     nodes = [node for node in nodes if node.reads]
-    weights = {name: _weight(replay, name) for node in nodes for name in node.reads}
-    every = {name: _rounded(value) for name, value in weights.items() if value is not None}
-    matrices = {}
-    for node in (node for node in nodes if rule_for(node).is_product):
-        for name in node.reads:
-            if (value := weights[name]) is not None and value.ndim > 1:
-                factors = _folded_factors(node, nodes, weights, value.ndim)
-                matrices[name] = np.where(factors != 0, _rounded(value * factors) / factors, value)
-    if matrices:
-        yield matrices
-    if every.keys() != matrices.keys():
-        yield every
+    reads = dict.fromkeys(name for node in nodes for name in node.reads)
+    weights = {name: value for name in reads if (value := _weight(replay, name)) is not None}
+    factors = {
+        name: _folded_factors(node, nodes, weights, weights[name].ndim)
+        for node in nodes
+        for name in node.reads
+        if rule_for(node).is_product and name in weights and weights[name].ndim > 1
+    }
+    for toward_zero in False, True:
+        rounded = partial(FP16.rounded, toward_zero=toward_zero)
+        if factors:
+            yield {
+                name: np.where(by != 0, rounded(weights[name] * by) / by, weights[name])
+                for name, by in factors.items()
+            }
+        if weights.keys() != factors.keys():
+            yield {name: rounded(value) for name, value in weights.items()}
 
 
 def _weight(replay: Replay, name: str) -> Array | None:
@@ -37,18 +47,11 @@ def _weight(replay: Replay, name: str) -> Array | None:
     return value if is_floats(value) and value.itemsize > 2 else None
 
 
-def _rounded(value: Array) -> Array:
-    half = value.astype(np.float16)
-    return np.where(np.isfinite(half), half.astype(value.dtype), value)
-
-
-def _folded_factors(
-    conv: Node, nodes: list[Node], weights: dict[str, Array | None], rank: int
-) -> Array:
+def _folded_factors(conv: Node, nodes: list[Node], weights: dict[str, Array], rank: int) -> Array:
     """A converter folds a BatchNormalization into the Conv before it, and rounds after that."""
     for node in nodes:
         if (conv.op, node.op) == ("Conv", "BatchNormalization") and node.inputs[0] in conv.outputs:
-            scale, variance = weights[node.inputs[1]], weights[node.inputs[4]]
+            scale, variance = weights.get(node.inputs[1]), weights.get(node.inputs[4])
             if scale is not None and variance is not None:
                 factors = scale / np.sqrt(
                     variance + np.float32(node.attributes.get("epsilon", 1e-5))

@@ -128,6 +128,7 @@ class Walk:
                     self._pass_on(name, node, lineage)
                 else:
                     self._visit(index, node, name, lineage)
+                    self.blame.blame_for_lost_output(name)
                     if node.scope and self._lineages[name].origin:
                         inner = Lineage.joined([inner, self._lineages[name]])
             for name in node.reads + node.outputs:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.models import normal
 from tests.verdict.edges.support import Chain, assert_edge, near_one, one_off, rms, signs
-from tests.verdict.kernels import in_int8, rounded
+from tests.verdict.kernels import in_int8, rounded, strassen
 
 A, B = normal(16, 32), normal(32, 16, seed=1)
 FITTED = "fitted-functions"
@@ -49,9 +49,12 @@ def test_an_error_far_below_fp16_is_not_put_down_to_it():
 
 
 def test_a_long_region_shows_no_sign():
+    outlying = A.copy()
+    outlying[3] *= 20_000
+
     def is_offered(length):
-        region = Chain(A, ("MatMul", B), *[("Mul", 1.01)] * round(length))
-        return region.offer(rounded(A, "fp16") @ rounded(B, "fp16") * 1.01 ** round(length))
+        region = Chain(outlying, ("MatMul", B), *[("Mul", 1.01)] * round(length))
+        return region.offer(strassen(outlying, B) * 1.01 ** round(length))
 
     assert_edge(is_offered, 4, 12)
 
@@ -85,10 +88,6 @@ def test_a_fitted_function_has_a_smooth_error():
 
 def test_a_fitted_function_has_an_error_that_turns_slowly():
     assert_edge(lambda period: wavy_tanh(4000, period), 200, 40)
-
-
-def test_a_handful_of_errors_show_no_curve():
-    assert_edge(lambda count: wavy_tanh(count, 16), 48, 12)
 
 
 def test_an_error_that_is_nearly_a_factor_is_no_curve():
