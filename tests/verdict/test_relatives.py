@@ -8,6 +8,7 @@ from tests.support.models import make_model, node, normal
 from tests.verdict import kernels
 from tests.verdict.kernels import TYPES, Single, accepting, rounded, truncated
 from tests.verdict.test_shortcuts import PADDED, assert_is_fault, assert_is_shortcut, rms
+from tracediff.reference.evaluator import Reference
 
 EPS = {"fp16": 2.0**-10, "bf16": 2.0**-7}
 
@@ -143,3 +144,38 @@ def test_a_graph_output_must_not_be_written_over():
         [node("Sin", ["x"], ["a"]), node("Neg", ["a"], ["y"])], normal(4, 16), ["a", "y"]
     )
     assert causes(trace, {"a": trace["y"], "y": trace["y"]}, allow_partial=True) == ["y"]
+
+
+def test_bf16_values_that_are_whole_by_rounding_are_no_sizes():
+    x = np.random.default_rng(0).uniform(0.9, 1.1, 500).astype(TYPES["bf16"])
+    nodes = [node("Add", ["x", "k"], ["t"]), node("Sub", ["t", "k"], ["y"])]
+    assert causes(record(nodes, x, k=np.asarray(40, x.dtype)), {"y": x}) == []
+
+
+@pytest.mark.parametrize("level", [0, 4])
+def test_packed_weights_on_a_massive_activation(level):
+    pytest.importorskip("onnxruntime")
+    x, random = normal(5, 256), np.random.default_rng(0)
+    x[0, 7] = 2e4
+    codes = random.integers(0, 256, (512, 8, 16), np.uint8)
+    scales = random.uniform(0.01, 0.1, 512 * 8).astype(np.float32)
+    settings = {"K": 256, "N": 512, "block_size": 32, "accuracy_level": level}
+    nodes = [node("MatMulNBits", ["x", "b", "s"], ["y"], domain="com.microsoft", **settings)]
+    model = make_model(nodes, {"x": x}, None, {"b": codes, "s": scales}, domains=["com.microsoft"])
+    assert tracediff.compare(model, runtime="onnxruntime", inputs={"x": x}).passed
+
+
+def test_a_region_that_passes_through_dumped_nodes_is_replayed_once(monkeypatch):
+    nodes = []
+    for at in range(12):
+        nodes.append(node("Sin", [f"t{at}" if at else "x"], [f"s{at}"]))
+        nodes.append(node("Split", [f"s{at}"], [f"cache{at}", f"h{at}"], num_outputs=2))
+        nodes.append(node("Concat", [f"h{at}", f"h{at}"], [f"t{at + 1}"], axis=0))
+    trace = record(nodes, normal(64), [f"cache{at}" for at in range(12)])
+    ops, run_node = [], Reference.run_node
+    monkeypatch.setattr(
+        Reference, "run_node", lambda *a, **k: ops.append(a[1].op) or run_node(*a, **k)
+    )
+    dump = {name: rounded(trace[name], "fp16") + np.float32(2e-4) for name in trace.outputs}
+    assert tracediff.compare(trace, dump, precision="fp16").passed
+    assert 12 < ops.count("Sin") < 60

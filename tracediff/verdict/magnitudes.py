@@ -11,6 +11,8 @@ from tracediff.verdict.operation import Operation
 # Approximations of bounded functions aim at an absolute error, as if every result were 1. That
 # must not swallow a tensor whose results are all tiny: it counts up to this many times the largest.
 _FLOOR_REACH = 256
+# A sigmoid that is computed from tanh is off by an eps, however little it lets through.
+_LEAST_GATE = 1 / 16
 # A function's slope times its argument's rounding counts for far less than its own error may.
 _ARGUMENT_SHARE = 1 / 8
 
@@ -29,6 +31,10 @@ def of_one(operation: Operation) -> Array:
 
 def of_bounded_function(operation: Operation) -> Array:
     return np.maximum(np.abs(operation.result), _floor(operation))
+
+
+def of_gated_state(operation: Operation) -> Array:
+    return np.maximum(of_bounded_function(operation), _LEAST_GATE)
 
 
 def of_gate(operation: Operation) -> Array:
@@ -67,6 +73,15 @@ def of_random_terms(operation: Operation) -> Array:
                 operation.node.attributes[factor]
             )
     return np.sqrt(np.abs(operation.rerun(squares)))
+
+
+def of_packed_terms(operation: Operation) -> Array:
+    """A kernel may multiply by the unsigned codes, and take the zero point off the sum."""
+    _, codes, _, _, groups, *_ = *operation.inputs, None, None
+    squares = [np.square(operation.size(at)) for at in (0, 2)]
+    # With codes of zero, every weight is its scale times the default zero point.
+    sums = operation.rerun([squares[0], np.zeros_like(codes), squares[1], None, groups])
+    return np.sqrt(np.abs(sums) * 2 ** (operation.node.attributes.get("bits", 4) - 1))
 
 
 def of_batch_normalisation(operation: Operation) -> Array:

@@ -22,6 +22,7 @@ from tracediff.verdict.rules import ARITHMETIC, rule_for
 _PERIOD = 262_139
 # Sizes and masks are whole numbers. In a tensor with fewer than this share, those are chance.
 _LEAST_WHOLE = 1 / 4
+_MOST_SIZES = 8
 # What MatMulNBits may round its activations by, as a share of each block's largest value.
 _INT8_LEVEL = 4
 _ACCURACY_LEVELS = {2: 2.0**-11, 3: 2.0**-8, _INT8_LEVEL: 1 / 254}
@@ -173,7 +174,9 @@ def _unless_whole(value: Array, amplitude: Array | float, precision: Precision) 
     sample = sample[sample != 0]
     if np.count_nonzero(np.rint(sample) == sample) < _LEAST_WHOLE * sample.size:
         return amplitude
-    whole = (np.rint(wide) == wide) & (np.abs(wide) * min(precision.eps, FP16.eps) <= 1 / 8)
+    # In bf16, rounding alone makes many values above 16 whole. Sizes are told by being few.
+    eps = min(precision.eps, FP16.eps) if wide.size <= _MOST_SIZES else precision.eps
+    whole = (np.rint(wide) == wide) & (np.abs(wide) * eps <= 1 / 8)
     return np.where(whole, wide.dtype.type(0), amplitude)
 
 

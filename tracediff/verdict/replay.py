@@ -219,4 +219,6 @@ class Replay:
                 del state.values[name]
 
     def _is_dumped(self, index: int) -> bool:
-        return any(name in self.backend.source for name in self.nodes[index].outputs)
+        """Whether no later region will run the node again, for an output that is missing."""
+        outputs = self.nodes[index].outputs
+        return all(name in self.backend.source or not self.readers.get(name) for name in outputs)

@@ -163,11 +163,11 @@ _FAMILIES: list[tuple[Rule, str]] = [
     (_QUANTISATION, "DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear"),
     (
         replace(_GENERAL, is_product=True),
-        """Attention DeformConv FusedConv FusedGemm GroupQueryAttention MatMulNBits
-        MultiHeadAttention""",
+        "Attention DeformConv FusedConv FusedGemm GroupQueryAttention MultiHeadAttention",
     ),
+    (replace(_GENERAL, is_product=True, magnitude=magnitudes.of_packed_terms), "MatMulNBits"),
     # Their gates are bounded functions, whose error does not shrink with the state.
-    (replace(_GENERAL, is_product=True, magnitude=magnitudes.of_one), "GRU LSTM RNN"),
+    (replace(_GENERAL, is_product=True, magnitude=magnitudes.of_gated_state), "GRU LSTM RNN"),
 ]
 _RULES = {op: rule for rule, ops in _FAMILIES for op in ops.split()}
 # The codes of float32, float16, float64 and bfloat16.

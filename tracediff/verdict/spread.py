@@ -32,6 +32,8 @@ _POOLED_SPREAD = 2
 # The noise is 3.6 times a real rounding, so that it carries every near tie across. A deviation
 # is twice one.
 _DEVIATION_SHARE = 0.6
+# The share of elements that may lie so near a pole that their spread says nothing of the others'.
+_NEAR_POLES = 0.02
 _SHAPE_IN_DOUBT = "rounding alone could change its shape. Dump the tensors before it"
 
 
@@ -110,5 +112,9 @@ def _bias(exact: Array, result: Array) -> float:
     )
     right, moved = right[~is_mask(right)], moved[~is_mask(right)]
     # Weighted as the errors will be, or the few largest elements would speak for them all.
-    weights = finite_or_zero(right / np.square(np.abs(right) + typical_size(right)))
-    return abs(float((moved - right) @ weights / (right @ weights))) if weights.any() else 0.0
+    if not right.any():
+        return 0.0
+    sizes = np.abs(right) + typical_size(right)
+    shares, errors = finite_or_zero(right / sizes), finite_or_zero((moved - right) / sizes)
+    most = np.quantile(np.abs(errors), 1 - _NEAR_POLES, method="higher")
+    return abs(float(np.clip(errors, -most, most) @ shares / (shares @ shares)))

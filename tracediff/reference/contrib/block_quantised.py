@@ -49,14 +49,15 @@ def matmul_n_bits(
     elif zero_points.dtype == np.uint8:
         zero_points = unpack(zero_points.reshape(N, -1), bits)[:, :groups]
     zero_points = zero_points.reshape(N, groups)
-    group = np.arange(K) // block_size if group_of_row is None else group_of_row[:K]
     for (columns,) in blocks((N,), K, _WEIGHT_ELEMENTS):
-        weights = dequantise(
-            unpack(packed[columns], bits)[:, :K],
-            scales[columns].take(group, axis=1),
-            zero_points[columns].take(group, axis=1),
-        )
-        y[..., columns] = matmul(a, weights.T)
+        codes, parameters = unpack(packed[columns], bits), (scales[columns], zero_points[columns])
+        if group_of_row is None:
+            codes = codes[:, : groups * block_size].reshape(len(codes), groups, block_size)
+            weights = dequantise(codes, *(each[..., None] for each in parameters))
+        else:
+            rows = group_of_row[:K]
+            weights = dequantise(codes[:, :K], *(each.take(rows, axis=1) for each in parameters))
+        y[..., columns] = matmul(a, weights.reshape(len(codes), -1)[:, :K].T)
     return plus(y, bias)
 
 
