@@ -18,7 +18,7 @@ from tracediff.reference.schemas import attributes_of
 
 _FLAGS = words(
     """align_corners allowzero antialias ceil_mode count_include_pad detect_negative detect_positive
-    exclude_outside exclusive fmod input_forget interleaved is_causal keepdims largest
+    exclude_outside exclusive fmod interleaved is_causal keepdims largest
     linear_before_reset new_axis noop_with_empty_axes periodic reverse select_last_index sorted
     storage_order transA transB upper"""
 )

@@ -302,6 +302,12 @@ _RULES: list[tuple[str, _Rule]] = [
     ("STFT", _has_no_whole_frame),
     ("MaxUnpool", _unpools_loosely),
     ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", _has_a_label_of_no_class),
+    ("NonMaxSuppression", lambda f: (np.diff(np.sort(f["scores"])) == 0).any()),
+    # Releases of onnx differ on whether these still square, or take the logarithm, over no axes.
+    (
+        "ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare",
+        lambda f: f["noop_with_empty_axes"] and not f.numbers("axes").size,
+    ),
     ("Split", _leaves_the_last_part_empty),
     # The spec does not say what Y holds past a sequence's end.
     ("GRU LSTM RNN", lambda f: f.node.outputs[0] and (f.numbers("sequence_lens") < len(f.x)).any()),

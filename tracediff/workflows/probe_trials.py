@@ -138,6 +138,8 @@ class Trials:
         has_product = any(rule_for(node).is_product for node in trace.nodes)
         if "--precision" in report.accept and not has_product and self._computes_in_full:
             return _as_wrong(solved, report)
+        if report.shortcuts and report.causes[0].info.dtype == "float64":
+            return _as_wrong(solved, report)  # The shortcuts are those of float32 kernels.
         return _trial(solved, report, outputs)
 
     @cached_property
