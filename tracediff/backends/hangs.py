@@ -2,11 +2,13 @@
 
 It hangs if all of its processes are idle for long, or if they compute for very long with no sign
 of progress: no input or output, no new process and no change in memory. A compiler shows such
-signs all the time, and a slow build is given time by the size of its model.
+signs all the time, and a slow build is given time by the size of its model. A loop that allocates
+would pass for progress, so it also hangs if it takes gigabytes for a tiny model.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,10 +32,12 @@ _WAITING = 900.0
 _SMALL = 2**16
 # Less processor time than this is the ticking of idle threads.
 _WORK = 0.05
+# Once a backend has run, a job of up to this size may not make it grow by the second.
+_TINY, _MOST_GROWTH = 2**18, 3 * 2**30
 
 
 class Patience:
-    """How long to wait for one backend. A `timeout` in seconds replaces all other limits."""
+    """How long to wait for one backend. A `timeout` in seconds replaces its other times."""
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
@@ -51,7 +55,8 @@ class Patience:
             usual = self._longest * max(size / self._largest, 1)
             idle = min(max(_IDLE_FACTOR * usual, _IDLE[0]), idle)
             busy = max(_BUSY_FACTOR * usual, _BUSY[0])
-        return Watch(pid, self._timeout, idle, busy + _BUSY_PER_BYTE * size)
+        growth = _MOST_GROWTH if self._longest is not None and size <= _TINY else math.inf
+        return Watch(pid, self._timeout, idle, busy + _BUSY_PER_BYTE * size, growth)
 
 
 def size_of(model: Model, feeds: Mapping[str, Value]) -> int:
@@ -63,6 +68,7 @@ def size_of(model: Model, feeds: Mapping[str, Value]) -> int:
 class _Sample(NamedTuple):
     processor_time: float
     is_runnable: bool
+    memory: int
     # It changes as long as there is progress.
     state: list[tuple[int, ...]]
 
@@ -70,23 +76,29 @@ class _Sample(NamedTuple):
 class Watch:
     """Watches a process and its descendants while they do one job."""
 
-    def __init__(self, pid: int, timeout: float | None, idle: float, busy: float) -> None:
+    def __init__(
+        self, pid: int, timeout: float | None, idle: float, busy: float, growth: float
+    ) -> None:
         self._pid, self._timeout, self._most_idle, self._most_busy = pid, timeout, idle, busy
         self._start = self._looked = time.monotonic()
-        self._last = _Sample(0.0, False, [])
+        self._last = _Sample(0.0, False, 0, [])
+        self._most_growth, self._least_memory = growth, math.inf
         self._worked_at = self._idle = self._busy = 0.0
 
     def verdict(self) -> str | None:
         """How it hangs, if it does. To be asked about twice a second."""
         now = time.monotonic()
+        processes = _family(self._pid)
+        sample, last = _sample(processes), self._last
+        self._last = sample
+        self._least_memory = min(self._least_memory, sample.memory)
+        if (grown := sample.memory - self._least_memory) > self._most_growth:
+            return f"kept taking memory, {grown / 2**30:.1f} GiB for a tiny model"
         if self._timeout is not None:
             is_late = now > self._start + self._timeout
             return f"timed out after {self._timeout:g} s" if is_late else None
         # A longer gap is time for which the whole machine stood still.
         passed, self._looked = min(now - self._looked, 1.0), now
-        processes = _family(self._pid)
-        sample, last = _sample(processes), self._last
-        self._last = sample
         if sample.is_runnable or abs(sample.processor_time - self._worked_at) >= _WORK:
             self._idle, self._worked_at = 0.0, sample.processor_time
         else:
@@ -114,17 +126,19 @@ def _family(pid: int) -> list[Any]:
 def _sample(processes: list[Any]) -> _Sample:
     import psutil
 
-    total, is_runnable = 0.0, False
+    total, is_runnable, memory = 0.0, False, 0
     state: list[tuple[int, ...]] = []
     for process in processes:
         with suppress(psutil.Error), process.oneshot():
             total += sum(process.cpu_times()[:4])
             is_runnable |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-            state.append((process.pid, process.memory_info().rss))
+            resident = process.memory_info().rss
+            memory += resident
+            state.append((process.pid, resident))
             if hasattr(process, "io_counters"):  # macOS has none.
                 state.append(tuple(process.io_counters()))
     # Only Linux tells a sleeping process from a running one.
-    return _Sample(total, is_runnable and psutil.LINUX, state)
+    return _Sample(total, is_runnable and psutil.LINUX, memory, state)
 
 
 def _waits_for_another(processes: list[Any]) -> bool:

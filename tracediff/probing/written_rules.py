@@ -308,6 +308,7 @@ _RULES: list[tuple[str, _Rule]] = [
         "ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare",
         lambda f: f["noop_with_empty_axes"] and not f.numbers("axes").size,
     ),
+    ("DequantizeLinear", lambda f: f.x.dtype == np.int32 and f.numbers("x_zero_point").any()),
     ("Split", _leaves_the_last_part_empty),
     # The spec does not say what Y holds past a sequence's end.
     ("GRU LSTM RNN", lambda f: f.node.outputs[0] and (f.numbers("sequence_lens") < len(f.x)).any()),

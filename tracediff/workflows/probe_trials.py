@@ -128,6 +128,8 @@ class Trials:
         trace = solved.trace
         if all(_is_identical(outputs.stored.get(name), trace[name]) for name in trace.outputs):
             return Trial(solved, "right")
+        if any(_is_for_a_sequence(outputs.stored.get(name), trace[name]) for name in trace.outputs):
+            return Trial(solved, "refused", "it hands over one tensor in place of a sequence")
         judge = LiveJudge(self._backend, trace, replace(self._options, explain=explain))
         report = judge(outputs)
         kind = solved.case.ops, repr([n.attributes for n in trace.nodes]), tuple(report.accept)
@@ -163,6 +165,11 @@ def _as_wrong(solved: SolvedCase, report: Report) -> Trial:
     if not cause.is_reproduced:  # It has the shortcut's description.
         cause.explanation = f"it loses digits, and is {cause.local_error:.1g} off in relative L2"
     return Trial(solved, "wrong", cause=cause)
+
+
+def _is_for_a_sequence(actual: object, expected: object) -> bool:
+    """As a binding does that has no sequences."""
+    return isinstance(actual, np.ndarray) and isinstance(expected, list)
 
 
 def _is_identical(actual: object, expected: object) -> bool:
