@@ -59,6 +59,15 @@ def _sleep_on_int8(right, x):
     return right
 
 
+def _allocate_on_int8(right, x):
+    held = []
+    while x.dtype == np.int8 and len(held) < 100:
+        held.append(np.ones(2**20))
+        time.sleep(0.05)
+    return right
+
+
+allocates = with_faults(Neg=_allocate_on_int8)
 gather = with_faults(Gather=negative_is_zero)
 aborts = with_faults(Relu=_abort_on_empty)
 sleeps = with_faults(Neg=_sleep_on_int8)

@@ -188,6 +188,13 @@ def test_a_crash_and_a_hang_end_one_case_each():
     assert statuses(report) == {"Neg": "hung"} and report.missing
 
 
+def test_a_backend_that_keeps_taking_memory_is_ended(monkeypatch):
+    monkeypatch.setattr("tracediff.backends.hangs._MOST_GROWTH", 20 * 2**20)
+    model = alone("Neg", {"x": np.arange(4, dtype=np.int8)})
+    report = tracediff.probe(model, runtime="tests.probe.faulty:allocates", cases=0)
+    assert statuses(report) == {"Neg": "hung"} and "memory" in report.operators[0].explanation
+
+
 def test_nodes_inside_bodies_and_functions_are_probed():
     def branch(op):
         output = onnx.helper.make_tensor_value_info(op, onnx.TensorProto.FLOAT, [4, 16])
