@@ -102,6 +102,22 @@ def test_a_sound_backend_passes_on_a_model_and_its_patterns():
     assert conv.counts["right"] > 20
 
 
+def test_a_recurrent_state_near_zero_keeps_the_absolute_error_of_its_gates():
+    weights = {"w": normal(1, 5, 3), "r": normal(1, 5, 5, scale=0.1)}
+    feeds = {"x": normal(4, 2, 3, scale=1e-4)}
+    model = alone("RNN", feeds, weights, hidden_size=5)
+    assert tracediff.probe(model, runtime=faulty.correct, inputs=feeds, cases=0).passed
+    runtime = with_faults(RNN=lambda right, *inputs, **attributes: right + np.float32(1e-4))
+    assert not tracediff.probe(model, runtime=runtime, inputs=feeds, cases=0).passed
+
+
+def test_a_scalar_bool_may_be_held_in_an_integer():
+    runtime = with_faults(IsNaN=lambda right, x: right.astype(np.int32))
+    assert tracediff.probe(
+        alone("IsNaN", {"x": normal(1)[0, ...]}), runtime=runtime, cases=0
+    ).passed
+
+
 def test_one_missing_operator_hides_nothing_and_is_ranked_by_its_models():
     chain = [node("Erf", ["x"], ["e"]), node("Sin", ["e"], ["s"]), node("Cos", ["s"], ["y"])]
     onnx.save(make_model(chain, X), "chain.onnx")

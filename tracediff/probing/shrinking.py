@@ -27,6 +27,7 @@ _IMPLIED = {
     "constant rows": ("ties", "values up to 10", "values up to 100"),
     "integers past 2^31": ("integers past 2^24",),
 }
+_MOST_SHOWN = 8
 _USUAL_TYPES = ("float32", "bool")
 
 
@@ -146,10 +147,8 @@ def described(case: ProbeCase) -> str:
     """Such as `Gather(float32[5,4], [0,-1,3])`."""
     if case.nodes[1:]:
         return f"{'+'.join(case.ops)}({', '.join(map(describe, case.feeds.values()))})"
-    settled = {o.name for o in operands(case, Role.SETTING, Role.BOUND) if o.value.size <= 8}
-    inputs = [
-        "-" if not name else describe(case.given[name]) if name not in settled
-        else str(case.given[name].tolist()).replace(" ", "")
-        for name in case.node.input
-    ]  # fmt: skip
-    return f"{case.ops[0]}({', '.join(inputs)})"
+    texts = {name: describe(value) for name, value in case.given.items()}
+    for operand in operands(case, Role.SETTING, Role.BOUND):
+        if 0 < operand.value.size <= _MOST_SHOWN:
+            texts[operand.name] = "".join(np.array2string(operand.value, separator=",").split())
+    return f"{case.ops[0]}({', '.join(texts.get(name, '-') for name in case.node.input)})"

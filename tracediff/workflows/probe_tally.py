@@ -202,9 +202,10 @@ def _refusals(refused: Sequence[Trial]) -> list[RefusedCases]:
 
 
 def _examples(trials: Sequence[Trial]) -> list[str]:
-    """The plainest: a case that has all the traits of another adds nothing."""
+    """The plainest: a case with all the changes of another adds nothing."""
+    described = (frozenset(t.solved.case.changes) or traits(t.solved) for t in trials)
     kept: list[frozenset[str]] = []
-    for found in sorted(dict.fromkeys(traits(trial.solved) for trial in trials), key=len):
+    for found in sorted(dict.fromkeys(described), key=len):
         if not any(plainer and plainer <= found for plainer in kept):
             kept.append(found)
-    return [" ".join(sorted(found)) or "plain cases" for found in kept[:_MOST_EXAMPLES]]
+    return [" and ".join(sorted(found)) or "plain cases" for found in kept[:_MOST_EXAMPLES]]
