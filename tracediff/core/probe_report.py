@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from tracediff.core.report import ShortcutFinding, TensorResult, accepting
+from tracediff.core.report import HasExitStatus, ShortcutFinding, TensorResult, accepting
 
 # From the worst.
 FAULTS = ("crashed", "hung", "wrong")
@@ -85,7 +85,7 @@ class OperatorResult:
 
 
 @dataclass(repr=False)
-class ProbeReport:
+class ProbeReport(HasExitStatus):
     """What a probe found. It is true only if it passed, and `str` gives the terminal's text.
 
     Attributes:
@@ -147,17 +147,6 @@ class ProbeReport:
         if self.shortcuts or any(not finding.is_known for finding in self.findings):
             return 1
         return 2 if self.problems else 0
-
-    @property
-    def passed(self) -> bool:
-        return self.exit_status == 0
-
-    @property
-    def outcome(self) -> str:
-        return ("passed", "failed", "incomplete")[self.exit_status]
-
-    def __bool__(self) -> bool:
-        return self.passed
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)

@@ -225,8 +225,28 @@ def accepting(shortcuts: list[ShortcutFinding]) -> list[str]:
     return [word for pair in dict.fromkeys([*precision, *others]) for word in pair]
 
 
+class HasExitStatus:
+    """A result that is true only if it passed."""
+
+    @property
+    def exit_status(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_status == 0
+
+    @property
+    def outcome(self) -> str:
+        return ("passed", "failed", "incomplete")[self.exit_status]
+
+    def __bool__(self) -> bool:
+        """So that `assert compare(...)` cannot pass by accident."""
+        return self.passed
+
+
 @dataclass(repr=False)
-class Report:
+class Report(HasExitStatus):
     """Every verdict of one comparison. It is true only if it passed.
 
     As `compare` returns it, `str` gives the terminal's text and a notebook draws the HTML page.
@@ -317,18 +337,6 @@ class Report:
         if self.new_causes or self.failures:
             return 1
         return 2 if self.problems else 0
-
-    @property
-    def passed(self) -> bool:
-        return self.exit_status == 0
-
-    @property
-    def outcome(self) -> str:
-        return ("passed", "failed", "incomplete")[self.exit_status]
-
-    def __bool__(self) -> bool:
-        """So that `assert compare(...)` cannot pass by accident."""
-        return self.passed
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())

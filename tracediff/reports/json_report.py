@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import is_dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.reports import summary
 from tracediff.version import __version__
+
+if TYPE_CHECKING:
+    from tracediff.core.probe_report import ProbeReport
 
 REPORT_FORMAT = 1
 
@@ -18,13 +21,7 @@ def to_json(report: Report) -> str:
     """Names are exact. NaN and the infinities become "NaN", "Infinity" and "-Infinity"."""
     compared, total = summary.compared(report)
     fields = {
-        "format": REPORT_FORMAT,
-        "tracediff": __version__,
-        "passed": report.passed,
-        "exit_status": report.exit_status,
-        "started": report.started.isoformat(timespec="seconds"),
-        "seconds": round(report.seconds, 3),
-        "command": report.command,
+        **run_fields(report),
         "model": report.model,
         "expected": report.expected,
         "actual": report.actual,
@@ -61,6 +58,19 @@ def to_json(report: Report) -> str:
     lines = [f' "{key}": {strict_json(value)},' for key, value in fields.items()]
     tensors = ",\n".join("  " + strict_json(_tensor(tensor)) for tensor in report.tensors)
     return "\n".join(["{", *lines, ' "tensors": [', tensors, " ]", "}", ""])
+
+
+def run_fields(report: Report | ProbeReport) -> dict[str, Any]:
+    """What every JSON report begins with."""
+    return {
+        "format": REPORT_FORMAT,
+        "tracediff": __version__,
+        "passed": report.passed,
+        "exit_status": report.exit_status,
+        "started": report.started.isoformat(timespec="seconds"),
+        "seconds": round(report.seconds, 3),
+        "command": report.command,
+    }
 
 
 def strict_json(value: Any, **options: Any) -> str:

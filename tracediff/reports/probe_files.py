@@ -8,27 +8,20 @@ from xml.etree.ElementTree import Element, SubElement
 from tracediff.core.probe_report import OperatorResult, ProbeFinding, ProbeReport
 from tracediff.reports import probe_text
 from tracediff.reports.html import tables_html
-from tracediff.reports.json_report import REPORT_FORMAT, strict_json
+from tracediff.reports.json_report import run_fields, strict_json
 from tracediff.reports.junit import add_sentences, junit_suite, junit_text
 from tracediff.reports.page_tables import Cell, Table
 from tracediff.reports.probe_text import to_markdown
 from tracediff.reports.summary import Remark
 from tracediff.reports.text import printable, printable_lines
 from tracediff.reports.typesetter import Typesetter
-from tracediff.version import __version__
 
 __all__ = ["to_html", "to_json", "to_junit", "to_markdown"]
 
 
 def to_json(report: ProbeReport) -> str:
     fields = {
-        "format": REPORT_FORMAT,
-        "tracediff": __version__,
-        "passed": report.passed,
-        "exit_status": report.exit_status,
-        "started": report.started.isoformat(timespec="seconds"),
-        "seconds": round(report.seconds, 3),
-        "command": report.command,
+        **run_fields(report),
         "backend": report.backend,
         "models": report.models,
         "cases": report.cases,
