@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper
 
 import tracediff
 from tests.support.models import make_model, node, normal
@@ -179,3 +180,18 @@ def test_a_region_that_passes_through_dumped_nodes_is_replayed_once(monkeypatch)
     dump = {name: rounded(trace[name], "fp16") + np.float32(2e-4) for name in trace.outputs}
     assert tracediff.compare(trace, dump, precision="fp16").passed
     assert 12 < ops.count("Sin") < 60
+
+
+def test_a_wrong_sequence_under_a_narrow_precision_is_a_cause():
+    nodes = [node("SplitToSequence", ["x", "sizes"], ["parts"])]
+    x, result = helper.make_tensor_value_info("part", 1, None), ValueInfoProto(name="result")
+    body = helper.make_graph([node("Tanh", ["part"], ["result"])], "body", [x], [result])
+    nodes.append(node("SequenceMap", ["parts"], ["y"], body=body))
+    trace = record(nodes, normal(8), sizes=np.int64([3, 5]))
+    assert causes(trace, {"y": [2 * part for part in trace["y"]]}, precision="fp16") == ["y"]
+
+
+def test_a_tiny_recurrent_state_is_still_judged():
+    x, weights = normal(5, 2, 8, scale=1e-6), (normal(1, 64, 8), normal(1, 64, 16, scale=0.1))
+    lstm = Single("LSTM", x, *weights, hidden_size=16)
+    assert [lstm.status(actual) for actual in (lstm.right + 1e-7, lstm.right * 0)] == [0, 1]

@@ -12,18 +12,18 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
-from tracediff.core.masks import is_mask_at_limit, masks_agree
+from tracediff.core.masks import is_mask, is_mask_at_limit, masks_agree
 from tracediff.core.report import Mismatch
 from tracediff.core.scan import scan, typical_size
 from tracediff.core.source import Unjudgeable
-from tracediff.verdict.allowance import Allowance, Block
+from tracediff.verdict.allowance import Allowance, Block, finite_or_zero
 from tracediff.verdict.case import Case, Judgement, Question
 from tracediff.verdict.randomness import IsRandom, nearest_possible
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.right_answers import RIGHT_ANSWERS, Answer, open_to_the_backend, other_inputs
 from tracediff.verdict.rules import ARITHMETIC, rule_for
-from tracediff.verdict.spread import pooled, refuse_a_fragile_shape, spreads
+from tracediff.verdict.spread import refuse_a_fragile_shape, spreads
 from tracediff.verdict.ties import is_a_choice
 from tracediff.verdict.tolerance import Tolerance
 
@@ -41,7 +41,7 @@ _FEWEST_FOR_A_RULE = 8
 _MOST_BELIEVED = 0.05
 _MOST_BELIEVED_EPS = 16
 # With a typical spread past this share of the tensor, a wrong tensor proves nothing either.
-_SWAMPED = 0.5
+_SWAMPED = 1 / 3
 
 Exempt = Callable[[Block], Array | bool]
 
@@ -176,8 +176,9 @@ def _flips_many(residual: Residual) -> bool:
 
 
 def _is_swamped(residual: Residual, spread: Allowance) -> bool:
-    usual = pooled(np.asarray(spread.deviation), residual.expected)
-    return usual > _SWAMPED * typical_size(residual.expected)
+    """Not by the median, which for speech is the spread of its silences."""
+    moved = np.where(is_mask(finite_or_zero(residual.expected)), 0, spread.deviation)
+    return typical_size(moved) > _SWAMPED * typical_size(residual.expected)
 
 
 def _with_masks_as_expected(actual: Array, expected: Array, recorded: Value) -> Array:

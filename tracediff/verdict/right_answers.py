@@ -86,12 +86,13 @@ def _is_lost_by_flushing(largest: float, tiny: float) -> bool:
 def _narrowed_inputs(case: Case, question: Question) -> Iterator[Answer]:
     """Noise stands for this rounding too, but falls short next to a pole."""
     operation = case.bound.operation
-    if case.bound.narrowed and case.residual is not None and case.bound.has_inner_steps:
+    is_tensor = case.residual is not None and isinstance(case.expected, np.ndarray)
+    if is_tensor and case.bound.narrowed and case.bound.has_inner_steps:
         settings = case.bound.rule.first_setting
         inputs = operation.changed(case.bound.precision.rounded)[:settings]
         with suppress(OperatorError):
             other = operation.rerun([*inputs, *operation.inputs[len(inputs) :]])
-            if other.shape == np.shape(case.expected):
+            if other.shape == case.expected.shape:
                 yield Answer(case, other.astype(case.expected.dtype))
 
 
