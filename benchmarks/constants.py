@@ -113,7 +113,7 @@ def constants() -> Iterator[Constant]:
 
 def _of_module(module: ModuleType) -> Iterator[Constant]:
     """Numbers and ranges, the numbers in tuples and dictionaries, and the function errors."""
-    for name in (name for statement in _assignments(module) for name in _targets(statement)):
+    for name in (name for statement in _statements(module) for name in _targets(statement)):
         value, label = getattr(module, name), f"{module.__name__.rpartition('.')[2]}.{name}"
         if _is_number(value) or isinstance(value, range):
             yield Constant(label, partial(_scale_global, module, name, None))
@@ -133,9 +133,9 @@ def _of_rules() -> Iterator[Constant]:
                 yield Constant(name, partial(_scale_rule, rule, ops, field))
 
 
-def _assignments(module: ModuleType) -> list[ast.Assign | ast.AnnAssign]:
+def _statements(module: ModuleType, kind: Any = ast.Assign | ast.AnnAssign) -> list[Any]:
     body = ast.parse(inspect.getsource(module)).body
-    return [statement for statement in body if isinstance(statement, ast.Assign | ast.AnnAssign)]
+    return [statement for statement in body if isinstance(statement, kind)]
 
 
 def _targets(statement: ast.Assign | ast.AnnAssign) -> list[str]:
@@ -178,12 +178,15 @@ def _rebind(module: ModuleType, name: str, new: Any) -> None:
     for importer in importers:
         if importer is module or (vars(importer).get(name) is old and not name.startswith("_")):
             setattr(importer, name, new)
-    for statement in _assignments(module):
+    for statement in _statements(module):
         if name in _names(statement, ast.Load):
             scope = dict(vars(module))
             exec(ast.unparse(statement), scope)
             for target in _targets(statement):
                 _rebind(module, target, scope[target])
+    for function in _statements(module, ast.FunctionDef):
+        if name in _names(function.args, ast.Load):  # A default is bound where it is defined.
+            exec(ast.unparse(function), vars(module))
 
 
 def _scale_rule(rule: rules.Rule, ops: list[str], field: str, factor: float) -> None:

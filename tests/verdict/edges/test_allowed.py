@@ -36,7 +36,7 @@ FITTED = {
     "Exp": 4e-4,
     "Softmax": 1.9e-5,
 }
-INPUTS = {"Asin": X / 2, "Acos": X / 2, "Log": 1 + (X - 1) / 1000, "Pow": 1 + (X - 1) / 1000}
+INPUTS = {"Asin": X / 2, "Acos": X / 2, "Log": 1 + (X - 1) / 200, "Pow": 1 + (X - 1) / 1000}
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,15 @@ def test_a_replay_of_the_shortcut_must_give_most_of_the_error(offer, result, ins
 
 
 def test_a_shortcut_that_ruins_the_result_is_a_fault():
-    weight = B * (np.arange(32) > 0)[:, None]
+    x = np.repeat(A, 2, axis=1)
 
-    def is_offered(outlier):
-        x = np.where(np.arange(32) > 0, A, outlier).astype("f")
-        return Chain(x, ("MatMul", weight)).offer(in_int8(x, 32) @ weight)
+    def is_offered(gap):
+        """Pairs of weights nearly cancel, and fp16 loses much of what is left."""
+        weight = np.repeat(near_one(32, 16), 2, axis=0) + normal(64, 16, seed=1, scale=gap)
+        weight[::2] *= -1
+        return Chain(x, ("MatMul", weight)).offer(x @ rounded(weight, "fp16"))
 
-    assert_edge(is_offered, 20, 90)
+    assert_edge(is_offered, 5e-3, 1e-3)
 
 
 def test_an_error_far_below_fp16_is_not_put_down_to_it():
@@ -95,19 +97,19 @@ def test_an_error_that_is_nearly_a_factor_is_no_curve():
     exp = Chain(x, ("Exp",))
 
     def is_offered(ripple):
-        return exp.offer(exp.right * (1 + 8e-5 * (1 + ripple * np.sin(9 * x)))) == FITTED
+        return exp.offer(exp.right * (1 + 1.1e-4 * (1 + ripple * np.sin(9 * x)))) == FITTED
 
-    assert_edge(is_offered, 0.4, 0.05)
+    assert_edge(is_offered, 0.3, 0.12)
 
 
-def test_a_fitted_function_is_sought_only_a_few_nodes_back():
+def test_only_a_short_pattern_shares_the_blame_for_a_curve():
     x = np.linspace(0.5, 1.5, 200, dtype="f")
 
-    def is_offered(length):
-        chain = Chain(x, ("Tanh",), *[("Neg",)] * 2 * round(length / 2), ("Mul", 1))
-        return chain.offer(chain.right + 1e-4 * np.sin(9 * x), chain.tensors) == FITTED
+    def shares_blame(length):
+        chain = Chain(x, ("Tanh",), *[("Mul", 1.01)] * round(length))
+        return chain.report(chain.right + 1e-2 * np.sin(9 * x), chain.tensors).causes[0].region
 
-    assert_edge(is_offered, 2, 14)
+    assert_edge(shares_blame, 7, 14)
 
 
 def test_an_approximation_touches_many_elements():

@@ -19,7 +19,7 @@ from tests.verdict.kernels import Single
 
 X = near_one(4, 16)
 IMAGE, ONES, ZEROS = near_one(1, 2, 8, 8), np.ones(2, "f"), np.zeros(2, "f")
-CONTRIB = {"domain": "com.microsoft"}
+CONTRIB, HIDDEN = {"domain": "com.microsoft"}, {"hidden_size": 1}
 # A node, and the error in eps of the result's root mean square at which one element turns wrong.
 FAMILIES = {
     "Abs": (X, [], 32),
@@ -52,6 +52,11 @@ FAMILIES = {
     ),
     "DFT": (normal(1, 16, 1), [], 200),
     "FusedGemm": (near_one(4, 64), [signs(64, 4) * np.eye(64, 4, dtype="f"), CONTRIB], 260),
+    "RNN": (
+        near_one(1, 64, 1),
+        [np.full((1, 1, 1), 0.5, "f"), np.zeros((1, 1, 1), "f"), HIDDEN],
+        360,
+    ),
     "LpNormalization": (near_one(4, 64), [], 260),
 }
 
