@@ -44,15 +44,15 @@ LOOSER = {
         lineage._DRIFT_LEVEL lineage._DRIFT_LEVEL_NARROW lineage._FAINT_PEAK
         lineage._FAINT_PEAK_NARROW lineage._HIGHEST_CLEARED_PEAK lineage._LEVEL_ADDED
         lineage._LEVEL_GROWTH lineage._MOST_ALLOWANCES lineage._PEAK_GROWTH
-        magnitudes._ARGUMENT_SHARE magnitudes._FLOOR_REACH
+        magnitudes._ARGUMENT_SHARE magnitudes._FLOOR_REACH magnitudes._LEAST_GATE
         masks.SMALLEST_MASK masks._GAP_TO_SCORES
         noise._ACCURACY_LEVELS.* noise._LEAST_WHOLE
         plain_loops._MOST_LOST
         randomness._MOST_DEVIATIONS
         recognition._LARGEST_ERROR recognition._LARGEST_LEGIBLE_REGION
-        recognition._LEFT_BY_A_REPLAY recognition._LEFT_BY_OPERANDS
+        recognition._LEFT_BY_A_PART recognition._LEFT_BY_A_REPLAY
         recorded._PILED_UP recorded._PILED_UP_NARROW
-        residual._CHANCE
+        residual._CHANCE residual._MOST_OF_A_SLICE
         right_answers._MOST_FUSION_ERROR
         rules.*.limit rules.*.nudge rules.*.per_root_term
         scan._OUTLIER
@@ -62,7 +62,7 @@ LOOSER = {
         shortcuts._MOST_APPROXIMATION shortcuts._NARROW_WINOGRAD_DEVIATION
         shortcuts._STRASSEN_DEVIATION shortcuts._SUM_PEAK shortcuts._TEXTBOOK_WINOGRAD
         shortcuts._TRANSFORM_CHANNELS shortcuts._WINOGRAD_DEVIATION shortcuts._WINOGRAD_PEAK
-        signs._LEFT_BY_NEIGHBOURS signs._PLACES signs._TILES signs._WIDEST_IN_A_PLACE
+        signs._LEFT_BY_NEIGHBOURS signs._SLICE_CONTRAST signs._TILES signs._WIDEST_IN_A_PLACE
         spread._DEVIATION_SHARE spread._POOLED_SPREAD spread._UNSEEN_SPREAD
         ties._OVERLAP_ROUNDING
         walk._USUAL_DRIFT
@@ -71,10 +71,13 @@ LOOSER = {
         conclusions._UNRELATED_ERRORS.0
         judge._SWAMPED
         lineage._POISON
+        noise._MOST_SIZES
         recognition._FAINTEST recognition._FEWEST_LOW
         right_answers._LEAST_ABOVE_DENORMALS
-        signs._FEWEST signs._LEAK_CONTRAST signs._LEAST_SHARE signs._LEFT_BY_A_FACTOR
+        signs.FEWEST signs._FEWEST_IN_A_PLACE signs._LEAK_CONTRAST signs._LEAST_SHARE
+        signs._LEFT_BY_A_FACTOR signs._NEIGHBOURHOOD signs._NEIGHBOURHOOD_SHARE
         signs._TILE_CONTRAST signs._USUAL_SHARE
+        spread._NEAR_POLES
     """,
 }
 # Constants that are no tolerance, by the reason.

@@ -76,10 +76,20 @@ def test_a_few_products_in_low_precision_are_faults_and_more_are_a_precision():
     assert_edge(is_offered, 4, 2)
 
 
-def wavy_tanh(count, period, roughness=0.0):
+def test_an_error_in_one_row_is_not_the_rounding_of_a_precision():
+    product = Chain(near_one(32, 32), ("Mul", 1.3))
+    in_one_row = signs(32, 32) * (np.arange(32) == 5)[:, None]
+
+    def is_offered(error):
+        return product.offer(rounded(product.right * (1 + error * in_one_row), "fp16")) == "fp16"
+
+    assert_edge(is_offered, 3e-4, 1.2e-3)
+
+
+def wavy_tanh(count, period, roughness=0.0, width=1):
     """Whether a tanh is taken for a fitted one, if its error is a wave over the sorted inputs."""
     count = round(count)
-    tanh = Chain(np.linspace(0.5, 1.5, count, dtype="f"), ("Tanh",))
+    tanh = Chain(np.linspace(0.5, 0.5 + width, count, dtype="f"), ("Tanh",))
     wave = np.sin(2 * np.pi * np.arange(count) / period) + roughness * normal(count)
     return tanh.offer(tanh.right + 1e-4 * wave / np.abs(wave).max()) == FITTED
 
@@ -88,8 +98,9 @@ def test_a_fitted_function_has_a_smooth_error():
     assert_edge(lambda roughness: wavy_tanh(300, 100, roughness), 0.1, 1)
 
 
-def test_a_fitted_function_has_an_error_that_turns_slowly():
-    assert_edge(lambda period: wavy_tanh(4000, period), 200, 40)
+@pytest.mark.parametrize(("width", "inside", "outside"), [(1, 200, 40), (20, 50, 10)])
+def test_a_fitted_function_has_an_error_that_turns_slowly(width, inside, outside):
+    assert_edge(lambda period: wavy_tanh(4000, period, width=width), inside, outside)
 
 
 def test_an_error_that_is_nearly_a_factor_is_no_curve():
@@ -131,17 +142,21 @@ def test_plain_rounding_around_one_wrong_element_is_no_approximation():
     assert_edge(is_offered, 4e-6, 8e-7)
 
 
-def tiled_noise(tile=4, contrast=6.0, scatter=0.0):
+def tiled_noise(tile=4, contrast=6.0, scatter=0.0, channels=8, length=192):
     """Whether noise that is stronger at the start of each tile is taken for Winograd's."""
-    conv = Chain(normal(1, 2, 194), ("Conv", normal(8, 2, 3, seed=1)))
+    conv = Chain(normal(1, 2, length + 2), ("Conv", normal(channels, 2, 3, seed=1)))
     shape = conv.right.shape
-    sizes = np.where(np.arange(192) % round(tile), 1 / contrast, 1)
+    sizes = np.where(np.arange(length) % round(tile), 1 / contrast, 1)
     sizes = sizes * np.exp(-scatter * np.random.default_rng(0).random(shape))
     return conv.offer(conv.right + 2e-4 * sizes * signs(*shape)) == "winograd"
 
 
 def test_winograds_noise_differs_clearly_within_a_tile():
     assert_edge(lambda contrast: tiled_noise(contrast=contrast), 4, 1.6)
+
+
+def test_a_handful_of_errors_show_no_tiles():
+    assert_edge(lambda channels: tiled_noise(channels=round(channels), length=24), 8, 1)
 
 
 def test_winograds_tiles_are_small():
@@ -152,13 +167,18 @@ def test_winograds_noise_is_alike_at_one_place_of_every_tile():
     assert_edge(lambda scatter: tiled_noise(scatter=scatter), 3, 12)
 
 
+def leaking(contrast, columns=32):
+    """Whether noise in one row, beside an outlying one, is taken for Strassen's."""
+    x, columns = normal(32, 32), round(columns)
+    x[3] *= 200_000
+    product = Chain(x, ("MatMul", normal(32, columns, seed=1)))
+    sizes = np.where(np.arange(32) == 0, 1, 1 / contrast)[:, None]
+    return product.offer(product.right + 0.2 * sizes * (-1) ** np.arange(columns)) == "strassen"
+
+
 def test_strassens_leak_stands_out_from_the_other_rows():
-    x = normal(32, 32)
-    x[3] *= 2000
-    product = Chain(x, ("MatMul", normal(32, 32, seed=1)))
+    assert_edge(leaking, 16, 4)
 
-    def is_offered(contrast):
-        sizes = np.where(np.arange(32) == 0, 1, 1 / contrast)[:, None]
-        return product.offer(product.right + 4e-3 * sizes * signs(32, 32)) == "strassen"
 
-    assert_edge(is_offered, 16, 4)
+def test_a_handful_of_errors_show_no_leak():
+    assert_edge(lambda columns: leaking(1e6, columns), 16, 4)

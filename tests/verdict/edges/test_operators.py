@@ -20,6 +20,7 @@ from tests.verdict.kernels import Single
 X = near_one(4, 16)
 IMAGE, ONES, ZEROS = near_one(1, 2, 8, 8), np.ones(2, "f"), np.zeros(2, "f")
 CONTRIB, HIDDEN = {"domain": "com.microsoft"}, {"hidden_size": 1}
+PACKED = {"K": 64, "N": 4, "bits": 4, "block_size": 64, **CONTRIB}
 # A node, and the error in eps of the result's root mean square at which one element turns wrong.
 FAMILIES = {
     "Abs": (X, [], 32),
@@ -56,6 +57,11 @@ FAMILIES = {
         near_one(1, 64, 1),
         [np.full((1, 1, 1), 0.5, "f"), np.zeros((1, 1, 1), "f"), HIDDEN],
         360,
+    ),
+    "MatMulNBits": (
+        near_one(4, 64),
+        [np.full((4, 1, 32), 0x99, "u1"), np.ones(4, "f"), PACKED],
+        170,
     ),
     "LpNormalization": (near_one(4, 64), [], 260),
 }
@@ -98,6 +104,12 @@ def test_many_flipped_ties_are_a_wrong_rule_and_not_chance():
 def test_a_function_of_tiny_values_is_held_to_their_size():
     tanh = Chain(X * np.float32(1e-5), ("Tanh",))
     assert_edge(lambda share: tanh.passes(one_off(tanh.right, share * 1e-5)), 5e-4, 2e-3)
+
+
+def test_a_faint_recurrent_state_may_be_off_by_a_gates_rounding():
+    x, weights, _ = FAMILIES["RNN"]
+    cell = Chain(x * np.float32(1e-5), ("RNN", *weights))
+    assert_edge(lambda error: cell.passes(one_off(cell.right, error)), 3e-7, 1e-6)
 
 
 def test_a_sine_loses_digits_with_its_angle():
@@ -160,6 +172,23 @@ def test_all_fp16_elements_together_may_be_off_by_far_less(pattern, inside, outs
         return product.passes(product.right * (1 + n * EPS16 * pattern), precision="fp16")
 
     assert_edge(passes, inside, outside)
+
+
+def test_one_fp16_row_may_be_off_by_less_than_one_element():
+    product = fp16_product(32)
+    in_one_row = signs(32, 16) * (np.arange(32) == 5)[:, None]
+
+    def passes(n):
+        return product.passes(product.right * (1 + n * EPS16 * in_one_row), precision="fp16")
+
+    assert_edge(passes, 1, 1.9)
+
+
+def test_a_few_fp16_values_near_a_pole_excuse_no_bias_in_the_others():
+    x = near_one(400) * np.float32(0.3)
+    x[::70] = 1.568
+    tan = Chain(x, ("Tan",))
+    assert_edge(lambda n: tan.passes(tan.right * (1 + n * EPS16), precision="fp16"), 4, 9)
 
 
 def test_flushing_may_not_wipe_out_a_faint_fp16_tensor():

@@ -59,6 +59,14 @@ def test_whole_numbers_have_no_rounding_to_fall_below_themselves_by():
     assert_edge(may_fall, 4, 20)
 
 
+def test_a_few_whole_numbers_in_bf16_are_sizes_and_many_are_rounded_values():
+    def may_fall(count):
+        region = Chain(np.full(round(count), 20, TYPES["bf16"]), ("Mul", 2), ("Floor",))
+        return region.passes(one_off(region.right, -1))
+
+    assert_edge(may_fall, 16, 4)
+
+
 @pytest.mark.parametrize(("level", "step"), [(2, 2.0**-11), (3, 2.0**-8), (4, 1 / 254)])
 def test_undumped_activations_may_be_rounded_as_the_accuracy_level_says(level, step):
     codes = np.random.default_rng(0).integers(0, 256, (16, 1, 16), np.uint8)
