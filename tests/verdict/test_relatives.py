@@ -195,3 +195,11 @@ def test_a_tiny_recurrent_state_is_still_judged():
     x, weights = normal(5, 2, 8, scale=1e-6), (normal(1, 64, 8), normal(1, 64, 16, scale=0.1))
     lstm = Single("LSTM", x, *weights, hidden_size=16)
     assert [lstm.status(actual) for actual in (lstm.right + 1e-7, lstm.right * 0)] == [0, 1]
+
+
+def test_activations_quantised_inside_a_region():
+    x, weight, bias = normal(24, 256), normal(256, 64, seed=1), normal(64, seed=2)
+    nodes = [node("Tanh", ["x"], ["a"]), node("MatMul", ["a", "w"], ["m"])]
+    trace = record([*nodes, node("Add", ["m", "b"], ["y"])], x, w=weight, b=bias)
+    dump = {"y": kernels.in_int8(np.tanh(x), 32) @ weight + bias}
+    assert accepted(trace, dump) == ["--allow", "int8-activations"]

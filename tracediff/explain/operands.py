@@ -107,7 +107,7 @@ def exchanged_nodes(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 
 def _exchanged(step: Suspect, reader: Suspect) -> Value:
     position = reader.node.inputs.index(step.node.outputs[0])
-    if step.operands[0].shape != step.outputs[0].shape:
+    if step.operands[0].shape != getattr(step.outputs[0], "shape", None):
         return None
     first = reader.run({position: step.operands[0]})
     second = first and step.run({0: first[0]})

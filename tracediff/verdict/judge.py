@@ -40,8 +40,11 @@ _FEWEST_FOR_A_RULE = 8
 # A tensor that needs this much of its spread, in relative L2 or in eps, could hide a fault.
 _MOST_BELIEVED = 0.05
 _MOST_BELIEVED_EPS = 16
-# With a typical spread past this share of the tensor, a wrong tensor proves nothing either.
+# With a spread past this share of the tensor's typical size, a wrong tensor proves nothing either.
 _SWAMPED = 1 / 3
+# It must be so in this share of the elements: more than lie near a pole, and fewer than are loud
+# in speech.
+_LOUD = 0.1
 
 Exempt = Callable[[Block], Array | bool]
 
@@ -176,9 +179,8 @@ def _flips_many(residual: Residual) -> bool:
 
 
 def _is_swamped(residual: Residual, spread: Allowance) -> bool:
-    """Not by the median, which for speech is the spread of its silences."""
     moved = np.where(is_mask(finite_or_zero(residual.expected)), 0, spread.deviation)
-    return typical_size(moved) > _SWAMPED * typical_size(residual.expected)
+    return bool(np.quantile(moved, 1 - _LOUD) > _SWAMPED * typical_size(residual.expected))
 
 
 def _with_masks_as_expected(actual: Array, expected: Array, recorded: Value) -> Array:

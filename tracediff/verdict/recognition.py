@@ -150,7 +150,8 @@ class Recogniser:
         is_narrow = case.bound.precision.is_narrow
         shows = {
             "int8-activations": lambda: (
-                signs.is_widespread(residual) and _quantised_activations_give_it(case, residual)
+                signs.is_widespread(residual)
+                and _quantised_activations_give_it(case, residual, question)
             ),
             "winograd": lambda: is_legible and signs.repeats_in_tiles(residual),
             "strassen": lambda: (
@@ -361,17 +362,21 @@ def _rounding_gives(precision: Precision, case: Case, question: Question) -> boo
     )
 
 
-def _quantised_activations_give_it(case: Case, residual: Residual) -> bool:
-    x, *others = case.run.inputs
-    if (
-        not SHORTCUTS["int8-activations"].applies_to(case.run.node)
-        or not is_floats(x)
-        or not x.ndim
-    ):
+def _quantised_activations_give_it(case: Case, residual: Residual, question: Question) -> bool:
+    """Whether that of the node, or of the last product in its region, explains the error."""
+    replay, applies_to = case.replay, SHORTCUTS["int8-activations"].applies_to
+    steps = *replay.region(case.index), case.index
+    products = [step for step in steps if applies_to(replay.nodes[step])]
+    if not products:
+        return False
+    run = replay.supposing().run(products[-1])
+    name, x = run.node.inputs[0], run.inputs[0]
+    if not is_floats(x) or not x.ndim:
         return False
     lengths = dict.fromkeys(min(length, x.shape[-1]) for length in (32, 64, 128, x.shape[-1]))
-    rerun = case.bound.operation.rerun
-    return any(_is_explained_by(rerun([_in_int8(x, n), *others]), residual) for n in lengths)
+    cases = _replayed_on(({name: _in_int8(x, length)} for length in lengths), case, question)
+    explains = _is_explained_by if len(products) == 1 else _is_partly_explained_by
+    return any(explains(each.expected, residual) for each in cases)
 
 
 def _in_int8(x: Array, block: int) -> Array:
