@@ -17,7 +17,10 @@ LOOK_EVERY = 0.5
 # Room for a panic's message and the backtrace after it.
 _LOG_BYTES = 2**16
 # What a shell's exit statuses mean.
-_SHELL_ERRORS = {126: "a program in it cannot be run", 127: "a program in it was not found"}
+_SHELL_ERRORS = {
+    126: "the command names a program that cannot be run",
+    127: "a program in it was not found",
+}
 _SHELL_SIGNALS = 128
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 # Windows reports an access violation, and the like, as a status from here up.

@@ -107,7 +107,7 @@ def _keywords(name: str, load: Any, settings: list[str]) -> dict[str, str]:
     for setting in settings:
         key, equals, value = setting.partition("=")
         if not equals:
-            raise TracediffError(f"{setting!r} is no setting of {name}. Write {name},KEY=VALUE.")
+            raise TracediffError(f"{setting!r} is not a setting of {name}. Write {name},KEY=VALUE.")
         keywords[key] = value
     if keywords:
         signature = inspect.signature(load)

@@ -88,7 +88,7 @@ class Cutter:
         if sum(each.nbytes for each in held) > _MOST_WEIGHT_BYTES:
             raise CannotCut(
                 f"the weights of {len(nodes):,} nodes, {nodes[0].label} to {nodes[-1].label}, "
-                "pass the 2 GB that a subgraph can hold."
+                "exceed the 2 GB that a subgraph can hold."
             )
 
     @cached_property

@@ -30,7 +30,9 @@ def bisect(
         option("--output", "-o", metavar="DIR", help="Save the subgraph as a model folder."),
     ] = None,
     force: options.ForceFlag = False,
-    json: Annotated[Path | None, option("--json", metavar="FILE", help="Write JSON.")] = None,
+    json: Annotated[
+        Path | None, option("--json", metavar="FILE", help="Write the report as JSON.")
+    ] = None,
     model: options.TraceModelFlag = None,
     step: options.StepFlag = None,
     operators: options.OperatorsFlag = None,
@@ -38,7 +40,7 @@ def bisect(
     verdicts: options.VerdictFlags,
     given: options.InputFlags,
 ) -> None:
-    """Find the smallest subgraph that a backend fails on with nothing inside it exposed.
+    """Find the smallest subgraph that a backend gets wrong, as with a faulty fusion.
 
     Exit status: 0 the untouched model is right, 1 it is wrong or does not run, 2 could not tell.
     """

@@ -41,7 +41,8 @@ def compare(
     ] = 1,
     known: options.BaselineFlags,
     replay_all: Annotated[
-        bool, option("--replay-all", help="Replay even what the scan clears.", panel="Verdicts")
+        bool,
+        option("--replay-all", help="Report the error that every node adds.", panel="Verdicts"),
     ] = False,
     max_drift: Annotated[
         float | None,
@@ -56,7 +57,7 @@ def compare(
         list[str] | None, _selection("--op-type", "OP", "Only nodes of this operator.")
     ] = None,
     only: Annotated[
-        list[str] | None, _selection("--only", "GLOB", "Only tensors or nodes with such a name.")
+        list[str] | None, _selection("--only", "GLOB", "Only tensors or nodes whose name matches.")
     ] = None,
     every: Annotated[int, _selection("--every", "N", "Only every Nth tensor.")] = 1,
     verbose: Annotated[bool, _report("--verbose", "-v", help="List every tensor.")] = False,
@@ -65,15 +66,19 @@ def compare(
     list_unpaired: Annotated[
         bool, _report("--list-unpaired", help="List the files that pair with no tensor.")
     ] = False,
-    json: Annotated[Path | None, _report("--json", metavar="FILE", help="Write JSON.")] = None,
-    html: Annotated[Path | None, _report("--html", metavar="FILE", help="Write a page.")] = None,
+    json: Annotated[
+        Path | None, _report("--json", metavar="FILE", help="Write the report as JSON.")
+    ] = None,
+    html: Annotated[
+        Path | None, _report("--html", metavar="FILE", help="Write the report as an HTML page.")
+    ] = None,
     junit: Annotated[
         Path | None, _report("--junit", metavar="FILE", help="Write JUnit XML.")
     ] = None,
 ) -> None:
     """Name the operators that a backend gets wrong.
 
-    Exit status: 0 no cause, 1 at least one cause, 2 could not compare.
+    Exit status: 0 passed, 1 the backend is wrong, 2 could not tell.
     """
     from tracediff.reports.terminal import format_report
 

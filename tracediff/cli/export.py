@@ -12,11 +12,13 @@ def export(
     trace: options.TraceArgument = None,
     output: Annotated[
         Path | None,
-        options.option("--output", "-o", metavar="DIR", help="Default: models/<name>/."),
+        options.option(
+            "--output", "-o", metavar="DIR", help="The folder. Default: models/<name>/."
+        ),
     ] = None,
     plain_names: Annotated[
         bool,
-        options.option("--plain-names", help="Number the tensors, for file names that collide."),
+        options.option("--plain-names", help="Rename the tensors, if file names collide."),
     ] = False,
     step: options.StepFlag = None,
     force: options.ForceFlag = False,

@@ -46,7 +46,8 @@ ExpectedArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="[EXPECTED]",
-        help="A trace, or a model to record now. Default: by -m or ACTUAL's name, else the newest.",
+        help="A trace, or a model to record now. Default: the trace of -m, else the one named "
+        "like ACTUAL, else the newest.",
         show_default=False,
     ),
 ]
@@ -62,7 +63,7 @@ TraceArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="[TRACE]",
-        help="A trace, or the model that it is of. Default: the newest in traces/.",
+        help="A trace, or its model. Default: the newest in traces/.",
         show_default=False,
     ),
 ]
@@ -71,14 +72,16 @@ TraceModelFlag = Annotated[
     str | None, option("--model", "-m", metavar="MODEL", help="Use this model's trace in traces/.")
 ]
 VariantFlag = Annotated[
-    str | None, option("--variant", metavar="NAME", help="One of several traces of a model.")
+    str | None,
+    option("--variant", metavar="NAME", help="A name, to keep several traces of a model."),
 ]
 OperatorsFlag = Annotated[
     list[str] | None,
     option("--ops", metavar="FILE.py", help="A file or module that registers your own operators."),
 ]
 StepFlag = Annotated[
-    int | None, option("--step", metavar="N", help="One of the trace's runs, counted from 0.")
+    int | None,
+    option("--step", metavar="N", help="Take only this run of the trace, counted from 0."),
 ]
 ForceFlag = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
 RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
@@ -104,11 +107,11 @@ class InputFlags(FlagGroup):
         _input("--fill", "NAME=HOW", "An input's values: ones, zeros, rand or 0.5,2."),
     ] = None
     steps: Annotated[
-        int | None, _input("--steps", "N", "Generate: N runs, each fed the last one's state.")
+        int | None, _input("--steps", "N", "Make N runs, each fed the state of the one before.")
     ] = None
     carry: Annotated[
         list[str] | None,
-        _input("--carry", "OUTPUT=INPUT", "A state that --steps cannot tell by its names."),
+        _input("--carry", "OUTPUT=INPUT", "Feed this output to this input in the next step."),
     ] = None
 
     def chosen(self) -> "Inputs":
@@ -123,12 +126,10 @@ class InputFlags(FlagGroup):
 class VerdictFlags(FlagGroup):
     precision: Annotated[
         str | None,
-        _rule(
-            "--precision", "fp16|bf16|tf32", "What the backend computes in, if less than it dumps."
-        ),
+        _rule("--precision", "fp16|bf16|tf32", "The backend's arithmetic, if below the model's."),
     ] = None
     allow: Annotated[
-        list[str] | None, _rule("--allow", "SHORTCUT", "Accept a shortcut that a report has named.")
+        list[str] | None, _rule("--allow", "SHORTCUT", "Accept a shortcut, such as winograd.")
     ] = None
     atol: Annotated[float | None, _rule("--atol", "X", "A fixed absolute tolerance instead.")] = (
         None
@@ -152,11 +153,12 @@ class VerdictFlags(FlagGroup):
 @dataclass(frozen=True)
 class BaselineFlags(FlagGroup):
     baseline: Annotated[
-        Path | None, _rule("--baseline", "FILE", "Known causes, which fail only if they grow.")
+        Path | None,
+        _rule("--baseline", "FILE", "A file of known faults, which fail only if they grow."),
     ] = None
     update_baseline: Annotated[
         bool,
-        option("--update-baseline", help="Write the causes found into it.", panel="Verdicts"),
+        option("--update-baseline", help="Write the faults into the baseline.", panel="Verdicts"),
     ] = False
 
     def chosen(self) -> "Baseline | None":
@@ -175,7 +177,8 @@ class BackendFlags(FlagGroup):
         _backend(
             "--exec",
             "COMMAND",
-            "Run this, with TRACEDIFF_MODEL, TRACEDIFF_INPUTS and TRACEDIFF_DUMP set.",
+            "A command that runs $TRACEDIFF_MODEL on the files in $TRACEDIFF_INPUTS, and writes "
+            "its results into $TRACEDIFF_DUMP.",
         ),
     ] = None
     timeout: Annotated[
@@ -183,11 +186,11 @@ class BackendFlags(FlagGroup):
     ] = None
     names: Annotated[
         Path | None,
-        _backend("--names", "FILE", "Pairs of tensor and dump names: JSON or two columns."),
+        _backend("--names", "FILE", "Map tensors to the dump's files: JSON or two columns."),
     ] = None
     layout: Annotated[
         str | None,
-        _backend("--layout", "nchw|nhwc", "The axis order of files that do not show theirs."),
+        _backend("--layout", "nchw|nhwc", "The dump's axis order, if it cannot be detected."),
     ] = None
 
     def chosen(self, place: str | None, repeat: int = 1) -> "Actual":
@@ -212,7 +215,7 @@ class ComparisonFlags(FlagGroup):
     verdicts: VerdictFlags = field(default_factory=VerdictFlags)
     allow_partial: Annotated[
         bool,
-        option("--allow-partial", help="Pass even if an output went uncompared.", panel="Verdicts"),
+        option("--allow-partial", help="Pass even if an output is missing.", panel="Verdicts"),
     ] = False
     given: InputFlags = field(default_factory=InputFlags)
 

@@ -32,7 +32,7 @@ def probe(
     ] = None,
     cases: Annotated[
         int | None,
-        option("--cases", metavar="N", help="About N variations an operator: 40, or 0 for none."),
+        option("--cases", metavar="N", help="Variations of each operator. Default: 40."),
     ] = None,
     output: Annotated[
         Path | None,
@@ -40,7 +40,7 @@ def probe(
             "--output",
             "-o",
             metavar="DIR",
-            help="Gets a model folder for each finding, or with no backend for each case.",
+            help="Write each finding as a model folder; with no backend, each case.",
         ),
     ] = None,
     force: options.ForceFlag = False,
@@ -49,15 +49,20 @@ def probe(
     verdicts: options.VerdictFlags,
     known: options.BaselineFlags,
     given: options.InputFlags,
-    verbose: Annotated[bool, _report("--verbose", "-v", help="Say all of each finding.")] = False,
+    verbose: Annotated[bool, _report("--verbose", "-v", help="Show each finding in full.")] = False,
     quiet: Annotated[bool, _report("--quiet", "-q", help="Print the summary alone.")] = False,
-    json: Annotated[Path | None, _report("--json", metavar="FILE", help="Write JSON.")] = None,
-    html: Annotated[Path | None, _report("--html", metavar="FILE", help="Write a page.")] = None,
+    json: Annotated[
+        Path | None, _report("--json", metavar="FILE", help="Write the report as JSON.")
+    ] = None,
+    html: Annotated[
+        Path | None, _report("--html", metavar="FILE", help="Write the report as an HTML page.")
+    ] = None,
     junit: Annotated[
         Path | None, _report("--junit", metavar="FILE", help="Write JUnit XML.")
     ] = None,
     markdown: Annotated[
-        Path | None, _report("--markdown", metavar="FILE", help="Write the table for a README.")
+        Path | None,
+        _report("--markdown", metavar="FILE", help="Write a Markdown table of the operators."),
     ] = None,
 ) -> None:
     """Run every operator alone and in patterns, on the inputs that break backends.

@@ -19,11 +19,11 @@ def record(
             "--output",
             "-o",
             metavar="PATH",
-            help="Default: traces/<name>.h5. Without .h5, a folder of .npy files.",
+            help="The trace. Default: traces/<name>.h5. A folder gets .npy files instead.",
         ),
     ] = None,
     outputs_only: Annotated[
-        bool, option("--outputs-only", help="A golden trace: small enough to commit.")
+        bool, option("--outputs-only", help="Keep only inputs and outputs: a golden trace.")
     ] = False,
     variant: options.VariantFlag = None,
     operators: options.OperatorsFlag = None,

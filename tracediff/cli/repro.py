@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def repro(
     *,
     output: Annotated[
-        Path, option("--output", "-o", metavar="DIR", help="Gets one sub-folder for each cause.")
+        Path, option("--output", "-o", metavar="DIR", help="Write a folder for each cause here.")
     ],
     force: options.ForceFlag = False,
     flags: options.ComparisonFlags,

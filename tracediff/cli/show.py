@@ -29,7 +29,7 @@ def show(
     ] = None,
     only: Annotated[
         list[str] | None,
-        option("--only", metavar="GLOB", help="Only tensors or nodes so named.", panel=_LIST),
+        option("--only", metavar="GLOB", help="Only tensors or nodes that match.", panel=_LIST),
     ] = None,
     op_type: Annotated[
         list[str] | None,

@@ -48,7 +48,7 @@ def named_folder(parent: Path, name: str) -> Path:
 def write_error(path: Path, error: OSError) -> TracediffError:
     reason = os.strerror(error.errno) if error.errno else str(error)
     if isinstance(error, FileExistsError | NotADirectoryError):
-        reason = "a file stands where a folder belongs"
+        reason = "a file is in the way of a folder"
     other = "set TMPDIR to another folder" if _is_scratch(path) else "choose another path"
     is_full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     remedy = f"Make room, or {other}" if is_full else other[0].upper() + other[1:]
@@ -131,7 +131,7 @@ def _stage_and_move(folder: Path, files: Mapping[Path, FileContents]) -> None:
     parents = {parent for path in files for parent in path.parents}
     new_folders = sorted(parent for parent in parents if not parent.is_dir())
     for parent in filter(os.path.lexists, new_folders):
-        raise TracediffError(f"{parent} is no folder. Move it away, or choose another path.")
+        raise TracediffError(f"{parent} is not a folder. Move it away, or choose another path.")
     try:
         for parent in new_folders:
             parent.mkdir(exist_ok=True)

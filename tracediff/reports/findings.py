@@ -150,7 +150,7 @@ def what_is_wrong(cause: TensorResult) -> list[str]:
     is_number = actual not in ("NaN", "Inf", "-Inf")
     allowed = f"(allowed ±{mismatch.allowed:.2g})" if mismatch.allowed and is_number else ""
     if mismatch.overall:
-        return [f"{count} are further off than is usual: {mismatch.overall}"]
+        return [f"{count} are too far off as a whole: {mismatch.overall}"]
     return list(filter(None, [count + ";", where, values, allowed]))
 
 

@@ -18,16 +18,16 @@ class NextStep(NamedTuple):
 def next_steps(findings: Findings) -> list[NextStep]:
     report, steps = findings.report, []
     if report.problems:
-        steps.append(NextStep("Mend the problem above, and compare again."))
+        steps.append(NextStep("Fix the problem above, and compare again."))
     if slips := [cause for cause in report.new_causes if not cause.shortcut]:
         steps += _for_causes(report, slips[0])
     if report.backend_faults:
-        steps.append(NextStep("Mend the nodes that the backend fails on. A table below has them."))
+        steps.append(NextStep("Fix the nodes that the backend fails on. A table below has them."))
     if report.accept:
         text = "If the backend gives up this accuracy on purpose, accept that with"
         steps.append(NextStep(text, " ".join(report.accept)))
     if report.gone:
-        text = "Take the mended causes out of the baseline, so that they cannot come back, with"
+        text = "Take the fixed causes out of the baseline, so that they cannot come back, with"
         steps.append(NextStep(text, "--update-baseline"))
     if report.keep_float32:
         count = counted(len(report.keep_float32), "node")

@@ -227,7 +227,7 @@ def _drift_words(drift: Drift, cosine: bool = True) -> list[str]:
         elif cosine:
             text += f", cosine {number(difference.cosine, 6)}"
     else:
-        text = "is off beyond measure, as after a NaN, an Inf or a wrong shape"
+        text = "has a wrong shape, or a NaN or Inf where the reference has none"
     is_pooled = drift.step is None or not difference.relative or drift.kl is not None
     words = [printable(drift.output), *words_of(text + f", in step {drift.step}" * (not is_pooled))]
     if drift.began_at:

@@ -45,7 +45,7 @@ class MemoryTrace(Trace):
         return 1
 
     def close(self) -> None:
-        """There is no file."""
+        """There is not a file."""
 
     def __getitem__(self, name: str) -> Value:
         return self._values[name]

@@ -44,7 +44,9 @@ class Plan:
             if count < 1:
                 raise TracediffError(f"--{flag} is {count}. Give a number of 1 or more.")
         if self.concurrency > _MOST_IN_FLIGHT:
-            raise TracediffError(f"--concurrency is over {_MOST_IN_FLIGHT:,}. Give less.")
+            raise TracediffError(
+                f"--concurrency is over {_MOST_IN_FLIGHT:,}. Give a smaller number."
+            )
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ def _golden(trace: Trace, spec: str | None) -> Expected:
         spec = os.path.normpath(trace.path.parent / recorded) if recorded else trace.name
     if not is_model(spec) or find_place(spec) is None:
         found.notes.append(
-            f"The model {spec} is not at hand, so a change to it would go unseen. Name it with -m."
+            f"The model {spec} was not found, so a change to it would go unseen. Name it with -m."
         )
         return found
     found.model = locate_model(spec).model

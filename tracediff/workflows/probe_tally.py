@@ -157,7 +157,9 @@ class Tally:
             report.notes.append(f"{'+'.join(group)} {status} so often that it got no more cases.")
         for result in report.operators:
             if result.status == "unchecked":
-                why = self._unchecked.get(result.op, "its tensors do not come through Identity.")
+                why = self._unchecked.get(
+                    result.op, "the backend fails on its tensors even in an Identity."
+                )
                 report.problems.append(f"no case of {result.op} could be judged: {why}")
 
     def _apply(self, baseline: Baseline) -> None:

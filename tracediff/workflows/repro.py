@@ -185,7 +185,7 @@ class _Staging:
             proto.doc_string = f"{result.name}: {result.explanation or 'wrong'}"
             model = Model.from_proto(proto)
         except EncodeError:
-            return "its weights are past the 2 GB that a model file holds. Dump more tensors"
+            return "its weights exceed the 2 GB that a model file holds. Dump more tensors"
         except TracediffError as error:
             return str(error).rstrip(".")
         # Run afresh: the verdict's replay carried on with what the backend dumped inside bodies.

@@ -40,7 +40,7 @@ impl Node {
 pub struct Graph {
     pub nodes: Vec<Node>,
     pub weights: HashMap<String, Tensor>,
-    /// Those that are no weights, in the graph's order.
+    /// The inputs that are not weights, in the graph's order.
     pub inputs: Vec<String>,
 }
 
@@ -81,7 +81,7 @@ pub fn read_tensor(bytes: &[u8]) -> Result<(String, Tensor)> {
         }
     }
     if !is_float || data.len() != shape.iter().product() {
-        return Err(format!("{name} is no float32 tensor with its data inside the file").into());
+        return Err(format!("{name} is not a float32 tensor with its data inside the file").into());
     }
     Ok((name, Tensor { shape, data }))
 }

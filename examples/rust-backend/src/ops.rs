@@ -164,7 +164,7 @@ fn grid([height, width]: [usize; 2]) -> impl Iterator<Item = (usize, usize)> {
 
 fn nchw(tensor: &Tensor) -> Result<[usize; 4]> {
     let shape = tensor.shape.as_slice().try_into();
-    Ok(shape.map_err(|_| format!("{:?} is no NCHW shape", tensor.shape))?)
+    Ok(shape.map_err(|_| format!("{:?} is not an NCHW shape", tensor.shape))?)
 }
 
 fn collect(shape: &[usize], values: impl Iterator<Item = f32>) -> Tensor {

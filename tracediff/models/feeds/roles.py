@@ -86,7 +86,7 @@ def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, str]:
     if size:
         return size, " (from config.json)"
     unusable = next((key for key in keys if config.get(key) is not None), None)
-    return default, f" ({unusable} in config.json is no size)" if unusable else ""
+    return default, f" ({unusable} in config.json is not a size)" if unusable else ""
 
 
 def configured_size(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | None:

@@ -114,7 +114,9 @@ def _listed_tensors(
 ) -> dict[int, Path]:
     entries = manifest.get(key, [])
     if not isinstance(entries, list):
-        raise TracediffError(f'"{key}" in {folder / MANIFEST} is no list. Write {_MANIFEST_FORM}.')
+        raise TracediffError(
+            f'"{key}" in {folder / MANIFEST} is not a list. Write {_MANIFEST_FORM}.'
+        )
     paths = [_listed_file(folder, entry, layout.notes) for entry in entries]
     for entry, path in zip(entries, paths, strict=True):
         if not os.path.isabs(_portable(entry)):
@@ -158,7 +160,7 @@ def _portable(entry: str) -> str:
 
 def _check_tensor_file(path: Path, folder: Path, model: Path) -> None:
     if not os.path.isfile(path):
-        raise TracediffError(f"{path} is no file. Replace it with the tensor, or remove it.")
+        raise TracediffError(f"{path} is not a file. Replace it with the tensor, or remove it.")
     real = path.resolve()
     in_blobs = real.parent.name == "blobs" and real.parent == model.resolve().parent
     if not (real.is_relative_to(folder.resolve()) or in_blobs or is_hub_blob(real, model)):

@@ -38,7 +38,7 @@ def leave_out_expected(listing: Listing, dump: Path) -> None:
         listing.entries = [entry for entry in listing.entries if entry not in dropped]
         listing.notes.append(
             f"Left out a model folder's own tensors, such as {max(e.label for e in dropped)}: "
-            "they are what is expected, and no backend's."
+            "they are expected values, not the backend's."
         )
 
 
@@ -52,7 +52,9 @@ def check_is_other_recording(listing: Listing, trace: Trace) -> None:
             "Give the backend's tensors as ACTUAL."
         )
     elif other.header.producer == "reference":
-        listing.notes.append("ACTUAL was recorded by the reference too, and by no backend.")
+        listing.notes.append(
+            "ACTUAL was recorded by the reference too, so it shows nothing of a backend."
+        )
 
 
 def _refuse_rknn_golden(dump: Path, label: str) -> None:

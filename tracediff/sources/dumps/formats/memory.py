@@ -27,7 +27,9 @@ class MappingItem(Entry):
         try:
             return _value(value, expected)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise self.damaged(f"a {type(value).__name__} that is no array ({error})") from error
+            raise self.damaged(
+                f"a {type(value).__name__} that is not an array ({error})"
+            ) from error
 
     def _form(self, expected: TensorInfo) -> Form:
         if isinstance(self._tensors, Trace):

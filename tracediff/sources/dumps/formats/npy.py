@@ -112,7 +112,7 @@ def _parse_header(header: bytes) -> _NpyHeader:
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded. Save a plain array")
     if dtype.names or dtype.shape or dtype.kind in "mM" or not dtype.itemsize:
-        raise ValueError(f"its type, {dtype}, is no ONNX type")
+        raise ValueError(f"its type, {dtype}, is not an ONNX type")
     if min(shape, default=0) < 0:
         raise ValueError("its shape has a negative size")
     return _NpyHeader(

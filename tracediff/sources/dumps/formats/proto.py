@@ -67,7 +67,7 @@ class ProtoFile(Entry):
         try:
             fields = list(_first_fields(data))
         except ValueError as error:
-            raise ValueError("it is cut off, or is no TensorProto") from error
+            raise ValueError("it is cut off, or is not a TensorProto") from error
         payloads = {number: payload for number, _, payload in fields}
         if _HELD_TENSOR in payloads:  # An optional.
             return self._tensor(payloads[_HELD_TENSOR])

@@ -49,7 +49,7 @@ class SafetensorsMember(Entry):
             stored = np.frombuffer(data[start:end], np.uint8)
             array = decode(stored, dtype_named(_TYPES[row["dtype"]]), math.prod(row["shape"]))
         if array is None:
-            raise ValueError(f"its type, {row['dtype']}, is no ONNX type")
+            raise ValueError(f"its type, {row['dtype']}, is not an ONNX type")
         return array.reshape(row["shape"])
 
 

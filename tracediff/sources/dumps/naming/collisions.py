@@ -40,7 +40,7 @@ def settle(group: Group, measure: Callable[[str, Entry], tuple[float, float]]) -
         nearest, coarseness, name = ranked[0]
         if nearest > max(_NEAR, coarseness):
             # It could be any of them gone wrong, so no other file may vouch for them.
-            finding = f"{entry.label} is like none of them"
+            finding = f"{entry.label} matches none of them"
             return Attribution({}, f"{collision}, and {finding}", nearest)
         if ranked[1:] and ranked[1][0] <= _MARGIN * max(nearest, _ROUNDING):
             continue
