@@ -72,7 +72,7 @@ def record(
         runtime: What records in place of the reference: a built-in runtime's name,
             "package.module:function", or a function `load(model_path) -> run`.
         outputs_only: Record a golden trace, which has the graph's inputs and outputs and no model.
-        force: Overwrite files at `path` that are no trace.
+        force: Overwrite files at `path` that are not a trace.
 
     Returns:
         The open trace.

@@ -36,7 +36,7 @@ class Backend(ABC):
     provenance: Provenance
     # The axis order of the files that do not show theirs, if the user gave it.
     layout: str | None = None
-    # Runs to spend before it does what it is meant to: a JIT captures first.
+    # Warm-up runs that it needs first, as a JIT does to capture its kernels.
     warm_runs = 0
     # Whether the runs of a session share anything. Those of a command do not.
     keeps_state = True
@@ -60,7 +60,7 @@ class Backend(ABC):
             return session.run(feeds)
 
     def warm_up(self, session: Session, feeds: Mapping[str, Value]) -> None:
-        """Spend the warm runs on other values, so that a JIT which keeps them goes wrong later."""
+        """Warm up on other values, so that a JIT which keeps stale inputs is caught."""
         given: Mapping[str, Value] = decoy_feeds(feeds) if self.warm_runs else {}
         for _ in range(self.warm_runs):
             try:

@@ -93,7 +93,7 @@ class Command(Backend):
         self.steps = 1
         # Set for good once its file names have collided.
         self.needs_plain_names = False
-        # Whether it takes input_K.npy beside the named files. None until that has shown.
+        # Whether it accepts input_K.npy beside the named files. None until a run has shown that.
         self._takes_numbered: bool | None = None
 
     @contextmanager

@@ -21,7 +21,7 @@ from tracediff.trace.reader import Trace
 
 # A young backend may lack the Relu that is tried first, and a few of the model's operators.
 _MOST_OPERATORS = 3
-# Far past any rounding, and far short of another model's result.
+# Much larger than any rounding error, and much smaller than another model's difference.
 _NEAR = 0.05
 
 

@@ -32,7 +32,7 @@ _WAITING = 900.0
 _SMALL = 2**16
 # Less processor time than this is the ticking of idle threads.
 _WORK = 0.05
-# Once a backend has run, a job of up to this size may not make it grow by the second.
+# Once a backend has run, a job of up to the first size may not add the second to its memory.
 _TINY, _MOST_GROWTH = 2**18, 3 * 2**30
 
 
@@ -86,7 +86,7 @@ class Watch:
         self._worked_at = self._idle = self._busy = 0.0
 
     def verdict(self) -> str | None:
-        """How it hangs, if it does. To be asked about twice a second."""
+        """A description of the hang, if there is one. Call this about twice a second."""
         now = time.monotonic()
         processes = _family(self._pid)
         sample, last = _sample(processes), self._last

@@ -87,7 +87,7 @@ class Host:
         except BaseException as error:
             if self._is_shared and _is_stop_signal(error):
                 raise
-            # pyo3 raises a Rust panic as no Exception, so that it is not handled by accident.
+            # pyo3 raises a Rust panic as a BaseException, so that it is not handled by accident.
             kind: FailureKind = "refused" if isinstance(error, Exception) else "crashed"
             raise BackendFailure(kind, f"{type(error).__name__}: {one_line(str(error))}") from error
 

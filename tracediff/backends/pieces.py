@@ -114,7 +114,7 @@ class Pieces:
             self.take(nodes, outputs)
 
     def _split(self, nodes: Sequence[Node], failure: BackendFailure | None) -> None:
-        """Halve them, unless some are suspect: a backend tends to name what it lacks."""
+        """Split the nodes in half, or around those that the backend's error message names."""
         named = set(re.findall(r"[A-Za-z][A-Za-z0-9]*", failure.words if failure else ""))
         suspect_ops = named | self._suspect_ops
         if suspects := [node for node in nodes if node.op in suspect_ops]:

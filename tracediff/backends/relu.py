@@ -1,4 +1,4 @@
-"""One Relu, as the simplest question that a backend can be asked."""
+"""A model of one Relu, to test whether a backend runs the model that it is given."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class Cutter:
         self._trace, self._model = trace, trace.model
 
     def loose_ends(self, nodes: Sequence[Node]) -> list[str]:
-        """The outputs that leave nothing inside exposed: what is used, but by none of `nodes`."""
+        """The outputs that expose nothing inside: tensors that only other nodes read."""
         read = {name for node in nodes for name in node.reads}.difference(self._model.outputs)
         ends = [name for node in nodes for name in node.outputs if name and name not in read]
         return [name for name in ends if name in self._used] or ends
@@ -71,7 +71,7 @@ class Cutter:
         hidden = {name for node in nodes for name in node.outputs if name not in expected}
         graph.value_info.extend(v for v in model.proto.graph.value_info if v.name in hidden)
         feeds = {name: value for name, value in given.items() if name not in constants}
-        # Many backends cannot run a model without inputs. A first operand is data, and no setting.
+        # Many backends cannot run a model without inputs. A first operand is safe to feed as one.
         first = next((node.inputs[0] for node in nodes if node.inputs), None)
         for weight in [w for w in graph.initializer if w.name == first and not feeds]:
             feeds[weight.name] = numpy_helper.to_array(weight)

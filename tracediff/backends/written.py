@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# In nanoseconds. It is FAT's step, so every file system can keep it.
+# In nanoseconds. FAT keeps times to 2 s, so every file system can store this difference.
 _SET_BACK = 2 * 10**9
 
 

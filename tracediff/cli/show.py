@@ -86,7 +86,7 @@ def show(
 
 
 def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
-    """A single argument that is no trace names a tensor of the newest one."""
+    """A single argument that is not a trace names a tensor of the newest one."""
     from tracediff.trace.find import default_path
     from tracediff.trace.storage import is_trace
     from tracediff.workflows.expected import open_named_trace

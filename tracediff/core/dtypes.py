@@ -56,7 +56,7 @@ def computable(array: Array) -> Array:
 
 
 def as_text(item: str | bytes) -> str:
-    """An element of a string tensor. Bytes that are no UTF-8 are kept, as escapes."""
+    """An element of a string tensor. Bytes that are not UTF-8 are kept, as escapes."""
     return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)
 
 

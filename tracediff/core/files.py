@@ -1,4 +1,4 @@
-"""Mapping files, and writing them without a half-written moment or the loss of a user's own."""
+"""Mapping files, and writing them atomically without overwriting a user's own."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _is_scratch(path: Path) -> bool:
 
 def _remove_abandoned(path: Path) -> None:
     """Delete what killed runs left of `path`: it can be gigabytes."""
-    if os.name != "posix":  # Elsewhere, signal 0 is no harmless probe.
+    if os.name != "posix":  # On Windows, signal 0 is not a harmless check.
         return
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(ValueError, OverflowError, OSError):

@@ -22,7 +22,7 @@ class ProbeFinding:
     ops: list[str]
     # "wrong", "crashed", "hung" or "refused".
     status: str
-    # What the case cannot lose and still fail, such as "int64" or "negative indices".
+    # What the case needs in order to fail, such as "int64" or "negative indices".
     needs: list[str]
     # What the backend did, or said.
     explanation: str
@@ -45,7 +45,7 @@ class ProbeFinding:
 
 @dataclass
 class RefusedCases:
-    """Cases of one operator that the backend refused with like words."""
+    """Cases of one operator that the backend refused with similar messages."""
 
     words: str
     cases: int
@@ -70,7 +70,7 @@ class OperatorResult:
 
     @property
     def status(self) -> str:
-        """The worst of its findings. Refused variations are none, if others have run."""
+        """The worst of its findings. Refused variations do not count if others have run."""
         if self.findings:
             return self.findings[0].status
         return "right" if self.counts["right"] or self.counts["shortcut"] else "unchecked"

@@ -10,7 +10,7 @@ from enum import StrEnum
 from tracediff.core.dtypes import Array
 from tracediff.core.graph import Node, SourceLocation, TensorInfo
 
-# In the place of an operator, for an input that a backend's own loop has handed to a step.
+# The operator name shown when a backend's own loop feeds a step the wrong input.
 HANDOVER = "Handover"
 
 

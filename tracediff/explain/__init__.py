@@ -14,7 +14,7 @@ from tracediff.explain.search import Search
 from tracediff.explain.target import Errors, Target
 from tracediff.verdict.case import Case, Explanation
 
-# Of CPU time, for hypotheses. A cause gets a share of what is left, so that later ones get some.
+# CPU time for hypotheses. Each cause gets only a share of what is left, to save some for the rest.
 _SECONDS_FOR_ALL = 20.0
 _SECONDS_FOR_ONE = 3.0
 _SHARE_FOR_ONE = 1 / 4

@@ -44,7 +44,7 @@ def fitted_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             is_epsilon = step.node.op == "Add" and 0 < value <= _LARGEST_EPSILON
             noun = "its epsilon" if is_epsilon else "its constant"
         text = f"behaves as if {noun} were {{}}, not {shown(value)}"
-        # No slope leads to another index, nor to another power of negative bases.
+        # An index, or a power of a negative base, has no gradient to follow.
         if not is_real or (step.node.op == "Pow" and position):
             for other in (value - 1, value + 1, -value):
                 yield Hypothesis(text.replace("{}", shown(other)), partial(variant, other), noun)
@@ -84,7 +84,7 @@ def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     right = target.expected
     text = "the output is off by a constant"
     if np.unique(target.actual.flat[target.probes]).size == 1 < target.probes.size:
-        return  # One value in the place of many is no factor, however small.
+        return  # A constant output is not a scaling, however small the factor.
     yield from _fitted(target, lambda factor: right * factor, 1, f"{text} factor of {{}}")
     yield from _fitted(target, lambda offset: right + offset, 0, f"{text} offset of {{}}")
 

@@ -24,7 +24,7 @@ class Hypothesis(NamedTuple):
     is_fitted: bool = False
     # For one that was picked from many, the bits of evidence that the choice uses up.
     choice_bits: float = 0
-    # Whether it only says what the values are, so that no coincidence can make it false.
+    # Whether it only describes the values, and so cannot be true by coincidence.
     is_literal: bool = False
     # Whether it is a loss of precision, not a slip.
     is_rounding: bool = False

@@ -19,7 +19,7 @@ from tracediff.explain.zones import FITTED, FIXED, NATURAL, Zone
 from tracediff.verdict.case import Case
 from tracediff.verdict.residual import distance
 
-# Any error that grows with the input spares the smallest inputs, so that tells nothing.
+# An error that grows with the input always misses the smallest inputs, so that proves nothing.
 _WIDEST_RANGE = 0.5
 _LARGEST_RERUN = 1 << 20
 

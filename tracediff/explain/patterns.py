@@ -97,7 +97,7 @@ def _where(zones: list[Zone], wrong: Array) -> str | None:
 
 
 def _stand_out(target: Target) -> bool:
-    """Whether the wrong elements are a kind of their own, not the tip of an error all over."""
+    """Whether the wrong elements stand apart, and are not just the worst of a general error."""
     assert target.residual is not None
     if not target.is_float:
         return True

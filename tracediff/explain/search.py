@@ -128,7 +128,7 @@ class Search:
             region = SuspectRegion.of(target.case, budget, alone=target.is_part)
             ops = tuple(step.node.op for step in region.steps)
             is_heavy = any(step.is_heavy for step in region.steps)
-            # Light nodes get the whole search, so that earlier causes do not change its result.
+            # Cheap nodes get the whole search, so that earlier causes do not change its result.
             last = self._last_success.get(ops) if is_heavy else None
             for rank in self._order(region, target, last):
                 if self._is_worth_trying(rank[0], found, is_heavy):

@@ -24,7 +24,7 @@ from tracediff.verdict.case import Case
 from tracediff.verdict.rules import rule_for
 
 _OPTIONS = OpSchema.FormalParameterOption
-# Past this, a region is no fused kernel but a stretch of the model that went undumped.
+# Past this, a region is not a fused kernel but a stretch of the model that went undumped.
 _LARGEST_REGION = 24
 # With operands of this size, a node is worth running only until the cause is explained.
 _HEAVY_PRODUCT = 1 << 17

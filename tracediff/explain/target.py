@@ -32,10 +32,10 @@ _DECISIVE_GAIN = 200
 # The agreement must be as unlikely by chance as this many coin tosses.
 _LEAST_BITS = 8
 _FEWEST_FITTED = 3
-# What the choice of a zone uses up of the evidence, and the different values that it must hold.
+# The bits of evidence that choosing a zone costs, and how many distinct values it must hold.
 _ZONE_BITS = 12
 _FEWEST_IN_ZONE = 3
-# The share of the error that a near miss may leave, and the different values that it must near.
+# The share of the error that a near miss may leave, and how many distinct values it must fit.
 _NEAR = 0.25
 _FEWEST_NEAR = 16
 # How far the node's other outputs may lie from a variant's, in units of their size.

@@ -28,7 +28,7 @@ class Terms(NamedTuple):
     weighted: Callable[[Array], Value]
     # Which sum it is, where an operator has several.
     remark: str = ""
-    # The terms of the results at these flat indices, where they can be had with no run.
+    # The terms of the results at these flat indices, if they are known without a run.
     products: Callable[[Array], Array | None] | None = None
 
 

@@ -52,7 +52,7 @@ def register_operator(
         `function`, or without one a decorator that registers it.
 
     Raises:
-        TracediffError: `op` is no name, or `function` is not callable.
+        TracediffError: `op` is not a name, or `function` is not callable.
     """
     if not isinstance(op, str) or not op:
         raise TracediffError(

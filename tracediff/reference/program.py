@@ -30,7 +30,7 @@ class RunState:
         self.visit = visit
         # How many have run inside the current node of the main graph.
         self.inner_nodes = 0
-        # An error of the visitor is no fault of the nodes that it passes through.
+        # An error in the visitor must not be blamed on the nodes that it passes through.
         self.visitor_error: Exception | None = None
 
     def show(self, node: Node, inputs: Sequence[Value], outputs: list[Value]) -> Sequence[Value]:

@@ -79,7 +79,7 @@ def _lossy(report: Report, source: ConvertedSource) -> list[TensorResult]:
             return False
         if name in causes:
             return True
-        # Clipping what a cause has made too large is no loss of this node's.
+        # If a cause made the values too large, clipping them is not this node's error.
         if tensor.origin in causes and source.ranges.grids(name):
             return False
         is_leaf = not source.original.has_inner_nodes(tensor.node)

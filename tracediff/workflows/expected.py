@@ -93,7 +93,7 @@ def open_expected(
 
 
 def check_model_unchanged(trace: Trace, is_named: bool) -> list[str]:
-    """A trace outlives its model, but is taken for an edited one only if its path was given."""
+    """A trace works without its model. If the model has changed, the trace must be named."""
     if trace.model_file is None or trace.holds_model(trace.model_file):
         return []
     change = f"{trace.model_file} has changed since {trace.path} was recorded"

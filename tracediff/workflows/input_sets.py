@@ -59,7 +59,7 @@ class InputReader:
         return dict(zip(names, sets.values(), strict=True))
 
     def _members(self, folder: Path) -> list[Path]:
-        """What may be a set each. None is, if a file in the folder is named after an input."""
+        """The entries that may each be a set. There are none if a file is named after an input."""
         try:
             paths = [p for p in folder.iterdir() if p.name[0] != "." and p.name not in _LITTER]
         except OSError as error:

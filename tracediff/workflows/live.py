@@ -235,7 +235,7 @@ class LiveComparison:
             is_done = self._untouched is not None and not backend.keeps_state
             runs.add(self._untouched if is_done and self._untouched else session.run(feeds))
             runs.add_runs(lambda: session.run(feeds), self._repeat - 1)
-            # Steps bring shapes of their own, and nothing may come between two runs of a trace.
+            # Steps already vary the shapes, and an extra run between two would disturb their state.
             trace = self._trace
             with_second_shape &= trace.run_number == trace.run_count - 1
             with_second_shape &= trace.header.generation is None

@@ -128,7 +128,7 @@ def _probe(
 
 
 def _run(cases: _Cases, trials: Trials, tally: Tally) -> None:
-    """Variations are made of what the backend has run rightly: others would show the same again."""
+    """Vary only the cases that passed: variations of the others would fail the same way."""
     plan = cases.plan
     tally.add(trials.of(cases.found()), keep=False)
     starts: dict[str, list[ProbeCase]] = defaultdict(list)

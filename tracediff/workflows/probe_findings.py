@@ -1,4 +1,4 @@
-"""From failed cases to findings: each is run again, shrunk, explained and merged with its like."""
+"""From failed cases to findings: each is run again, shrunk, explained and merged with similar ones."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Investigator:
         self._trials = trials
         self._passing_through: dict[Hashable, Trial | None] = {}
         self._nodes: dict[Hashable, Trial | None] = {}
-        # Failures of cases that run rightly alone.
+        # Failures of cases that pass alone.
         self.in_company: list[Proven] = []
         self.unrepeated: list[Trial] = []
 

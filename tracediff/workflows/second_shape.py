@@ -93,7 +93,7 @@ def run_second_shape(
 
 
 def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
-    """A refusal is no fault: many backends compile a model for the first shape that they meet."""
+    """A refusal is not a fault: many backends compile for the first shape that they meet."""
     if isinstance(run.result, BackendFailure) and run.is_refused:
         report.notes.append(f"The backend refuses a second shape, {run.shapes}: {run.result.words}")
         return

@@ -83,7 +83,7 @@ def _from_folder(folder: Path, name: str, data_set: int | None) -> Located:
 
 
 def _config(model: Model, notes: list[str]) -> dict[str, Any]:
-    """A broken config.json is no error: most models need nothing from it."""
+    """A broken config.json is not an error: most models need nothing from it."""
     # Not resolved: in Hugging Face's cache, the real file lies among nameless blobs.
     folder = Path(os.path.abspath(model.path or "")).parent
     for path in filter(os.path.isfile, (folder / "config.json", folder.parent / "config.json")):

@@ -19,7 +19,7 @@ _SMALLEST_MAPPED = 1024
 def split_weights(model: memoryview) -> tuple[bytes, dict[int, memoryview]]:
     """The model without its large raw weights, and their bytes by initializer index.
 
-    Raises ValueError or IndexError if the bytes are no protobuf message.
+    Raises ValueError or IndexError if the bytes are not a protobuf message.
     """
     kept: list[bytes | memoryview] = []
     weights: dict[int, memoryview] = {}

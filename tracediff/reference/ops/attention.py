@@ -36,7 +36,7 @@ def attention(
 ) -> tuple[Array, Array, Array, Array]:
     """The result, the two caches, and the scores at the stage that the mode selects.
 
-    `shown_floor` is no attribute: it stands for -Inf in those scores.
+    `shown_floor` is not an ONNX attribute: it stands for -Inf in those scores.
     """
     packed = query.ndim == 3
     if packed:

@@ -29,7 +29,7 @@ def max_pool(
 def average_pool(
     x: Array, *, count_include_pad: int = 0, count_overhang: bool = False, **geometry: Any
 ) -> Array:
-    """`count_overhang` is no attribute: it reads what ceil_mode adds as padding too."""
+    """`count_overhang` is not an ONNX attribute: it reads what ceil_mode adds as padding too."""
     axes = sweeps(x.shape[2:], **geometry)
     counts = [np.zeros(axis.stops) for axis in axes]
     for count, axis in zip(counts, axes, strict=True):

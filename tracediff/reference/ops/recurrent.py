@@ -68,7 +68,7 @@ def gru(*inputs: Any, linear_before_reset: int = 0, **attributes: Any) -> State:
 
 @operator("LSTM", since=7)
 def lstm(*inputs: Any, input_forget: int = 0, clip_cell: bool = False, **attributes: Any) -> State:
-    """`clip_cell` is no attribute: it reads `clip` as bounding the input of h() too."""
+    """`clip_cell` is not an ONNX attribute: it reads `clip` as bounding the input of h() too."""
     peepholes = inputs[7] if len(inputs) > 7 else None
 
     def cell(projected: Array, state: State, own: _Direction) -> State:

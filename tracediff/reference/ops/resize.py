@@ -44,7 +44,7 @@ def resize(
 ) -> Array:
     """Coordinates are float32, as the scales are and as runtimes have them, unless `x` is wider.
 
-    The last two arguments are no attributes: they select other readings of the specification.
+    The last two arguments are not ONNX attributes: they select other readings of the specification.
     """
     real = coordinate_type or (np.float64 if x.dtype == np.float64 else np.float32)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"

@@ -50,7 +50,7 @@ def find_counterpart(
     region: Sequence[Node],
     constants: Sequence[ConvertedConstant],
 ) -> Counterpart | None:
-    """The closest sound one of the right size, or else the closest that is not.
+    """The closest faultless constant of the right size, or else the closest faulty one.
 
     One that is far off must be read by the same kind of node.
     """

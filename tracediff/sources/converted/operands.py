@@ -120,7 +120,7 @@ class Operands:
                 name = pairs.roots.get(chain[-1])
                 if name is None or not pairs.original.holds_reals(name):
                     continue
-                # Codes mean what their maker meant. A reader that takes them otherwise is wrong.
+                # Codes have their producer's scale and zero point. A reader that uses others is wrong.
                 codes, _ = converted.grid_along(chain) or (own_name, None)
                 value = converted.floats(codes)
                 self.accounted.update(chain)

@@ -203,7 +203,7 @@ class Pairing:
         worker = self._converted.worker(root)
         node = original.producers[name]
         is_fused = not is_named and worker and family(worker) != family(node)
-        # An operator that is as it was can have swallowed only its like, or a range's Relu.
+        # An unchanged operator can absorb only another of its kind, or a Relu through its range.
         is_plain = worker and worker.op == node.op and family(node) not in PRODUCTS
         ends = fusion_ends(original.trace, name, original.readers, self.pairs.__contains__)
         for later, (*_, reader) in ends if own > FLOAT32_DISTANCE or is_fused else ():

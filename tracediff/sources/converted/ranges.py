@@ -71,7 +71,7 @@ class Ranges:
         ]
 
     def overflow(self, name: str, dtype: np.dtype[Any]) -> str | None:
-        """A predicate, if `dtype` cannot hold the original's values. Masks do not count."""
+        """The end of a sentence, if `dtype` cannot hold the original's values. Masks aside."""
         values = self._original[name]
         if not is_reals(values) or values.itemsize <= dtype.itemsize:
             return None

@@ -38,7 +38,7 @@ _BLOCK = 1 << 20
 
 
 def weight_fault(original: Array, converted: Rounded, has_own_scale: bool) -> str | None:
-    """What is wrong, as a predicate, or None for a sound rounding. Both have one shape.
+    """The end of a sentence on what is wrong, or None if nothing is. Both have one shape.
 
     A constant that is joined or compared with an activation may share that one's scale.
     """
@@ -51,7 +51,7 @@ def weight_fault(original: Array, converted: Rounded, has_own_scale: bool) -> st
 
 
 def underflow(original: Array, converted: Rounded) -> str | None:
-    """A predicate, if a narrow float type has lost the whole constant for being too small."""
+    """The end of a sentence, if the whole constant underflows in a narrow float type."""
     values = converted.values
     if converted.grid or values.itemsize >= original.itemsize or not original.size:
         return None

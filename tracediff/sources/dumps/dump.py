@@ -259,7 +259,7 @@ class Dump(Source):
 
     def _settle(self, group: Group) -> Attribution:
         attribution = settle(group, self._measure)
-        # An earlier difference is judged where it begins. A new one would be judged nowhere.
+        # An inherited difference is judged where it began. A new one here would go unjudged.
         unexplained = attribution.unexplained
         if unexplained and unexplained > _MOST_GROWTH * self._drift_before(group):
             self._add_problem(f"A fault may hide where {attribution.reason}.")
@@ -348,7 +348,7 @@ def _item(entry: Entry, like: Value) -> Array:
 
 
 def _leave_out_weights(pairing: EntryPairing, trace: Trace) -> None:
-    """A weight stays in a collision only if a file there could be it."""
+    """Keep a weight among the colliding names only if one of the files could hold it."""
     weights = trace.header.weights
     for name in [name for name in pairing.groups if name not in trace]:
         group = pairing.groups.pop(name)

@@ -54,7 +54,7 @@ class Listing:
     entries: list[Entry]
     # Names of files lose characters, so two tensors can land on one. Keys do not.
     is_folder: bool = False
-    # Archives in a folder, by label. They are the dump only if its other files are none.
+    # Archives in a folder, by label. They are the dump only if no loose file pairs.
     archives: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)

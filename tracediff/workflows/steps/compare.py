@@ -50,7 +50,7 @@ class StepComparison:
         is_list = isinstance(place, list | tuple) and all(isinstance(p, Mapping) for p in place)
         runs = split_runs(place if is_list else dump_place(place), self._trace, self._actual.names)
         if not runs:
-            # What is no dump at all has a message of its own.
+            # Something that is not a dump at all gets its own message.
             self._actual.open_dump(place, self._trace.run(ledger.only or 0))
             if ledger.only is None and not ledger.options.allow_partial:
                 raise TracediffError(

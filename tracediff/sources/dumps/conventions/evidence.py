@@ -23,7 +23,7 @@ _SHAPED_BY_LATER_INPUTS = ("Expand", "Gather", "Reshape", "Slice", "Squeeze", "U
 
 
 def holds(votes: Iterable[bool], fewest: int = 1) -> bool | None:
-    """Whether a convention holds, given its witnesses in execution order. None without any.
+    """Whether a convention holds, given what each tensor shows, in order. None if none do.
 
     A faulty node hands its wrong form on to all that follow, so a majority is not enough:
     the convention must also win two of the first three.
@@ -38,7 +38,7 @@ def holds(votes: Iterable[bool], fewest: int = 1) -> bool | None:
 
 
 def only_exception(outputs: Collection[str], votes: Iterable[tuple[str, bool]]) -> str | None:
-    """The one tensor that breaks a convention. Several make a mixed dump, which is no fault.
+    """The one tensor that breaks a convention. If several do, the dump is only mixed.
 
     Graph outputs do not count: runtimes hand them out in ONNX's form.
     """

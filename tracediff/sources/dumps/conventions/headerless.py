@@ -165,7 +165,7 @@ class Headerless:
         return stored
 
     def _distances(self, name: str, info: TensorInfo, entry: Entry) -> dict[DType, float]:
-        """For each type that gives the file the right size, how unlike the trace's it then is."""
+        """For each type that fits the file's size, its distance from the trace's tensor."""
         try:
             data = entry.read(info)
         except Unjudgeable:
@@ -181,7 +181,7 @@ class Headerless:
             values = np.sort(sample(array))
             found = sample_distance(expected, values)
             if not is_float(wanted) and is_float(dtype):
-                # Integers' bits are no whole floats, so these are floats, however wrong.
+                # Integers' bits would not read as whole floats, so these are floats, however wrong.
                 if np.array_equal(values, np.round(values)):
                     distances[dtype] = min(found, _PLAUSIBLE / 2)
             elif found < _PLAUSIBLE or not _is_half_of_int64(array, wanted):

@@ -138,7 +138,7 @@ class LayoutConvention:
 
 
 class AmbiguousLayout(Unjudgeable):
-    """A headerless tensor is like the trace's in neither layout."""
+    """A headerless tensor does not resemble the trace's in either layout."""
 
 
 def from_channels_last(array: Array, shape: Shape) -> Array:

@@ -73,7 +73,7 @@ class Shapes:
             return True
         is_input = name not in self._trace.producers
         verdict = self._packs(packing)
-        # `[1,N]` stored as `[N]` is a witness of both; only the first is reported.
+        # `[1,N]` stored as `[N]` fits both; only the first is reported.
         if verdict and (packing is Packing.BATCHLESS or not self._is_implied(name, packing)):
             self._samples.note(packing.value)
         return is_input or verdict is not False

@@ -13,7 +13,7 @@ def is_padded(shape: Shape, stored: Shape) -> bool:
 
 
 def rightly_padded(samples: ConventionSamples) -> set[str]:
-    """The padded tensors in which that is no fault.
+    """The tensors whose padding is a convention, and not a fault.
 
     It may be one in a node whose work is to remove axes, and then in all that hand its shape on.
     It is one for certain if the shape reaches a graph output.

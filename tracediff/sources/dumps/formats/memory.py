@@ -22,7 +22,7 @@ class MappingItem(Entry):
         self._key = key
 
     def read(self, expected: TensorInfo) -> Value:
-        # What the mapping itself raises is no damage: it belongs to whoever made the mapping.
+        # An error from the mapping itself is the caller's, and is passed on as it is.
         value = self._tensors[self._key]
         try:
             return _value(value, expected)

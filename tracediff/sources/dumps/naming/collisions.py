@@ -24,7 +24,7 @@ class Attribution(NamedTuple):
     held: dict[str, Entry]
     # Why the other tensors cannot be judged.
     reason: str
-    # How far the strangest entry is from the nearest tensor, if it is like none.
+    # If an entry matches no tensor, its distance from the nearest.
     unexplained: float = 0.0
 
 
@@ -39,7 +39,7 @@ def settle(group: Group, measure: Callable[[str, Entry], tuple[float, float]]) -
         ranked = sorted((*measure(name, entry), name) for name in group.tensors)
         nearest, coarseness, name = ranked[0]
         if nearest > max(_NEAR, coarseness):
-            # It could be any of them gone wrong, so no other file may vouch for them.
+            # It may be a wrong result for any of them, so all of them stay unchecked.
             finding = f"{entry.label} matches none of them"
             return Attribution({}, f"{collision}, and {finding}", nearest)
         if ranked[1:] and ranked[1][0] <= _MARGIN * max(nearest, _ROUNDING):

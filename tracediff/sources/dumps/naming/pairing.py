@@ -127,7 +127,7 @@ class Pairer:
     def _pair_by_rule(
         self, entries: list[Entry], settled: set[Entry], pairing: EntryPairing, lossy: bool
     ) -> None:
-        # Settled files still show the rule, which one that is cut off before its name needs.
+        # Paired files still reveal the naming rule, which a file cut off before its name needs.
         names = [entry.name for entry in entries]
         rule = find_rule(names, self.targets, lossy=lossy)
         stored: dict[str, list[Entry]] = {}

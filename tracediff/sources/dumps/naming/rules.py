@@ -123,7 +123,7 @@ def find_rule(entry_names: Sequence[str], targets: Targets, *, lossy: bool) -> N
                 break
         if winner.entries > best.entries:
             best = winner
-        # The rest are strays, once there is an entry for every tensor.
+        # Once every tensor has an entry, the remaining entries are unrelated files.
         if best.entries >= entries or best.is_complete(targets):
             break
     return best.rule
@@ -148,7 +148,7 @@ def _candidates(
     named = targets.names(subject)
     names = [name for name, _ in named]
     names += [f"{name}.0" for name, tensor in named if tensor in targets.sequences]
-    # Most dumps hold no weights, so landing on a file's name says nothing for a weight.
+    # Most dumps hold no weights, so a weight whose name fits a file is no evidence for a rule.
     weights = len(targets.weights)
     for steps, keys in _spellings(names, _promising(names, readings, to_beat)):
         for entry_keys, reading in readings.items():
@@ -185,7 +185,7 @@ def _spellings(names: Sequence[str], choices: Sequence[Steps]) -> Iterator[tuple
 
 
 def _any_numbered(names: Sequence[str], separator: str) -> bool:
-    # Spelling can turn any separator into `_`, which is a subject of its own.
+    # A spelling may turn any separator into `_`, which is tried separately.
     return re.search(rf"{re.escape(separator)}\d+$", _lines(names), re.M) is not None
 
 
