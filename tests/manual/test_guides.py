@@ -26,6 +26,14 @@ def model():
     onnx.save(make_model(nodes, {"x": normal(1, 16)}, weights=weights, opset=17), "model.onnx")
 
 
+def built(name):
+    """The target folder of a runner in examples/, which CI builds before the tests."""
+    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "examples" / name / "target"))
+    if not (target / "debug" / name).exists():
+        pytest.skip(f"cargo has not built {name}")
+    return target
+
+
 def test_the_tutorial():
     shutil.copytree(ROOT / "examples" / "numpy-backend", "examples/numpy-backend")
     follow(blocks("docs/tutorial.md"), edited="backend.py")
@@ -69,14 +77,32 @@ def test_a_runtime_of_ones_own(model):
 
 @pytest.mark.parametrize("crate", ["rten", "candle-onnx"])
 def test_a_rust_recipe(model, crate):
-    """Its `cargo build` must have been run before, as CI does for rten."""
     name = crate.removesuffix("-onnx") + "-runner"
-    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "examples" / name / "target"))
-    if not (target / "debug" / name).exists():
-        pytest.skip(f"cargo has not built {name}")
+    target = built(name)
     Path("examples", name).mkdir(parents=True)
     Path("examples", name, "target").symlink_to(target)
     ((_, recipe),) = blocks("docs/rust.md", crate)
     build, compare = recipe.splitlines()
     assert (ROOT / build.removeprefix("cargo build --manifest-path ")).is_file()
     assert "3 of 3 tensors compared" in shell(compare)
+
+
+def test_the_guide_to_rust(model):
+    """rten's runner stands for the one that the reader builds."""
+    Path("target/release").mkdir(parents=True)
+    Path("target/release/runner").symlink_to(built("rten-runner") / "debug" / "rten-runner")
+    # A model folder comes before the built-in ResNet, which takes a debug build long.
+    Path("models/resnet").mkdir(parents=True)
+    Path("model.onnx").rename("models/resnet/model.onnx")
+    for section in "2. Compare", "3. Turn a finding into a test":
+        (_, commands), *_ = blocks("docs/rust.md", section)
+        shell(commands.removeprefix("cargo build --release\n"))
+
+
+def test_the_examples_of_the_reference(model):
+    Path("models/resnet").mkdir(parents=True)
+    shutil.copy("model.onnx", "models/resnet")
+    follow(blocks("docs/golden.md"))
+    follow(blocks("docs/reference.md"))
+    shell("tracediff record -m resnet")
+    follow(blocks("docs/trace-format.md"))
