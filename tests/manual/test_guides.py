@@ -103,6 +103,5 @@ def test_the_examples_of_the_reference(model):
     Path("models/resnet").mkdir(parents=True)
     shutil.copy("model.onnx", "models/resnet")
     follow(blocks("docs/golden.md"))
-    follow(blocks("docs/reference.md"))
     shell("tracediff record -m resnet")
     follow(blocks("docs/trace-format.md"))

@@ -48,7 +48,7 @@ def named_folder(parent: Path, name: str) -> Path:
 def write_error(path: Path, error: OSError) -> TracediffError:
     reason = os.strerror(error.errno) if error.errno else str(error)
     if isinstance(error, FileExistsError | NotADirectoryError):
-        reason = "a file is in the way of a folder"
+        reason = "a file stands where a folder belongs"
     other = "set TMPDIR to another folder" if _is_scratch(path) else "choose another path"
     is_full = error.errno in (None, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     remedy = f"Make room, or {other}" if is_full else other[0].upper() + other[1:]

@@ -1,4 +1,4 @@
-"""From failed cases to findings: each is run again, shrunk, explained and merged with similar ones."""
+"""From failed cases to findings: each is run again, shrunk, explained and grouped."""
 
 from __future__ import annotations
 

@@ -120,7 +120,7 @@ class Operands:
                 name = pairs.roots.get(chain[-1])
                 if name is None or not pairs.original.holds_reals(name):
                     continue
-                # Codes have their producer's scale and zero point. A reader that uses others is wrong.
+                # A reader must use the scale and zero point that made the codes.
                 codes, _ = converted.grid_along(chain) or (own_name, None)
                 value = converted.floats(codes)
                 self.accounted.update(chain)
