@@ -36,12 +36,13 @@ def refused(*arguments, **options):
 
 def test_the_public_api_and_the_commands():
     assert [name for name in tracediff.__all__ if getattr(tracediff, name)] == [
-        "Report", "TensorResult", "Trace", "TracediffError", "Verdict", "__version__",
-        "assert_matches", "compare", "open_trace", "record", "register_operator",
+        "ProbeReport", "Report", "TensorResult", "Trace", "TracediffError", "Verdict",
+        "__version__", "assert_matches", "compare", "open_trace", "probe", "record",
+        "register_operator",
     ]  # fmt: skip
     assert tracediff.__version__ in run("--version").stdout
     help_text = run("--help").stdout
-    for command in "record", "compare", "show", "export", "repro", "bisect", "bench":
+    for command in "record", "compare", "show", "export", "repro", "bisect", "probe", "bench":
         assert command in help_text
 
 
