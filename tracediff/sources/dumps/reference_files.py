@@ -38,7 +38,7 @@ def leave_out_expected(listing: Listing, dump: Path) -> None:
         listing.entries = [entry for entry in listing.entries if entry not in dropped]
         listing.notes.append(
             f"Left out a model folder's own tensors, such as {max(e.label for e in dropped)}: "
-            "they are expected values, not the backend's."
+            "they are what is expected, and no backend's."
         )
 
 

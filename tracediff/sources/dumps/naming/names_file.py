@@ -101,9 +101,7 @@ def _json_rows(text: str, path: Path) -> Rows:
         ) from error
     for row in rows if isinstance(rows, list) else [rows]:
         if not isinstance(row, list | tuple) or [type(cell) for cell in row] != [str, str]:
-            raise TracediffError(
-                f"{path} holds {row!r:.80}, which is no pair of names. {_FORMS}"
-            )
+            raise TracediffError(f"{path} holds {row!r:.80}, which is no pair of names. {_FORMS}")
     return [(name, file) for name, file in rows]
 
 
