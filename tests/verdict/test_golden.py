@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import onnx
 import pytest
 
@@ -43,3 +45,12 @@ def test_a_changed_model_is_named(golden):
 def test_a_golden_of_resnet_holds_little_more_than_its_input(tmp_path):
     assert run("record", "-m", "resnet", "--outputs-only").returncode == 0
     assert (tmp_path / "traces/resnet.h5").stat().st_size < 700_000
+
+
+def test_a_model_that_has_moved_is_named_with_m():
+    onnx.save(small_cnn()[0], "cnn.onnx")
+    run("record", "-m", "cnn.onnx", "--outputs-only", "-o", "golden.h5")
+    Path("cnn.onnx").rename("moved.onnx")
+    compare = "compare", "golden.h5", "--runtime", "onnxruntime"
+    assert "Name the model with -m" in run(*compare).stderr
+    assert run(*compare, "-m", "moved.onnx").returncode == 0

@@ -225,7 +225,8 @@ class ComparisonFlags(FlagGroup):
     def sides(self, repeat: int = 1) -> tuple[str | None, "Actual"]:
         from tracediff.workflows.expected import split_arguments
 
-        first, second = split_arguments(self.expected, self.actual, self.model is not None)
+        is_live = bool(self.backend.runtime or self.backend.command)
+        first, second = split_arguments(self.expected, self.actual, self.model is not None, is_live)
         return first, self.backend.chosen(second, repeat)
 
     @contextmanager

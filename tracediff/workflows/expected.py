@@ -35,12 +35,18 @@ class Expected:
     notes: list[str] = field(default_factory=list)
 
 
-def split_arguments(first: str | None, second: str | None, has_model: bool) -> tuple[Any, Any]:
-    """EXPECTED and ACTUAL. One alone is EXPECTED if it is a trace or a model, and -m is not."""
+def split_arguments(
+    first: str | None, second: str | None, has_model: bool, is_live: bool
+) -> tuple[Any, Any]:
+    """EXPECTED and ACTUAL. A lone argument is EXPECTED if it is a trace or a model.
+
+    Beside -m it is ACTUAL, unless it is a trace and a live backend is the actual side already.
+    """
     if first is None or second is not None:
         return first, second
     if has_model:
-        return None, first
+        is_expected = is_live and os.path.isfile(first) and is_trace(Path(first))
+        return (first, None) if is_expected else (None, first)
     if os.path.isfile(first):
         return (first, None) if is_model(first) or not _is_dump_file(Path(first)) else (None, first)
     is_named = not os.path.exists(first) and os.path.isfile(default_path(first))
