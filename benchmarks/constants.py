@@ -69,7 +69,7 @@ LOOSER = {
     """,
     DOWN: """
         conclusions._UNRELATED_ERRORS.0
-        judge._SWAMPED
+        judge._LOUD judge._SWAMPED
         lineage._POISON
         noise._MOST_SIZES
         recognition._FAINTEST recognition._FEWEST_LOW

@@ -50,6 +50,15 @@ def test_a_gross_fault_is_blamed_unless_rounding_swamps_the_tensor():
     assert_edge(is_blamed, 2.5e5, 3e6)
 
 
+def test_a_few_swamped_elements_do_not_shield_a_gross_fault():
+    def is_blamed(share):
+        is_swamped = np.random.default_rng(1).random(X.shape) < share
+        region = cancelling(np.where(is_swamped, 3e6, 0.5).astype("f"), ("Identity",))
+        return region.report(region.right * -5).causes
+
+    assert_edge(is_blamed, 0.04, 0.25)
+
+
 def test_whole_numbers_have_no_rounding_to_fall_below_themselves_by():
     def may_fall(count_of_whole):
         x = np.where(np.arange(40) < count_of_whole, 20, near_one(40) + 20.2).astype("f")
