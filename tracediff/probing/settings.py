@@ -29,6 +29,7 @@ _TYPES = [
 # By the setting's name, alone or after the operator's. Floats are exact in any type.
 _CHOICES: dict[str, list[Any]] = {
     "BitShift.direction": ["LEFT", "RIGHT"],
+    "ConstantOfShape.input": [[], [1], [2, 1, 3]],
     "DepthToSpace.mode": ["DCR", "CRD"],
     "GridSample.padding_mode": ["zeros", "border", "reflection"],
     "LRN.size": [1, 3, 5],
@@ -95,7 +96,7 @@ def _axis(rng: Generator, at: _Place) -> int:
 
 def _axes(rng: Generator, at: _Place) -> Array:
     """In any order, and counted from either end."""
-    keeps_count = at.old is not None and not at.op.startswith("Reduce")
+    keeps_count = at.old is not None and not at.op.startswith(("Reduce", "Squeeze", "Unsqueeze"))
     count = np.size(at.old) if keeps_count else rng.integers(1, max(len(at.shape), 1) + 1)
     rank = len(at.shape) + count * (at.op == "Unsqueeze")
     axes = np.flatnonzero(np.equal(at.shape, 1)) if at.op == "Squeeze" else np.arange(rank)
@@ -148,7 +149,7 @@ _DRAWS: dict[str, Callable[[Generator, _Place], Any]] = {
     "output_padding": _for_each_spatial_axis(0, 1),
     "pads": _pads,
     "perm": lambda rng, at: rng.permutation(len(at.shape)),
-    "repeats": lambda rng, at: rng.integers(1, 4, len(at.shape)),
+    "repeats": lambda rng, at: rng.integers(rng.random() < 0.6, 4, len(at.shape)),
     "scales": _resized([0.5, 0.75, 1, 1.5, 2, 3], lambda at: np.ravel(at.old)),
     "shape": _new_shape,
     "sizes": _resized([2, 3, 4, 5, 8], lambda at: np.array(at.shape)),
@@ -198,7 +199,7 @@ def with_setting(case: ProbeCase, index: int, name: str, value: Any) -> ProbeCas
     """None if the node has this value already, or cannot take it."""
     node = case.nodes[index]
     schema, old = case.schema(node), setting_of(case, node, name)
-    if schema is None or value is None or not np.size(value):
+    if schema is None or value is None or (name in schema.attributes and not np.size(value)):
         return None
     is_stated = name not in schema.attributes or any(a.name == name for a in node.attribute)
     if is_stated and np.array_equal(np.ravel(old), np.ravel(value)):

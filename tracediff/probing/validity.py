@@ -30,7 +30,7 @@ from tracediff.verdict.rules import rule_for
 TAKE_INFINITIES = words(
     """Abs Add ArgMax ArgMin Concat Equal Exp Expand Gather Greater GreaterOrEqual Identity Less
     LessOrEqual Max Min Neg ReduceMax ReduceMin Relu Reshape Sigmoid Slice Softmax Tanh Transpose
-    Unsqueeze Where IsInf IsNaN"""
+    Trilu Unsqueeze Where IsInf IsNaN"""
 )
 TAKE_NAN = words("IsInf IsNaN")
 # The spec says how these round an integer, or they work on its bits.

@@ -163,7 +163,10 @@ def _other_changes(starts: Sequence[ProbeCase]) -> list[Change]:
                 partial(_in_type_and_style, variable, dtype, style)
                 for style in _STYLES_BY_TYPE.get(dtype.name, ())
             ]
-    return changes
+    # Old versions keep settings in other places, which only some starting points have.
+    old = [n for n in versions.opsets_of(first.node.op_type) if n < first.opset]
+    has_settings = bool(settings.setting_names(first, first.node))
+    return changes + [partial(_at_opset, opset) for opset in old] * 2 * has_settings
 
 
 _STYLES_BY_TYPE = {

@@ -18,9 +18,9 @@ from tracediff.verdict.rules import rule_for
 
 # Besides these, an empty tensor has a plain meaning in elementwise operators.
 _TAKE_EMPTY_TENSORS = words(
-    """And Cast Ceil Concat Equal Expand Flatten Floor Gather Gemm Greater Identity Less MatMul
-    NonZero Not Or ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare Reshape Shape Size Slice
-    Split Squeeze Tile Transpose Trilu Unsqueeze Where"""
+    """And Cast Ceil Concat ConstantOfShape Equal Expand Flatten Floor Gather Gemm Greater
+    Identity Less MatMul NonZero Not Or ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare
+    Reshape Shape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where"""
 )
 _TAKE_SCALARS = words(
     """And BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BitShift Cast CastLike Ceil Dropout Equal
@@ -309,6 +309,12 @@ _RULES: list[tuple[str, _Rule]] = [
         lambda f: f["noop_with_empty_axes"] and not f.numbers("axes").size,
     ),
     ("DequantizeLinear", lambda f: f.x.dtype == np.int32 and f.numbers("x_zero_point").any()),
+    # Far below 0 these are all rounding in their own formulas, and near 1 Atanh magnifies it.
+    (
+        "Gelu Mish Sigmoid Swish",
+        lambda f: f.x.size and abs(f.y).max() < 0.01 < abs(f.x).max() / 100,
+    ),
+    ("Atanh", lambda f: (abs(f.x) > 0.99).any()),
     ("Split", _leaves_the_last_part_empty),
     # The spec does not say what Y holds past a sequence's end.
     ("GRU LSTM RNN", lambda f: f.node.outputs[0] and (f.numbers("sequence_lens") < len(f.x)).any()),
