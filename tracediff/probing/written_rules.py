@@ -252,8 +252,8 @@ def _has_odd_bounds(f: _Facts) -> bool:
 
 
 def _is_almost_constant(f: _Facts) -> bool:
-    """Its function body divides by the root of a variance that may then round to below 0."""
-    return bool((f.x.std(tuple(f["axes"])) <= 0.1 * np.abs(f.x).max()).any())
+    """Its body's variance may then round to below 0, and has an epsilon that its text lacks."""
+    return bool((f.x.std(tuple(f["axes"])) <= 0.1 * max(np.abs(f.x).max(), 0.1)).any())
 
 
 def _starts_before_the_data(f: _Facts) -> bool:
