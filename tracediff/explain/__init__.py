@@ -1,4 +1,4 @@
-"""Saying what a faulty node did wrong; docs/explanations.md lists what is tried."""
+"""Saying what a faulty node did wrong; docs/methods.md lists what is tried."""
 
 from __future__ import annotations
 
