@@ -201,7 +201,7 @@ PARTS = [
     (
         GROUPED,
         lambda *_: GROUPED.like(inputs=[IMAGE[:, [0, 1, 2] * 2], KERNEL[:, :3], BIAS])(),
-        "input X is read from the first group's part along axis 1",
+        "input X is read along axis 1 at 0, 1, 2 in place of 3, 4, 5",
     ),
     (
         Operator("Add", normal(6, 6), normal(6, 1, seed=1)),

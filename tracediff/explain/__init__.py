@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 import numpy as np
 
 from tracediff.core.forms import as_array
 from tracediff.explain.excerpt import excerpt
-from tracediff.explain.hypothesis import MISFITS, Budget
+from tracediff.explain.hypothesis import Budget, dropping_misfits
 from tracediff.explain.patterns import other_shape, pattern, pattern_of_huge, with_symptom
 from tracediff.explain.search import Search
 from tracediff.explain.target import Errors, Target
@@ -37,7 +35,7 @@ class Explainer:
         if not size or (residual is None and size > _LARGEST_SEARCHED):
             text = other_shape(case)
             return Explanation(text, is_reproduced=False) if text else None
-        with np.errstate(all="ignore"), suppress(*MISFITS):
+        with np.errstate(all="ignore"), dropping_misfits():
             if residual is not None and size > _HUGE:
                 count = np.count_nonzero(residual.wrong)
                 if count > _FEW_WRONG and (part := excerpt(case, residual)):

@@ -50,6 +50,10 @@ def skipped_nan(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     op = step.node.op
     if not with_nan:
         return
+    if op in ("ReduceMean", "GlobalAveragePool"):
+        x = computable(with_nan[0])
+        means = np.nansum(x, step.axes) / np.sum(x == x, step.axes)
+        yield Hypothesis("NaN is skipped, also in the count", step.giving(means.view), "NaN")
     neutral = -np.inf if "max" in op.lower() else np.inf if "Min" in op else float("Prod" in op)
     for value in dict.fromkeys((neutral, 0.0, np.inf, -np.inf)):
         is_skipped = value == neutral and (step.axes or "Max" in op or "Min" in op)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, Value, computable, is_float
 from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.operators import ELEMENTWISE
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import ROUNDING_FLOOR, Target
 from tracediff.explain.wording import shown
@@ -40,7 +41,11 @@ def fitted_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         if not is_real and operand.dtype.kind not in "iu":
             continue
         noun = f"input {step.formal_name(position)}"
-        if len(step.formal_name(position)) == 1 and step.is_weight(position):
+        if (
+            step.node.op in ELEMENTWISE
+            and len(step.formal_name(position)) == 1
+            and step.is_weight(position)
+        ):
             is_epsilon = step.node.op == "Add" and 0 < value <= _LARGEST_EPSILON
             noun = "its epsilon" if is_epsilon else "its constant"
         text = f"behaves as if {noun} were {{}}, not {shown(value)}"
@@ -64,14 +69,19 @@ def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield from _fitted(target, scaled, 1, f"{subject} is multiplied by {{}}")
         moved = partial(_with_operand, step, position, partial(np.add, x))
         yield from _fitted(target, moved, 0, f"{{}} is added to {subject}", stride=least / 8)
-        clamped = partial(_with_operand, step, position, partial(_clamped, x))
-        yield from _fitted(
-            target, clamped, largest, f"{subject} is clamped to ±{{}}", stride=-largest / 8
-        )
+        clamps: dict[str, tuple[Callable[[float], Array], float, float]] = {
+            "±{}": (partial(_clamped, x), largest, -largest / 8),
+            "at most {}": (partial(np.minimum, x), float(x.max()), -float(np.ptp(x)) / 8),
+            "at least {}": (partial(np.maximum, x), float(x.min()), float(np.ptp(x)) / 8),
+        }
+        for limit, (clamp, right, stride) in clamps.items():
+            clamped, text = partial(_with_operand, step, position, clamp), f"{subject} is clamped"
+            for hypothesis in _fitted(target, clamped, right, f"{text} to {limit}", stride=stride):
+                yield hypothesis._replace(text=hypothesis.text.replace("±-", "±"))
 
 
 def _clamped(x: Array, limit: float) -> Array:
-    return np.clip(x, -limit, limit)
+    return np.clip(x, -abs(limit), abs(limit))
 
 
 def _with_operand(
@@ -87,6 +97,13 @@ def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         return  # A constant output is not a scaling, however small the factor.
     yield from _fitted(target, lambda factor: right * factor, 1, f"{text} factor of {{}}")
     yield from _fitted(target, lambda offset: right + offset, 0, f"{text} offset of {{}}")
+
+
+def inner_factor(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right = step.outputs[0]
+    if step.has_epilogue and isinstance(right, np.ndarray) and is_float(right.dtype):
+        text = "its results are off by a constant factor of {}"
+        yield from _fitted(target, lambda factor: step.giving(lambda: right * factor)(), 1, text)
 
 
 def factor_and_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
@@ -120,6 +137,10 @@ def _fitted(
     if found is None:
         return
     value, misfit = found
+    # Through a step, as in Sign, any of a range of numbers does as well, and none is the cause.
+    nearby = (target.gaps(variant(value + (value - right) * share)) for share in (-0.25, 0.25))
+    if all(gaps is not None and np.abs(gaps).max() <= ROUNDING_FLOOR for gaps in nearby):
+        return
     # The shortest number that does as well.
     floor = ROUNDING_FLOOR * math.sqrt(target.probes.size)
     for short in (0.0, *(float(f"{value:.{digits}e}") for digits in range(_FLOAT32_DIGITS))):

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from tracediff.core.dtypes import Value
 
 # What numpy raises where a guess does not fit a node's shapes or types. The backend's tensors may
-# have any, and a guess that fails must not cost the verdict.
-MISFITS = (ArithmeticError, LookupError, TypeError, ValueError)
+# have any, and a guess that fails must not cost the verdict. The tests let none of these pass.
+MISFITS: tuple[type[Exception], ...] = (ArithmeticError, LookupError, TypeError, ValueError)
+
+
+def dropping_misfits() -> suppress:
+    return suppress(*MISFITS)
 
 
 class Hypothesis(NamedTuple):
@@ -28,6 +33,8 @@ class Hypothesis(NamedTuple):
     is_literal: bool = False
     # Whether it is a loss of precision, not a slip.
     is_rounding: bool = False
+    # For one that changes only a part of the output, the words that name that part.
+    where: str = ""
 
 
 class OutOfTime(Exception):

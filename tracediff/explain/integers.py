@@ -47,6 +47,7 @@ def other_integer_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         "wrap around at 32 bits, as int32 does": lambda x: x.astype(np.int32),
         "saturate at the limits of int32": lambda x: _saturated(x, np.dtype(np.int32)),
         "pass through float32, which holds 24 bits": lambda x: x.astype(np.float32),
+        "pass through fp16, which holds 11 bits": lambda x: x.astype(np.float16),
         "pass through float64, which holds 53 bits": lambda x: x.astype(np.float64),
     }
     for how, change in changes.items():
@@ -57,13 +58,29 @@ def other_integer_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         changed = {at: change(value).astype(value.dtype) for at, value in integers.items()}
         if any((changed[at] != value).any() for at, value in integers.items()):
             yield Hypothesis(f"the operands {how}", step.variant(changed), "width")
-        if "float" in how and integers:
+        if "pass" in how and integers:
             text = f"the operands and the result {how}"
             yield Hypothesis(text, partial(_computed_in, step, integers, change), "width")
     yield from _other_signedness(step, integers)
+    yield from _wrapped_steps(step)
     if step.node.op == "MatMulInteger":
         text = "each pair of products saturates at int16, as x86's vpmaddubsw does"
         yield Hypothesis(text, partial(_saturating_pairs, step))
+
+
+def _wrapped_steps(step: Suspect) -> Iterator[Hypothesis]:
+    """A step on the way is held in the operand's own type, which is too narrow for it."""
+    x = step.operands.get(0)
+    if x is None or x.dtype.kind not in "iu":
+        return
+    zero = step.operands.get(2)
+    if "zero_point" in step.formal_name(2) and zero is not None and zero.size == 1:
+        text = f"the zero point is subtracted in {x.dtype.name}, which wraps around"
+        yield Hypothesis(text, step.variant({0: x - zero.reshape(()), 2: np.zeros_like(zero)}))
+    if step.node.op == "ReduceMean" and step.axes:
+        sums = x.sum(step.axes, x.dtype)
+        text = f"the sum wraps around in {x.dtype.name} before it is divided"
+        yield Hypothesis(text, step.giving(partial(np.divide, sums, x.size // sums.size)))
 
 
 def _other_signedness(step: Suspect, integers: dict[int, Array]) -> Iterator[Hypothesis]:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import permutations
+from itertools import combinations, permutations, product
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, computable, is_float
 from tracediff.core.forms import form_difference
 from tracediff.explain.hypothesis import Hypothesis
-from tracediff.explain.operators import ELEMENTWISE
+from tracediff.explain.operators import ELEMENTWISE, RECURRENT
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
+from tracediff.explain.wording import axis_noun, axis_remark, listed, stretch, verb
 from tracediff.verdict.rules import rule_for
 
 _MOST_OPERANDS = 6
 _FARTHEST_BACK = 3
+_MOST_PARTS = 16
+_BORROWING_BITS = 10
 _GATES = {"LSTM": "iofc", "GRU": "zrh"}
 _GROUP_COUNTS = ("group", "num_groups", "num_heads", "kv_num_heads")
 _Readings = Iterator[tuple[str, Callable[[], Array]]]
@@ -28,21 +31,80 @@ def misindexed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     groups = [step.attributes[name] for name in _GROUP_COUNTS if step.attributes.get(name, 1) > 1]
     # Small operands first: they are the ones that are broadcast, and quick to change.
     operands.sort(key=lambda operand: operand[1].size)
-    for readings in (_broadcasts, partial(_repeats, groups), _panels, _shifts):
+    for readings in (_broadcasts, partial(_repeats, groups), _pitches, _panels, _shifts):
         for position, value in operands:
             for how, reading in readings(step, value):
                 text = f"{step.subject(position)} {how}"
                 yield Hypothesis(text, step.reading(position, reading), "misread")
 
 
+def borrowed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """Where a few channels, samples or groups are wrong, they may have read another's operands."""
+    if target.residual is None or np.shape(step.outputs[0]) != target.actual.shape:
+        return
+    if not target.is_varied:
+        return
+    wrong, operands = target.residual.wrong, step.data_operands(_MOST_OPERANDS)
+    for axis, length in enumerate(wrong.shape):
+        hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(length, -1).any(1))
+        first, end = int(hit[0]), int(hit[-1]) + 1
+        if end - first == length or hit.size < end - first:
+            continue
+        which = stretch(hit, length, axis_noun(step.node.op, axis, wrong.ndim))
+        remark = axis_remark(step.node.op, axis, wrong.ndim)
+        start = f"only {which} {verb(hit.size)} wrong{remark}; there, "
+        # A grouped operator's input has a share for each group, but not for each channel.
+        lengths = dict.fromkeys([length, *(size for _, x in operands for size in x.shape)])
+        for size in lengths if step.attributes.get("group", 1) > 1 else [length]:
+            if size > 1 and first * size % length == end * size % length == 0:
+                own = np.arange(first * size // length, end * size // length)
+                for how, output in _borrowings(step, operands, size, own):
+                    yield Hypothesis(how, output, choice_bits=_BORROWING_BITS, where=start)
+
+
+def _borrowings(
+    step: Suspect, operands: list[tuple[int, Array]], size: int, own: Array
+) -> Iterator[tuple[str, Callable[[], Value]]]:
+    """`own` are the right indices, along any axis of this size."""
+    axes = [(at, k) for at, value in operands for k, n in enumerate(value.shape) if n == size]
+    # One index often serves all the operands that have a value for each channel.
+    vectors = [(at, k) for at, k in axes if step.operands[at].size == size]
+    leading = [(at, k) for at, k in axes if at and not k]
+    sets = [*([one] for one in axes), *(group for group in (vectors, leading) if len(group) > 1)]
+    starts = [own[0] - own.size, 0, own[0] - 1, own[0] + 1, own[-1] + 1]
+    starts += range(0, size, own.size)[:_MOST_PARTS]
+    others = [own - own[0] + start for start in dict.fromkeys(starts)]
+    others += [own * 0 + index for index in (0, own[0] - 1, own[0]) if own.size > 1]
+
+    def output(chosen: list[tuple[int, int]], other: Array) -> Value:
+        indices = np.arange(size)
+        indices[own] = other
+        return step.variant({at: step.operands[at].take(indices, k) for at, k in chosen})()
+
+    for other, chosen in product(others, sets):
+        if other[0] >= 0 and other[-1] < size and (other != own).any():
+            (position, axis), *more = chosen
+            subject = step.subject(position)
+            if more:
+                subject = "inputs " + ", ".join(step.formal_name(at) for at, _ in chosen)
+            along = f" along axis {axis}" * (not more and step.operands[position].ndim > 1)
+            places = f"at {listed(other)} in place of {listed(own)}"
+            yield (
+                f"{subject} {verb(len(chosen))} read{along} {places}",
+                partial(output, chosen, other),
+            )
+
+
 def _broadcasts(step: Suspect, value: Array) -> _Readings:
     output = step.outputs[0]
     if step.node.op not in (*ELEMENTWISE, "Gemm") or value.size >= np.size(output):
         return
-    for axis, length in enumerate(output.shape):
-        if length == value.size:
-            shape = [length if other == axis else 1 for other in range(output.ndim)]
-            yield f"is broadcast as if it lay along axis {axis}", partial(value.reshape, shape)
+    own = np.squeeze(value).shape
+    for axes in combinations(range(output.ndim), len(own)):
+        if own == tuple(output.shape[axis] for axis in axes):
+            shape = [length if axis in axes else 1 for axis, length in enumerate(output.shape)]
+            along = f"ax{'is' if len(axes) == 1 else 'es'} {listed(np.array(axes))}"
+            yield f"is broadcast as if it lay along {along}", partial(value.reshape, shape)
     yield "is not broadcast, but repeated end to end", partial(np.resize, value, output.shape)
     if output.size % value.size == 0:
         yield (
@@ -73,6 +135,25 @@ def _repeats(groups: list[int], step: Suspect, value: Array) -> _Readings:
                 maps[f"repeats its first {period} entries{along}"] = every % period
         for how, indices in maps.items():
             yield how, partial(value.take, indices, axis)
+
+
+def _pitches(step: Suspect, value: Array) -> _Readings:
+    """Rows are often stored padded to a vector's width, and both sides must agree on that."""
+    if value.ndim < 2 or value.size == value.shape[-1] or value.dtype.kind == "O":
+        return
+    length = value.shape[-1]
+    for pitch in dict.fromkeys(length + (-length % width or 1) for width in (1, 4, 8, 16)):
+        how = f"is read as if its rows of {length} lay {pitch} elements apart"
+        yield how, partial(_repitched, value, length, pitch)
+        how = f"has its rows of {length} padded to {pitch}, but is read as if they were not"
+        yield how, partial(_repitched, value, pitch, length)
+
+
+def _repitched(value: Array, stored: int, read: int) -> Array:
+    rows = value.reshape(-1, value.shape[-1])
+    memory = np.pad(rows, [(0, len(rows) * (read > stored)), (0, stored - rows.shape[1])]).ravel()
+    starts = np.arange(len(rows))[:, None] * read
+    return memory.take(starts + np.arange(rows.shape[1]), mode="clip").reshape(value.shape)
 
 
 def _panels(step: Suspect, value: Array) -> _Readings:
@@ -141,6 +222,10 @@ def changed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         if (value.shape, value.dtype) == (stand_in.shape, stand_in.dtype):
             text = f"{step.subject(other)} is read in place of {step.subject(position)}"
             yield Hypothesis(text, step.variant({position: stand_in}), "misread")
+            if is_float(value.dtype) and len(operands) > 2:
+                text = f"{step.subject(position)} is multiplied by {step.subject(other)}"
+                scaled = step.reading(position, partial(np.multiply, value, stand_in))
+                yield Hypothesis(text, scaled, "misread")
     if 0 in step.operands and not form_difference(step.operands[0], step.outputs[0]):
         yield Hypothesis("the operator is applied twice", step.variant({0: step.outputs[0]}))
 
@@ -163,18 +248,27 @@ def earlier_tensors(step: Suspect, target: Target) -> Iterator[Hypothesis]:
                 yield Hypothesis(text, step.variant({position: own.reshape(shape)}), "contents")
 
 
-def other_gate_orders(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def misread_recurrences(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     gates = _GATES.get(step.node.op, "")
     for order in list(permutations(range(len(gates))))[1:]:
         taken_as = "".join(gates[order.index(place)] for place in range(len(gates)))
         text = f"the weights' gates are taken to lie in the order {taken_as}, not {gates}"
         yield Hypothesis(text, partial(_with_gates, step, order))
-    if step.node.op in (*_GATES, "RNN") and (bias := step.operands.get(3)) is not None:
+    if step.node.op in RECURRENT and step.outputs[0] is not None:
+        text = "the sequence is run through in the other direction"
+        yield Hypothesis(text, partial(_other_direction, step))
+    if step.node.op in RECURRENT and (bias := step.operands.get(3)) is not None:
         for half, name in enumerate(("input", "recurrent")):
             kept = np.arange(bias.shape[1]) * 2 // bias.shape[1] != half
             yield Hypothesis(
                 f"the {name} half of the bias is left out", step.variant({3: bias * kept})
             )
+
+
+def _other_direction(step: Suspect) -> Value:
+    time = step.attributes.get("layout", 0)
+    outputs = step.run({0: np.flip(step.inputs[0], time)})
+    return outputs and step.carried_on([np.flip(outputs[0], time), *outputs[1:]])
 
 
 def _with_gates(step: Suspect, order: tuple[int, ...]) -> Value:

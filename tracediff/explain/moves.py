@@ -5,12 +5,15 @@ The place that each value came from is looked up, and the map of places is then 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable, format_shape
+from tracediff.explain.apparent import Apparent, as_dumped, worked_back
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect, known_inputs
 from tracediff.explain.target import Target
@@ -19,7 +22,7 @@ from tracediff.verdict.residual import distance
 
 _LARGEST_SOURCE = 1 << 21
 _LONGEST_AXIS = 2048
-_FINGERPRINT = 8
+_FINGERPRINT = 16
 _FEWEST_FOUND = 3
 _UNKNOWN = -1
 
@@ -27,26 +30,42 @@ _UNKNOWN = -1
 def moved_inputs(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if not isinstance(target.case.actual, np.ndarray) or not target.actual.ndim:
         return
+    if target.actual.dtype != target.expected.dtype or not target.is_varied:
+        return
+    exact = as_dumped(target)._replace(slack=np.zeros((), target.actual.dtype))
     for name, value in list(known_inputs(target.case).items())[:2]:
-        source = computable(value)
-        if not 1 < source.size <= _LARGEST_SOURCE or source.dtype != target.actual.dtype:
-            continue
-        probed = target.actual.flat[target.probes]
-        if source.dtype.kind not in "fiu" or np.isin(probed, source).mean() < 0.5:
-            continue
-        taken, right = (_places_in(source, side) for side in (target.actual, target.expected))
-        if np.count_nonzero(taken != _UNKNOWN) >= _FEWEST_FOUND:
-            subject = "the input" if name in step.node.inputs[:1] else name
-            yield from _by_axis(subject, source, taken, right, target)
-            yield from _by_offset(subject, source, taken, right, target)
-            yield from _by_strides(subject, source, taken, right)
+        yield from _read_elsewhere(
+            "the input" if name in step.node.inputs[:1] else name, value, exact
+        )
 
 
-def _places_in(source: Array, values: Array) -> Array:
+def moved_before_epilogue(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if target.is_varied and (held := worked_back(step, target)):
+        reads = (_read_elsewhere(step.subject(at), x, held) for at, x in step.data_operands(1))
+        for hypothesis in chain(*reads, _stored_elsewhere(step.node.op, held)):
+            yield hypothesis._replace(output=step.giving(hypothesis.output))
+
+
+def _read_elsewhere(subject: str, value: Array, held: Apparent) -> Iterator[Hypothesis]:
+    source = computable(value)
+    if not 1 < source.size <= _LARGEST_SOURCE or source.dtype != held.right.dtype:
+        return
+    slack = np.broadcast_to(held.slack, held.values.shape).flat[held.probes]
+    if np.all(_places_in(source, held.values.flat[held.probes], slack) == _UNKNOWN):
+        return
+    taken, right = _places_in(source, held.values, held.slack), _places_in(source, held.right, 0)
+    if np.count_nonzero(taken != _UNKNOWN) >= _FEWEST_FOUND:
+        yield from _by_axis(subject, source, taken, right, held)
+        yield from _by_offset(subject, source, taken, right, held)
+        yield from _by_strides(subject, source, taken, right)
+
+
+def _places_in(source: Array, values: Array, slack: Array | int) -> Array:
     """The flat index of each value, where the source holds it just once."""
-    known, first, counts = np.unique(source, return_index=True, return_counts=True)
-    at = np.minimum(np.searchsorted(known, values), known.size - 1)
-    return np.where((known[at] == values) & (counts[at] == 1), first[at], _UNKNOWN)
+    order = np.argsort(source, None)
+    known = source.flat[order]
+    first, end = np.searchsorted(known, values - slack), known.searchsorted(values + slack, "right")
+    return np.where(end - first == 1, order.take(first, mode="clip"), _UNKNOWN)
 
 
 def _tables(places: Array, shape: tuple[int, ...]) -> list[Array] | None:
@@ -66,7 +85,7 @@ def _tables(places: Array, shape: tuple[int, ...]) -> list[Array] | None:
 
 
 def _by_axis(
-    subject: str, source: Array, taken: Array, right: Array, target: Target
+    subject: str, source: Array, taken: Array, right: Array, held: Apparent
 ) -> Iterator[Hypothesis]:
     tables, right_tables = _tables(taken, source.shape), _tables(right, source.shape)
     if tables is None or right_tables is None:
@@ -77,13 +96,26 @@ def _by_axis(
             table = tables[axis] = np.where(table == _UNKNOWN, own, table)
         if not np.array_equal(table.ravel(), own.ravel()):
             given, wanted = _lists(table.ravel(), own.ravel())
-            phrases.append(f"along axis {axis} at {given} in place of {wanted}")
+            rule = _rule(table.ravel(), own.ravel())
+            phrases.append(f"along axis {axis} at {given} in place of {wanted}{rule}")
     gathered = np.broadcast_to(source[tuple(tables)], taken.shape)
     if taken.shape == right.shape:  # What no element was found for, such as padding, stays.
         is_found = np.logical_and.reduce(np.broadcast_arrays(*(t != _UNKNOWN for t in tables)))
-        gathered = np.where(is_found, gathered, target.expected)
+        gathered = np.where(is_found, gathered, held.right)
     if 0 < len(phrases) <= 2:
         yield Hypothesis(f"{subject} is read {', and '.join(phrases)}", gathered.view, "moves")
+
+
+def _rule(given: Array, wanted: Array) -> str:
+    """How one list of indices follows from the other, if it wraps or stops short."""
+    if given.size != wanted.size or min(given.min(), wanted.min()) == _UNKNOWN:
+        return ""
+    if np.unique(wanted[given != wanted]).size < _FEWEST_FOUND or not given.any():
+        return ""
+    if np.array_equal(given, np.minimum(wanted, given.max())):
+        return f" (the index is clamped to {given.max()})"
+    period = np.gcd.reduce(wanted - given)
+    return f" (the index wraps at {period})" if np.array_equal(given, wanted % period) else ""
 
 
 def _lists(given: Array, wanted: Array) -> list[str]:
@@ -98,16 +130,16 @@ def _lists(given: Array, wanted: Array) -> list[str]:
 
 
 def _by_offset(
-    subject: str, source: Array, taken: Array, right: Array, target: Target
+    subject: str, source: Array, taken: Array, right: Array, held: Apparent
 ) -> Iterator[Hypothesis]:
-    if target.residual is None:
+    if held.wrong is None:
         return
-    found = target.residual.wrong & (taken != _UNKNOWN) & (right != _UNKNOWN)
+    found = held.wrong & (taken != _UNKNOWN) & (right != _UNKNOWN)
     half = source.size // 2
     offsets = np.unique((taken[found] - right[found] + half) % source.size - half)
     if offsets.size == 1:
         offset = int(offsets[0])
-        moved = np.where(right == _UNKNOWN, target.actual, source.take(right + offset, mode="wrap"))
+        moved = np.where(right == _UNKNOWN, held.values, source.take(right + offset, mode="wrap"))
         yield Hypothesis(f"{subject} is read {_off_by(offset)} in memory", moved.view, "moves")
 
 
@@ -150,49 +182,94 @@ def moved_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             axes = f"ax{'is' if len(resized) == 1 else 'es'} {listed(np.array(resized))}"
             text = f"the results are right, but some are missing at the {end} of {axes}"
             yield Hypothesis(text, expected[tuple(map(cut, actual.shape))].view, "moves")
+    if target.is_varied:
+        yield from _stored_elsewhere(step.node.op, as_dumped(target))
+
+
+def _stored_elsewhere(op: str, held: Apparent) -> Iterator[Hypothesis]:
     # Slices of zeros and ones are much alike.
-    if np.unique(actual.flat[target.probes]).size < _FEWEST_FOUND:
+    if np.unique(held.values.flat[held.probes]).size < _FEWEST_FOUND:
         return
-    for axis in range(actual.ndim):
-        if (
-            resized in ([], [axis])
-            and 1 < max(expected.shape[axis], actual.shape[axis]) <= _LONGEST_AXIS
-        ):
-            yield from _moved_slices(step.node.op, axis, target)
+    lengths = list(zip(held.right.shape, held.values.shape, strict=True))
+    resized = [axis for axis, (right, given) in enumerate(lengths) if right != given]
+    if held.right.size == held.values.size:
+        yield from _regrouped(held)
+    for axis, pair in enumerate(lengths):
+        if resized in ([], [axis]) and min(pair) and 1 < max(pair) <= _LONGEST_AXIS:
+            yield from _moved_slices(op, axis, held)
     if not resized:
-        yield from _rolled(target)
+        yield from _rolled(held)
 
 
-def _moved_slices(op: str, axis: int, target: Target) -> Iterator[Hypothesis]:
+def _regrouped(held: Apparent) -> Iterator[Hypothesis]:
+    """Any tiled, packed or column-major layout is a reshape and a transpose of the right one.
+
+    Its axes are found from the innermost out: each takes the stride that holds for longest.
+    """
+    right, values, slack = (side.ravel() for side in (held.right, held.values, held.slack))
+    small = [n for n in range(1, math.isqrt(right.size) + 1) if right.size % n == 0]
+    divisors = sorted({*small, *(right.size // n for n in small)})
+    places, axes = np.zeros(1, int), list[tuple[int, int]]()
+
+    def longest(stride: int) -> int:
+        best, most = 1, math.gcd(right.size // stride, right.size // places.size)
+        for length in (n for n in divisors[1:] if most % n == 0):
+            more = (stride * np.arange(best, length)[:, None] + places).ravel()
+            new = slice(best * places.size, length * places.size)
+            if more[-1] >= right.size or np.any(distance(right[more], values[new]) > slack[new]):
+                break
+            best = length
+        return best
+
+    while places.size < right.size:
+        free = [n for n in divisors if not any(at <= n < at * count for at, count in axes)]
+        length, stride = max((longest(stride), stride) for stride in free)
+        if length == 1:
+            return
+        places = (stride * np.arange(length)[:, None] + places).ravel()
+        axes.insert(0, (stride, length))
+    ordered = sorted(axes, reverse=True)
+    if ordered != axes and np.unique(places).size == places.size:
+        text = "the output is in another layout: the right one reshaped to "
+        text += f"{format_shape(length for _, length in ordered)} and transposed by "
+        text += format_shape(map(ordered.index, axes))
+        yield Hypothesis(text, partial(right.take, places.reshape(held.values.shape)), "moves")
+
+
+def _moved_slices(op: str, axis: int, held: Apparent) -> Iterator[Hypothesis]:
     """Each slice along the axis is matched with the right slice that is most like it."""
-    expected, actual = (np.moveaxis(side, axis, -1) for side in (target.expected, target.actual))
     # Lines along the axis that pass through wrong elements.
-    probes = target.probes[:: target.probes.size // _FINGERPRINT + 1]
-    at = list(np.unravel_index(probes, target.actual.shape))
+    probes = held.probes[:: held.probes.size // _FINGERPRINT + 1]
+    at, rank = list(np.unravel_index(probes, held.values.shape)), held.values.ndim
     del at[axis]
-    right, given = (np.atleast_2d(side[tuple(at)]) for side in (expected, actual))
-    gaps = sum(distance(r[None], g[:, None]) for r, g in zip(right, given, strict=True))
-    table, own = np.argmin(gaps, 1), np.arange(expected.shape[-1])
-    noun, remark = axis_noun(op, axis, actual.ndim), axis_remark(axis, actual.ndim)
+    lines = (
+        np.atleast_2d(np.moveaxis(side, axis, -1)[tuple(at)])
+        for side in (held.right, held.values, held.slack)
+    )
+    gaps = sum(
+        np.fmax(distance(right[None], given[:, None]) - slack[:, None], 0)
+        for right, given, slack in zip(*lines, strict=True)
+    )
+    table, own = np.argmin(gaps, 1), np.arange(held.right.shape[axis])
+    noun, remark = axis_noun(op, axis, rank), axis_remark(op, axis, rank)
     text = "the output holds the right results' {0}s {1} in place of {2}{3}"
-    if target.residual is None:
+    if held.wrong is None:
         text = text.format(noun, *_lists(table, own), remark)
     else:
-        hit = np.moveaxis(target.residual.wrong, axis, 0).reshape(own.size, -1).any(1)
+        hit = np.moveaxis(held.wrong, axis, 0).reshape(own.size, -1).any(1)
         table = np.where(hit, table, own)
         text = text.format(noun, *_lists(table, own), remark)
         sources, which = np.unique(table[hit]), stretch(own[hit], own.size, noun)
         if which and sources.size == 1:
             copies = "a copy" if hit.sum() == 1 else "copies"
             text = f"{which} {verb(hit.sum())} {copies} of the right {noun} {sources[0]}{remark}"
-    yield Hypothesis(text, partial(target.expected.take, table, axis), "moves")
+    yield Hypothesis(text, partial(held.right.take, table, axis), "moves")
 
 
-def _rolled(target: Target) -> Iterator[Hypothesis]:
-    expected, actual = target.expected.ravel(), target.actual.ravel()
-    place = target.probes[target.probes.size // 2]
-    gaps = distance(expected, actual[place : place + 1])
+def _rolled(held: Apparent) -> Iterator[Hypothesis]:
+    place = held.probes[np.argmin(held.slack.flat[held.probes])]
+    gaps = distance(held.right.ravel(), held.values.ravel()[place : place + 1])
     for source in np.argpartition(gaps, min(3, gaps.size - 1))[:3]:
         offset = int((source - place + gaps.size // 2) % gaps.size - gaps.size // 2)
         text = f"the results are stored {_off_by(-offset)} in memory"
-        yield Hypothesis(text, partial(np.roll, target.expected, -offset), "moves")
+        yield Hypothesis(text, partial(np.roll, held.right, -offset), "moves")

@@ -82,20 +82,30 @@ def _one_dropped(step: Suspect) -> Iterator[Hypothesis]:
         elif is_bias and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.zeros_like(value)}))
         if is_bias and is_float(value.dtype):
-            how = f"{step.subject(position)} is multiplied with the result, not added to it"
-            yield Hypothesis(how, partial(_times_bias, step, position))
+            yield from _misplaced_bias(step, position)
         if "scale" in name.lower() and name != "scales" and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.ones_like(value)}))
 
 
-def _times_bias(step: Suspect, position: int) -> Value:
-    outputs = step.run({position: np.zeros_like(step.operands[position])})
-    if outputs is None:
-        return None
-    bias = step.operands[position]
-    if step.node.op.startswith(("Conv", "Batch", "Instance", "Group")):
-        bias = bias.reshape(-1, *[1] * (outputs[0].ndim - 2))
-    return step.giving(partial(np.multiply, outputs[0], bias))()
+def _misplaced_bias(step: Suspect, position: int) -> Iterator[Hypothesis]:
+    subject, reader = step.subject(position), step.reader
+
+    def joined(join: Callable[[Array, Array], Value]) -> Value:
+        """`join` takes the result without the bias, and the bias as it is broadcast."""
+        outputs = step.run({position: np.zeros_like(step.operands[position])})
+        return outputs and join(outputs[0], step.outputs[0] - outputs[0])
+
+    def added_later(rest: Array, bias: Array) -> Value:
+        assert reader
+        outputs = reader.run({reader.node.inputs.index(step.node.outputs[0]): rest})
+        fits = outputs and np.shape(outputs[0]) == bias.shape and outputs[0].dtype == bias.dtype
+        return reader.giving(lambda: outputs[0] + bias)() if outputs and fits else None
+
+    text = f"{subject} is multiplied with the result, not added to it"
+    yield Hypothesis(text, partial(joined, lambda rest, bias: step.giving(lambda: rest * bias)()))
+    if reader:
+        text = f"{subject} is added after {reader.node.label} ({reader.node.op}), not before"
+        yield Hypothesis(text, partial(joined, added_later))
 
 
 def exchanged_nodes(step: Suspect, target: Target) -> Iterator[Hypothesis]:

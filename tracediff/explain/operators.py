@@ -24,6 +24,7 @@ ELEMENTWISE = FUNCTIONS | frozenset(
     Mod Mul Neg Not Or PRelu Relu Round Shrink Sign Sub Sum ThresholdedRelu Where Xor
     """.split()  # noqa: SIM905
 )
+RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def axes_worked_over(

@@ -14,7 +14,7 @@ from tracediff.explain.narrow import first_value, past
 from tracediff.explain.operators import ELEMENTWISE, FUNCTIONS
 from tracediff.explain.suspect import known_inputs, undumped_nodes
 from tracediff.explain.target import Target
-from tracediff.explain.wording import axis_noun, axis_remark, shape_difference, shown
+from tracediff.explain.wording import axis_noun, axis_remark, shape_difference, shown, stretch, verb
 from tracediff.explain.zones import NATURAL, Zone, by_place
 from tracediff.verdict.case import Case, Explanation
 from tracediff.verdict.residual import Residual, distance
@@ -24,9 +24,10 @@ _SAMPLE = 4093
 _CONTRAST = 4
 _FEW_EPS = 8
 _MOST_EXAMPLES = 3
+_LEAST_BLANKED = 0.9
 # An approximation is off at many inputs, and by little.
 _LEAST_SHARE = 0.5
-_FEWEST_BITS = 7
+_FEWEST_BITS = 5
 _APPROXIMATED = FUNCTIONS | {"Softmax", "LogSoftmax"}
 
 
@@ -37,7 +38,7 @@ def pattern(target: Target) -> Explanation | None:
     elif target.has_right_form:
         where = _where(target.zones, target.residual.wrong) if _stand_out(target) else None
         how = _examples(target) or _reordered(target) or _by_slice(target) or _values(target, where)
-        parts = [_first_non_finite(target), where, how]
+        parts = [_first_non_finite(target), where, how or _blank_part(target)]
     else:
         parts = [_first_non_finite(target)]
     if any(parts):
@@ -117,17 +118,23 @@ def _examples(target: Target) -> str | None:
     tensors = [*(computable(known[name]) for name in names), target.actual, target.expected]
     if any(tensor.dtype.kind not in "fiub" for tensor in tensors):
         return None
-    examples: dict[str, None] = {}
+    examples: dict[str, int] = {}
     columns = (
         np.broadcast_to(t, target.actual.shape).flat[target.wrong[:_SAMPLE]] for t in tensors
     )
-    for *inputs, given, right in zip(*columns, strict=True):
+    for at, (*inputs, given, right) in enumerate(zip(*columns, strict=True)):
         is_special = any(x.dtype.kind != "f" or not x * 2 % 1 > 0 or abs(x) < 1e-37 for x in inputs)
         text = (
             f"{node.op}({', '.join(map(shown, inputs))}) gives {shown(given)}, not {shown(right)}"
         )
-        examples[text] = None
+        examples[text] = at
         if not is_special or len(examples) > _MOST_EXAMPLES or shown(given) == shown(right):
+            return None
+    # An example reads as a rule, so the same inputs must not give a right result elsewhere.
+    for place in target.wrong[:_SAMPLE][list(examples.values())] if target.actual.ndim else ():
+        spread = (np.broadcast_to(x, target.actual.shape) for x in tensors[:-2])
+        is_same = np.logical_and.reduce([x == x.flat[place] for x in spread])
+        if (distance(target.actual[is_same], target.actual.flat[[place]]) > 0).any():
             return None
     return "; ".join(examples)
 
@@ -161,7 +168,8 @@ def _by_slice(target: Target) -> str | None:
     every = set(range(rank))
     op = target.case.run.node.op
     groups = {
-        axis_noun(op, axis, rank) + axis_remark(axis, rank): tuple(every - {axis}) for axis in every
+        axis_noun(op, axis, rank) + axis_remark(op, axis, rank): tuple(every - {axis})
+        for axis in every
     }
     groups |= {
         f"line along axis {axis}": (axis,) for axis in sorted(every, reverse=True) if rank > 2
@@ -196,6 +204,20 @@ def _values(target: Target, where: str | None) -> str | None:
     if given.size > 2 and steps.size == 1:
         return f"the wrong values are all {abs(steps[0]):,} too {'high' if steps[0] > 0 else 'low'}"
     return "the wrong values are off by one" if given.size > 2 and set(steps) == {-1, 1} else None
+
+
+def _blank_part(target: Target) -> str | None:
+    """A part that was never written, in an output that is wrong elsewhere too."""
+    assert target.residual is not None
+    actual, wrong, op = target.actual, target.residual.wrong, target.case.run.node.op
+    for axis, length in enumerate(actual.shape if actual.dtype.kind == "f" else ()):
+        others = tuple(set(range(actual.ndim)) - {axis})
+        blank = np.flatnonzero(~actual.any(others) & (wrong.mean(others) > _LEAST_BLANKED))
+        if blank.size * actual.size >= _FEWEST_ELEMENTS * length and (
+            which := stretch(blank, length, axis_noun(op, axis, actual.ndim))
+        ):
+            return f"{which} {verb(blank.size)} all zeros{axis_remark(op, axis, actual.ndim)}"
+    return None
 
 
 def other_shape(case: Case) -> str:
@@ -241,7 +263,9 @@ def _fits(values: Array, dtype: np.dtype) -> bool:
 def _good_bits(target: Target) -> str | None:
     case, right = target.case, target.expected
     nodes = (case.run.node, *undumped_nodes(case))
-    if right.dtype.kind != "f" or not any(node.op in _APPROXIMATED for node in nodes):
+    ops = {node.op for node in nodes} - {"Constant"}
+    # Of a region, only one that is a single function can be called an approximation.
+    if right.dtype.kind != "f" or not ops & _APPROXIMATED or ops - _APPROXIMATED - ELEMENTWISE:
         return None
     if target.wrong.size < max(_FEWEST_ELEMENTS, _LEAST_SHARE * np.count_nonzero(right)):
         return None

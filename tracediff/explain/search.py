@@ -26,7 +26,7 @@ from tracediff.explain import (
     windows,
 )
 from tracediff.explain.definitions import defining_nodes
-from tracediff.explain.hypothesis import MISFITS, Budget, Hypothesis, OutOfTime
+from tracediff.explain.hypothesis import Budget, Hypothesis, OutOfTime, dropping_misfits
 from tracediff.explain.suspect import Suspect, SuspectRegion, undumped_nodes
 from tracediff.explain.target import ROUNDING_FLOOR, Extent, Fit, Target
 from tracediff.verdict.case import Case, Explanation
@@ -66,6 +66,8 @@ class _Found(NamedTuple):
     # The kind's place in the order of preference, and the node's from the region's end.
     rank: tuple[int, int]
     hypothesis: Hypothesis
+    # In a region or a formula, the node that it is about.
+    place: str
     text: str
     fit: Fit
 
@@ -97,7 +99,7 @@ class Search:
             HypothesisKind(integers.other_integer_types, Cost.FALLBACK),
             HypothesisKind(settings.other_sizes, Cost.FALLBACK),
             HypothesisKind(windows.other_padding, Cost.FALLBACK),
-            HypothesisKind(misreadings.other_gate_orders, Cost.FALLBACK),
+            HypothesisKind(misreadings.misread_recurrences, Cost.FALLBACK),
             HypothesisKind(settings.pairs_of_settings, Cost.FALLBACK),
             HypothesisKind(operands.exchanged_nodes, Cost.FALLBACK),
             HypothesisKind(narrow.lower_precision, Cost.FALLBACK),
@@ -107,17 +109,21 @@ class Search:
             HypothesisKind(misreadings.earlier_tensors, Cost.FALLBACK),
             HypothesisKind(values.changed_results, Cost.FALLBACK, names_node=False),
             HypothesisKind(values.one_value, Cost.FALLBACK, names_node=False),
+            HypothesisKind(values.changed_inner_results, Cost.FALLBACK),
+            HypothesisKind(fitting.inner_factor, Cost.FALLBACK),
             HypothesisKind(sums.miscounted_terms, Cost.BROAD),
             HypothesisKind(outputs.Neighbours(replay).contents, Cost.FALLBACK, names_node=False),
             HypothesisKind(fitting.factor_and_offset, Cost.BROAD, names_node=False),
             HypothesisKind(outputs.blocked_layouts, Cost.BROAD, names_node=False),
             HypothesisKind(moves.moved_inputs, Cost.BROAD, names_node=False),
             HypothesisKind(moves.moved_results, Cost.BROAD, names_node=False),
+            HypothesisKind(misreadings.borrowed_operands, Cost.BROAD),
             HypothesisKind(values.uncleared_accumulator, Cost.BROAD, names_node=False),
             HypothesisKind(misreadings.changed_operands, Cost.BROAD),
             HypothesisKind(fitting.fitted_operands, Cost.BROAD),
             HypothesisKind(misreadings.misindexed_operands, Cost.BROAD),
             HypothesisKind(sums.misread_terms, Cost.BROAD),
+            HypothesisKind(moves.moved_before_epilogue, Cost.BROAD),
         ]
         self._last_success: dict[tuple[str, ...], tuple[int, int]] = {}
 
@@ -132,20 +138,25 @@ class Search:
             last = self._last_success.get(ops) if is_heavy else None
             for rank in self._order(region, target, last):
                 if self._is_worth_trying(rank[0], found, is_heavy):
-                    with suppress(*MISFITS):
+                    with dropping_misfits():
                         found.extend(self._try(rank, region, target, _place_in_region))
                 if rank == last and found and found[-1].rank == last:
                     break
             if not any(entry.fit.extent is Extent.WHOLE for entry in found):
-                with suppress(*MISFITS):
+                with dropping_misfits():
                     found.extend(self._in_definition(target, budget))
         if not found:
             return None
-        best, *rivals = stated = self._best(found)
+        equals = self._best(found)
+        best, *rivals = stated = self._stated(equals)
         self._last_success[ops] = best.rank
         text = best.text + "".join(f"; or, alike on these inputs, {one.text}" for one in rivals)
+        named = {"", *(entry.place for entry in stated)}
+        places = dict.fromkeys(entry.place for entry in equals if entry.place not in named)
+        if best.place and places:
+            text += f"; a fault {' or '.join(places)} could give the same"
         return Explanation(
-            best.fit.where + text,
+            (best.fit.where or best.hypothesis.where) + text,
             is_reproduced=best.fit.extent < Extent.SCATTERED,
             is_rounding=all(entry.hypothesis.is_rounding for entry in stated),
         )
@@ -198,16 +209,20 @@ class Search:
             hypothesis = hypothesis._replace(group=hypothesis.group or hypothesis.text)
             if kind.cost is Cost.BROAD and not hypothesis.choice_bits:
                 hypothesis = hypothesis._replace(choice_bits=_BROAD_BITS)
-            if hypothesis.group not in settled and (fit := target.fit(hypothesis)):
+            fit = None
+            with dropping_misfits():
+                fit = None if hypothesis.group in settled else target.fit(hypothesis)
+            if fit:
                 cut = ", and the result is cut to the right shape" * (fit.extent is Extent.CROPPED)
-                yield _Found(rank, hypothesis, place + hypothesis.text + cut, fit)
+                text = f"{place}: " * bool(place) + hypothesis.text + cut
+                yield _Found(rank, hypothesis, place, text, fit)
                 if fit.is_decisive and kind.cost is Cost.BROAD:
                     return
                 if fit.misfit <= ROUNDING_FLOOR and fit.extent is Extent.WHOLE:
                     settled.add(hypothesis.group)
 
     def _best(self, found: list[_Found]) -> list[_Found]:
-        """The simplest of those that explain the most and fit best, and its rival if it has one."""
+        """Those that explain the most and fit best, the simplest first."""
         extent = min(entry.fit.extent for entry in found)
         found = [entry for entry in found if entry.fit.extent == extent]
         limit = _ALIKE * min(entry.fit.misfit for entry in found) + ROUNDING_FLOOR
@@ -215,7 +230,11 @@ class Search:
         for entry in sorted(found, key=lambda entry: entry.rank):
             if entry.fit.misfit <= limit:
                 groups.setdefault((entry.hypothesis.group, entry.rank[1]), entry)
-        best, *others = groups.values()
+        return list(groups.values())
+
+    def _stated(self, equals: list[_Found]) -> list[_Found]:
+        """The first, and its rival if it has one."""
+        best, *others = equals
         rivals = [
             entry
             for entry in others
@@ -228,8 +247,8 @@ class Search:
 
 def _place_in_region(step: Suspect, case: Case) -> str:
     is_fused = any(node.op != "Constant" for node in undumped_nodes(case))
-    return f"in {step.node.label} ({step.node.op}): " if is_fused else ""
+    return f"in {step.node.label} ({step.node.op})" if is_fused else ""
 
 
 def _place_in_definition(step: Suspect, case: Case) -> str:
-    return f"in the {step.node.op} of {case.run.node.op}'s formula: "
+    return f"in the {step.node.op} of {case.run.node.op}'s formula"

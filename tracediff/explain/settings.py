@@ -20,6 +20,7 @@ from tracediff.reference.schemas import attribute_values, default_attributes
 
 _LONGEST_LIST = 16
 _MOST_ORDERS = 24
+_HIGHEST_RANK = 5
 _PAIR_BITS = 6
 # Attributes that later opsets turned into inputs.
 _LIST_INPUTS = ("pads", "axes", "split")
@@ -43,6 +44,9 @@ def other_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             yield Hypothesis(text, step.variant(attributes={name: None}), _group(name))
         for other, text in _alternatives(step, name, value, default):
             yield Hypothesis(text, step.variant(attributes={name: other}), _group(name))
+    for name, value in _implied_lists(step).items():
+        for other, text in _alternatives(step, name, value, None):
+            yield Hypothesis(text, step.variant(attributes={name: other}))
     for position, operand in step.operands.items():
         name = step.formal_name(position)
         if operand.dtype.kind == "i" and (name in _LIST_INPUTS or name == "axis"):
@@ -56,6 +60,16 @@ def other_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if node.op in ("Gemm", "FusedGemm") and alpha != 1:
         text = f"alpha also scales the bias: behaves as beta={shown(alpha * beta)}"
         yield Hypothesis(text, step.variant(attributes={"beta": float(alpha * beta)}))
+
+
+def _implied_lists(step: Suspect) -> dict[str, list[int]]:
+    """Defaults that depend on the rank, which schemas give only in their prose."""
+    every = list(range(_rank(step)))
+    formals = step.schema.attributes if step.schema else {}
+    implied = {"perm": every[::-1], "axes": every}
+    return {
+        name: implied[name] for name in implied if name in formals and name not in step.attributes
+    }
 
 
 def pairs_of_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
@@ -83,10 +97,13 @@ def pairs_of_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             by_axis["pads"] = pads[: len(pads) // 2][::-1] + pads[len(pads) // 2 :][::-1]
         text = f"the spatial axes are exchanged in {', '.join(by_axis)}"
         yield Hypothesis(text, step.variant(attributes=by_axis), "pair")
-    words = {name: value for name, value in step.attributes.items() if isinstance(value, str)}
+    words = {name: value for name, value in step.attributes.items() if _is_choice(name, value)}
     for first, second in combinations(words if not step.is_heavy else (), 2):
-        choices = [
-            string_choices(node.domain, node.op, step.opset, name) for name in (first, second)
+        choices: list[list[Any]] = [
+            string_choices(node.domain, node.op, step.opset, name)
+            if isinstance(words[name], str)
+            else [0, 1]
+            for name in (first, second)
         ]
         for a, b in product(*choices):
             if a != words[first] and b != words[second]:
@@ -148,6 +165,12 @@ def _other_split(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield Hypothesis(text, partial(step.carried_on, parts), "sizes")
 
 
+def _is_choice(name: str, value: Any) -> bool:
+    """A word or a flag."""
+    is_flag = isinstance(value, int) and value in (0, 1) and named_type(name, value) == value
+    return isinstance(value, str) or (is_flag and name not in ("axis", "group"))
+
+
 def _group(name: str) -> str:
     return "pads" if name in ("pads", "auto_pad") else ""
 
@@ -174,12 +197,14 @@ def _alternatives(step: Suspect, name: str, value: Any, default: Any) -> Iterato
         others = [axis for axis in range(rank) if axis not in known and not _grows(step, axis)]
     elif isinstance(value, int) and named_type(name, value) == value:
         others = [1 - value] if value in (0, 1) else [value - 1, value + 1, -value]
+        if name == "size":  # Other frameworks give a window by its radius.
+            others += [value // 2, 2 * value + 1, value - 2, value + 2]
     elif _is_short_list(value):
         if name == "axes":
             own = sorted(axis % rank for axis in value) if rank else []
-            shifted = ([axis + shift for axis in own] for shift in range(-rank, rank))
-            others = [axes for axes in shifted if axes != own and set(axes) <= set(range(rank))]
-            others += [own[:1], own[-1:]] if len(own) > 1 else []
+            counts = dict.fromkeys((len(own), *range(1, rank + 1))) if rank <= _HIGHEST_RANK else ()
+            others = [list(axes) for count in counts for axes in combinations(range(rank), count)]
+            others = [axes for axes in others if axes != own]
         elif name in ("strides", "dilations"):
             others = [value[:1] * len(value), value[-1:] * len(value)]
         for order in _without_repeats(_orders(name, value), value):

@@ -15,6 +15,7 @@ from tracediff.verdict.rules import rule_for
 
 _LATEST_OPSET = 999
 _MOST_TRIPS = 1000
+_MOST_ELEMENTS = 1 << 22
 _FAMILIES = [
     family.split()
     for family in (
@@ -27,7 +28,7 @@ _FAMILIES = [
         "Abs Neg Relu Sign",
         "Sqrt Reciprocal Exp Log",
         "Sigmoid HardSigmoid Tanh Erf Softsign",
-        "Relu LeakyRelu Elu Selu Gelu HardSwish Mish Swish Softplus",
+        "Relu LeakyRelu ThresholdedRelu Elu Celu Selu Gelu HardSwish Mish Swish Softplus",
         "HardSwish HardSigmoid",
         "Sin Cos Tan Sinh Cosh Tanh",
         "Asin Acos Atan Asinh Acosh Atanh",
@@ -38,6 +39,9 @@ _FAMILIES = [
         "ReduceLogSum ReduceLogSumExp ReduceSum",
         "MaxPool AveragePool LpPool",
         "GlobalMaxPool GlobalAveragePool GlobalLpPool",
+        "Conv ConvTranspose",
+        "MatMul Mul",
+        "Gather GatherElements",
         "DepthToSpace SpaceToDepth",
     )
 ]
@@ -85,12 +89,26 @@ def other_operators(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         return
     related = (op for family in _FAMILIES if node.op in family for op in family if op != node.op)
     for op in dict.fromkeys(related):
-        if schema := find_schema("", op, step.opset):
-            # Attributes such as alpha mean something else to each operator.
-            kept = schema.attributes.keys() - {"alpha", "beta", "gamma"}
-            foreign = dict.fromkeys(node.attributes.keys() - kept)
+        if (schema := find_schema("", op, step.opset)) and not _may_grow(op, step):
+            # Attributes such as alpha mean something else to each, so they may not carry over.
+            shared = node.attributes.keys() & schema.attributes.keys()
             opset = max(step.opset, schema.since_version)
-            yield Hypothesis(f"behaves as {op}", step.variant(None, foreign, op, opset))
+            factors = shared & {"alpha", "beta", "gamma"}
+            for kept in dict.fromkeys((frozenset(), frozenset(factors))):
+                foreign = dict.fromkeys(node.attributes.keys() - (shared - factors) - kept)
+                text = f"behaves as {op}" + f", with the same {' and '.join(sorted(kept))}" * bool(
+                    kept
+                )
+                yield Hypothesis(text, step.variant(None, foreign, op, opset))
+
+
+def _may_grow(op: str, step: Suspect) -> bool:
+    """Whether the other operator could give far more than the node does."""
+    if op == "Gather":
+        return bool(step.inputs[0].size * step.inputs[1].size > _MOST_ELEMENTS)
+    if "MatMul" in (op, step.node.op):
+        return bool(step.inputs[0].shape != step.inputs[1].shape or step.is_heavy)
+    return op.startswith("Conv") and step.is_heavy
 
 
 def _takes(schema: OpSchema, step: Suspect) -> bool:

@@ -13,7 +13,8 @@ from itertools import product
 
 import numpy as np
 
-from tracediff.core.dtypes import Array
+from tracediff.core.dtypes import Array, Value
+from tracediff.explain.apparent import as_dumped, worked_back
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
@@ -24,6 +25,7 @@ from tracediff.explain.zones import log_ways
 
 _FATES = {0: "left out", 2: "counted twice", -1: "subtracted, not added"}
 _VECTOR_WIDTHS = (4, 8, 16, 32, 64, 128)
+_LANE_COUNTS = (2, 4, 8, 16)
 _USUAL_BITS = 5
 # To learn each term's effect by a run of its own: elements read in all, and a run's overhead.
 _MOST_WORK, _WORK_OF_A_RUN = 3e7, 2e4
@@ -35,16 +37,26 @@ def miscounted_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if target.residual is None:
         return
     sums = [terms for terms in sums_in(step) if terms.count > 1]
-    for terms in sums:
-        if terms.products and step.is_last:
-            yield from _solved(terms, target, target.in_gap_units(terms.products(target.probes)))
+    solvable = [terms for terms in sums if terms.products]
+    held = solvable and (as_dumped(target) if step.is_last else worked_back(step, target))
+    for terms in solvable if held else ():
+        assert held and terms.products
+        units = held.slack.flat[held.probes]
+        error = (held.values.flat[held.probes] - held.right.flat[held.probes].astype(float)) / units
+        if (products := terms.products(held.probes)) is not None:
+            yield from _solved(terms, error, products / units[:, None])
     for terms in sums:
         for chosen, weight in _usual_mistakes(terms.count):
             yield _hypothesis(terms, chosen, weight, _USUAL_BITS)
     work = sum(value.size + _WORK_OF_A_RUN for value in step.operands.values())
     for terms in sums:
-        if not (terms.products and step.is_last) and terms.count * work <= _MOST_WORK:
-            yield from _solved(terms, target, _effects(terms, target))
+        if not (terms.products and held) and terms.count * work <= _MOST_WORK:
+            yield from _solved(terms, target.gaps(target.expected), _effects(terms, target))
+    for terms in sums:
+        for width in (width for width in _LANE_COUNTS if terms.count > 2 * width):
+            lanes = np.arange(terms.count) % width
+            for lost in (lanes == 0, lanes == width - 1, lanes > 0, lanes >= width // 2):
+                yield _hypothesis(terms, np.flatnonzero(lost), 0, _USUAL_BITS + 3)
 
 
 def misread_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
@@ -53,6 +65,7 @@ def misread_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     if x is None or not x.ndim or target.residual is None:
         return
     count = x.shape[-1]
+    yield from _idle_lanes(step, x)
     if op in ("MatMul", "Gemm") and not step.attributes.get("transA"):
         every = np.arange(count)
         axes = {0: -1, 1: -1 if step.attributes.get("transB") or step.inputs[1].ndim == 1 else -2}
@@ -69,6 +82,28 @@ def misread_terms(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             longer = partial(run_over, x, [*[(0, 0)] * (x.ndim - 1), (0, extra)])
             share = (count + extra) / count if op == "ReduceMean" else 1
             yield Hypothesis(text, step.reading(0, partial(_times, longer, share)))
+
+
+def _idle_lanes(step: Suspect, x: Array) -> Iterator[Hypothesis]:
+    """The last vector is filled up with zeros, which are not neutral in a softmax or a maximum."""
+    is_normalising = step.node.op in ("LayerNormalization", "RMSNormalization")
+    axes = (x.ndim - 1,) if is_normalising else step.axes
+    if len(axes) != 1 or x.dtype.kind == "O":
+        return
+    count = x.shape[axes[0]]
+
+    def padded(extra: int) -> Value:
+        changed = {
+            at: np.pad(value, [(0, extra * (k == axes[0] - x.ndim)) for k in range(-value.ndim, 0)])
+            for at, value in step.data_operands(3 if is_normalising else 1)
+            if value.ndim
+        }
+        outputs = step.run(changed)
+        return outputs and step.giving(lambda: outputs[0][*map(slice, step.outputs[0].shape)])()
+
+    for extra in dict.fromkeys(-count % width or 1 for width in _VECTOR_WIDTHS):
+        text = f"its {count:,} terms are padded to {count + extra:,} with zeros, which count too"
+        yield Hypothesis(text, partial(padded, extra))
 
 
 def _times(values: Callable[[], Array], factor: float) -> Array:
@@ -94,6 +129,9 @@ def _hypothesis(terms: Terms, chosen: Array, weight: int, choice_bits: float) ->
     weights = np.ones(terms.count, int)
     weights[chosen] = weight
     which = stretch(chosen, terms.count, terms.noun, with_length=True)
+    if which is None and (kept := np.flatnonzero(weights)).size > 2 and not weight:
+        rest = stretch(kept, terms.count, terms.noun, with_length=True)
+        which = rest and f"all but {rest}"
     if which is None:
         which = f"{chosen.size:,} of {terms.count:,} {terms.noun}s ({listed(chosen)})"
         choice_bits = log_ways(terms.count, chosen.size)
@@ -111,10 +149,9 @@ def _effects(terms: Terms, target: Target) -> Array | None:
     return np.stack(effects, 1)
 
 
-def _solved(terms: Terms, target: Target, effects: Array | None) -> Iterator[Hypothesis]:
+def _solved(terms: Terms, error: Array | None, effects: Array | None) -> Iterator[Hypothesis]:
     """`effects` has what each term adds: a row for each probed element, a column for each term."""
-    error = target.gaps(target.expected)
-    if error is None or effects is None or not np.isfinite(effects).all():
+    if error is None or effects is None or not np.isfinite(effects + error[:, None]).all():
         return
     for weight in _FATES:
         chosen, misfit = _best_subset(effects * (weight - 1), error)

@@ -68,7 +68,8 @@ class Suspect:
         if has_bodies(self.node.domain, self.node.op):
             return {}
         kept = _SIZED_BY_INPUTS.get(self.node.op, len(self.inputs))
-        inputs = enumerate(self.inputs[:kept])
+        inputs = [*enumerate(self.inputs)]
+        inputs = inputs[:kept] + inputs[2:] * (self.node.op == "OneHot")
         return {at: value for at, value in inputs if isinstance(value, np.ndarray) and value.size}
 
     @cached_property
@@ -78,6 +79,13 @@ class Suspect:
     @property
     def is_last(self) -> bool:
         return self is self._region.steps[0]
+
+    @property
+    def has_epilogue(self) -> bool:
+        """Whether it is the region's last node that is not elementwise, and others follow it."""
+        steps = self._region.steps
+        main = next((step for step in steps if step.node.op not in ELEMENTWISE), None)
+        return self is main and not self.is_last
 
     @property
     def is_heavy(self) -> bool:
@@ -99,7 +107,7 @@ class Suspect:
         name = self.formal_name(position)
         if name in ("B", "C", "bias") and position > 1:
             return f"the bias (input {name})"
-        return "the input" if len(self.inputs) == 1 else f"input {name}"
+        return "the input" if len(self.inputs) == 1 or name == "input" else f"input {name}"
 
     def forerunners(self, position: int, most: int) -> Iterator[tuple[Node, Value]]:
         """The nodes that an input came through, the nearest first, each with its first input."""

@@ -129,6 +129,14 @@ class Target:
         sample = self.expected.flat[:: self.expected.size // _PROBES | 1]
         return np.union1d(sample, self.expected.flat[self.probes]).size >= _FEWEST_FITTED
 
+    @cached_property
+    def is_varied(self) -> bool:
+        """Zeros, NaN, Inf and a value or two turn up in all sorts of places."""
+        if self.actual.dtype.kind not in "fiu":
+            return False
+        values = np.unique(self._probed)
+        return len(values[np.isfinite(values) & (values != 0)]) >= _FEWEST_IN_ZONE - 1
+
     def own(self, variant: Value) -> Value:
         """Of what a hypothesis implies, the wrong output."""
         return variant[self.case.output] if isinstance(variant, tuple) else variant
@@ -147,10 +155,6 @@ class Target:
         gaps = np.where(distance(probed, self._probed) == 0, 0, self._probed - probed)
         gaps /= self._probed_tolerance
         return gaps if np.isfinite(gaps).all() else None
-
-    def in_gap_units(self, values: Array | None) -> Array | None:
-        """`values` has a row for each probed element."""
-        return None if values is None else values / self._probed_tolerance[:, None]
 
     def in_units(self, error: Array) -> Array:
         # An infinite error where any is tolerated gives NaN, which counts as none.

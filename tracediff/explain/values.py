@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
+from tracediff.core.dtypes import Array
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
@@ -66,6 +67,20 @@ def changed_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         for how, rounding in ("cut", np.trunc), ("rounded", np.rint), ("rounded down", np.floor):
             text = f"the results are {how} to whole numbers"
             yield Hypothesis(text, partial(rounding, right), "result")
+
+
+def changed_inner_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """The same for a node inside a region, whose results only show through the nodes after it."""
+    right = step.outputs[0]
+    if step.is_last or not isinstance(right, np.ndarray) or right.dtype.kind not in "fi":
+        return
+    changes: dict[str, Callable[[], Array]] = {
+        "its results are all zeros": partial(np.zeros_like, right),
+        "its negative results are set to zero, as by a Relu": partial(np.maximum, right, 0),
+        "its results lose their sign": partial(np.abs, right),
+    }
+    for text, change in changes.items():
+        yield Hypothesis(text, step.giving(change), "result")
 
 
 def uncleared_accumulator(step: Suspect, target: Target) -> Iterator[Hypothesis]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array, format_shape
+from tracediff.explain.operators import RECURRENT
 
 _LONGEST_PERIOD = 16
 _MOST_LISTED = 8
@@ -57,6 +58,8 @@ def axis_noun(op: str, axis: int, rank: int) -> str:
     is_image = rank > 2 and any(word in op for word in ("Conv", "Pool", "BatchN", "InstanceN"))
     if rank == 1:
         return "element"
+    if op in RECURRENT:  # What each axis holds depends on the layout, and on the output.
+        return "slice"
     if axis == rank - 1:
         return "column"
     if axis == 1 and (is_image or rank > 3):
@@ -66,9 +69,10 @@ def axis_noun(op: str, axis: int, rank: int) -> str:
     return "row" if axis == rank - 2 else "slice"
 
 
-def axis_remark(axis: int, rank: int) -> str:
+def axis_remark(op: str, axis: int, rank: int) -> str:
     """The axis's number, unless its noun leaves no doubt."""
-    return "" if rank == 1 or (rank in (2, 4) and axis >= rank - 3) else f" (axis {axis})"
+    is_plain = rank in (2, 4) and axis >= rank - 3 and op not in RECURRENT
+    return "" if rank == 1 or is_plain else f" (axis {axis})"
 
 
 def shape_difference(right: tuple[int, ...], given: tuple[int, ...]) -> str:

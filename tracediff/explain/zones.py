@@ -68,7 +68,7 @@ def by_place(case: Case, wrong: Array) -> Iterator[Zone]:
         count = int(np.count_nonzero(hit))
         noun = axis_noun(op, axis, rank)
         if count < length and (text := stretch(np.flatnonzero(hit), length, noun)):
-            remark = axis_remark(axis, rank)
+            remark = axis_remark(op, axis, rank)
             stretches.append((text + remark, hit))
             text = f"only {text} {verb(count)} wrong{remark}"
             yield Zone(text, total // length * count, total, FITTED, partial(np.asarray, hit))
