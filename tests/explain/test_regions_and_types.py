@@ -80,6 +80,10 @@ FAULTS = {
         ("LayerNormalization", normal(8, 6), *VECTORS[:2], {}),
         lambda run, x, scale, bias: run(x, scale, bias * scale),
     ),
+    "the input is clamped to ±2": (
+        ("Softmax", normal(9, 30) * 2, {}),
+        lambda run, x: run(x.clip(-2, 2)),
+    ),
     "behaves as axes=[0,1]": (
         ("ReduceSum", normal(6, 6, 6), ints(0, 2), {"keepdims": 0}),
         lambda run, x, axes: run(x, ints(0, 1)),

@@ -64,24 +64,38 @@ def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             continue
         subject, x = step.subject(position), computable(value)
         sizes = np.abs(x[np.isfinite(x) & (x != 0)])
-        least, largest = float(sizes.min(initial=1)), float(sizes.max(initial=0))
+        least = float(sizes.min(initial=1))
         scaled = partial(_with_operand, step, position, partial(np.multiply, x))
         yield from _fitted(target, scaled, 1, f"{subject} is multiplied by {{}}")
         moved = partial(_with_operand, step, position, partial(np.add, x))
         yield from _fitted(target, moved, 0, f"{{}} is added to {subject}", stride=least / 8)
-        clamps: dict[str, tuple[Callable[[float], Array], float, float]] = {
-            "±{}": (partial(_clamped, x), largest, -largest / 8),
-            "at most {}": (partial(np.minimum, x), float(x.max()), -float(np.ptp(x)) / 8),
-            "at least {}": (partial(np.maximum, x), float(x.min()), float(np.ptp(x)) / 8),
+        clamps: dict[str, tuple[Callable[[float], Array], Array]] = {
+            "±{}": (partial(_clamped, x), np.unique(sizes)[::-1]),
+            "at most {}": (partial(np.minimum, x), np.unique(x)[::-1]),
+            "at least {}": (partial(np.maximum, x), np.unique(x)),
         }
-        for limit, (clamp, right, stride) in clamps.items():
-            clamped, text = partial(_with_operand, step, position, clamp), f"{subject} is clamped"
-            for hypothesis in _fitted(target, clamped, right, f"{text} to {limit}", stride=stride):
-                yield hypothesis._replace(text=hypothesis.text.replace("±-", "±"))
+        for limit, (clamp, limits) in clamps.items():
+            clamped = partial(_with_operand, step, position, clamp)
+            if target.can_be_fitted and (start := _limit_that_bites(target, clamped, limits)):
+                text = f"{subject} is clamped to {limit}"
+                yield from _fitted(target, clamped, float(limits[0]), text, start=start)
 
 
 def _clamped(x: Array, limit: float) -> Array:
-    return np.clip(x, -abs(limit), abs(limit))
+    return np.clip(x, -limit, limit)
+
+
+def _limit_that_bites(
+    target: Target, clamped: Variant, limits: Array
+) -> tuple[float, float] | None:
+    """The two of these, from the loosest on, between which the error changes its sign."""
+    error = target.gaps(target.expected)
+    loose, tight = 0, limits.size - 1
+    while error is not None and tight - loose > 1:
+        middle = (loose + tight) // 2
+        gaps = target.gaps(clamped(float(limits[middle])))
+        loose, tight = (middle, tight) if gaps is not None and gaps @ error > 0 else (loose, middle)
+    return (float(limits[loose]), float(limits[tight])) if tight > 0 else None
 
 
 def _with_operand(
@@ -129,12 +143,20 @@ def _with_scalar(step: Suspect, position: int, value: float) -> Value:
 
 
 def _fitted(
-    target: Target, variant: Variant, right: float, text: str, group: str = "", stride: float = 0
+    target: Target,
+    variant: Variant,
+    right: float,
+    text: str,
+    group: str = "",
+    stride: float = 0,
+    start: tuple[float, float] | None = None,
 ) -> Iterator[Hypothesis]:
+    """`start` is two numbers to begin with. By default they are `right` and one that shows."""
     if not target.can_be_fitted or not math.isfinite(right):
         return
-    found = _least_squares(target, variant, right, stride or abs(right) / 8 or 1e-3)
-    if found is None:
+    start = start or _first_step(target, variant, right, stride or abs(right) / 8 or 1e-3)
+    found = start and _least_squares(target, variant, *start)
+    if not found or found[0] == right:
         return
     value, misfit = found
     # Through a step, as in Sign, any of a range of numbers does as well, and none is the cause.
@@ -150,10 +172,10 @@ def _fitted(
             return
 
 
-def _least_squares(
+def _first_step(
     target: Target, variant: Variant, right: float, stride: float
 ) -> tuple[float, float] | None:
-    """The best number and the misfit left, by secant steps; None if it is nowhere near."""
+    """None if the number's effect is nothing like the error."""
     error = target.gaps(target.expected)
     if error is None:
         return None
@@ -170,8 +192,17 @@ def _least_squares(
     assert gaps is not None
     if abs(error @ (error - gaps)) <= _LEAST_LIKENESS * size * effect:
         return None
-    (last, last_gaps), value = (right, error), right + stride
-    best = size, right, error
+    return right, right + stride
+
+
+def _least_squares(
+    target: Target, variant: Variant, last: float, value: float
+) -> tuple[float, float] | None:
+    """The best number and the misfit left, by secant steps; None if it is nowhere near."""
+    last_gaps, gaps = target.gaps(variant(last)), target.gaps(variant(value))
+    if last_gaps is None:
+        return None
+    best = float(np.linalg.norm(last_gaps)), last, last_gaps
     for _ in range(_MOST_STEPS):
         if gaps is None:  # Past the number's range, as with a negative epsilon.
             value = (value + last) / 2
@@ -186,4 +217,4 @@ def _least_squares(
             (last, last_gaps), value = (value, gaps), value + change
         gaps = target.gaps(variant(value))
     misfit, value, gaps = best
-    return (value, misfit) if np.abs(gaps).max() <= 1 and value != right else None
+    return (value, misfit) if np.abs(gaps).max() <= 1 else None

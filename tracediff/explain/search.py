@@ -109,7 +109,7 @@ class Search:
             HypothesisKind(misreadings.earlier_tensors, Cost.FALLBACK),
             HypothesisKind(values.changed_results, Cost.FALLBACK, names_node=False),
             HypothesisKind(values.one_value, Cost.FALLBACK, names_node=False),
-            HypothesisKind(values.changed_inner_results, Cost.FALLBACK),
+            HypothesisKind(values.changed_inner_results),
             HypothesisKind(fitting.inner_factor, Cost.FALLBACK),
             HypothesisKind(sums.miscounted_terms, Cost.BROAD),
             HypothesisKind(outputs.Neighbours(replay).contents, Cost.FALLBACK, names_node=False),
