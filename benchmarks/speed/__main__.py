@@ -32,6 +32,8 @@ class Job(NamedTuple):
 class Cost(NamedTuple):
     seconds: float
     mebibytes: float
+    # With that of the children which it waited for.
+    cpu: float
 
 
 JOBS = {
@@ -65,7 +67,7 @@ def measure(job: Job, model: Path, folder: Path) -> Cost:
         if process.returncode not in job.statuses:
             log.seek(0)
             sys.exit(f"{job.command} gave status {process.returncode}:\n{log.read()[-2000:]}")
-    return Cost(seconds, usage.ru_maxrss / 1024)
+    return Cost(seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def measure_model(model: Path, rounds: int, polygraphy: bool) -> dict[str, Cost]:

@@ -26,6 +26,7 @@ _CLOSING = re.compile(r"(?:\b(?:shape|dtype|device|grad_fn|requires_grad)=|\bten
 _QUOTED_DECIMAL_COMMA = re.compile(r'"([-+]?\d+),(\d+(?:e[-+]?\d+)?)"')
 _NUMBER = re.compile(r"[-+.\0]*(\d|nan$|inf(inity)?$)")
 _NO_INTEGER = re.compile(rb"[.ein]")
+_WITHOUT_PLAIN_NUMBERS = str.maketrans(dict.fromkeys("0123456789.e+- \t\r\n,;[]{}"))
 _SEPARATORS = str.maketrans(dict.fromkeys(' \t\r,;[]{}"', "\n"))
 _BRACKETS_AND_SPACE = str.maketrans(dict.fromkeys(' \t\r;[]{}"', "\n"))
 
@@ -68,10 +69,8 @@ class TextFile(Entry):
         if expected.dtype == "string":
             return np.array(text.removesuffix("\n").split("\n") if text else [], object)
         lines = _one_a_line(text, expected).encode()
-        if not lines.strip():
+        if not lines or lines.isspace():
             return np.empty(0)
-        if b"..." in lines or "…".encode() in lines:
-            raise ValueError("`...` stands for values that it leaves out. Print them all")
         # Before 2.3, numpy would read 3.5 as the integer 3.
         if not is_float(dtype) and not _NO_INTEGER.search(lines):
             with suppress(ValueError, OverflowError):
@@ -79,6 +78,10 @@ class TextFile(Entry):
         try:
             return _load(lines, np.float64)
         except ValueError as error:
+            if b"..." in lines or "…".encode() in lines:
+                raise ValueError(
+                    "`...` stands for values that it leaves out. Print them all"
+                ) from error
             word = re.search(r"string (.*) to float", str(error))
             raise ValueError(f"{word[1] if word else 'some of it'} is no number") from error
 
@@ -88,17 +91,27 @@ def _load(lines: bytes, dtype: type) -> Array:
 
 
 def _one_a_line(text: str, expected: TensorInfo) -> str:
-    text = _COMMENT.sub("", text).lower().replace("true", "1").replace("false", "0")
+    # Searching a large file for each kind of decoration takes longer than parsing its numbers.
+    if text.translate(_WITHOUT_PLAIN_NUMBERS):
+        text = _undecorated(text, expected)
+    text = _without_table_labels(text, expected)
+    if "," in text and "." not in text and _has_decimal_commas(text, expected):
+        text = text.replace(",", ".")
+    return text.translate(_SEPARATORS)
+
+
+def _undecorated(text: str, expected: TensorInfo) -> str:
+    """Without comments and what libraries print around numbers, and with one spelling a word."""
+    if "#" in text:
+        text = _COMMENT.sub("", text)
+    text = text.lower().replace("true", "1").replace("false", "0")
     if "nan(" in text or "#" in text:
         text = _OLD_INFINITY.sub("inf", _NAN.sub("nan", text))
     if "=" in text or "tensor" in text or ")" in text:
         text = _CLOSING.sub("", _OPENING.sub("", text))
     if '"' in text and "." not in text and is_float(element_type(expected)):
         text = _QUOTED_DECIMAL_COMMA.sub(r"\1.\2", text)
-    text = _without_table_labels(text, expected)
-    if "," in text and "." not in text and _has_decimal_commas(text, expected):
-        text = text.replace(",", ".")
-    return text.translate(_SEPARATORS)
+    return text
 
 
 def _without_table_labels(text: str, expected: TensorInfo) -> str:
