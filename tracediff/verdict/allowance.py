@@ -69,4 +69,7 @@ def noise(deviation: Array | float, peak: float, bias: float = 0.0) -> Allowance
 
 
 def finite_or_zero(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, values.dtype.type(0))
+    is_finite = np.isfinite(values)
+    if is_finite.all():  # A plain copy is several times quicker.
+        return np.array(values)
+    return np.where(is_finite, values, values.dtype.type(0))

@@ -23,7 +23,7 @@ from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.right_answers import RIGHT_ANSWERS, Answer, open_to_the_backend, other_inputs
 from tracediff.verdict.rules import ARITHMETIC, rule_for
-from tracediff.verdict.spread import refuse_a_fragile_shape, spreads
+from tracediff.verdict.spread import refuse_a_fragile_shape, spreads, steps_behind
 from tracediff.verdict.ties import is_a_choice
 from tracediff.verdict.tolerance import Tolerance
 
@@ -169,7 +169,7 @@ def with_spread(residual: Residual, case: Case, relative_error: float) -> Residu
 
 
 def _has_jumps(case: Case, *also: int) -> bool:
-    steps = *case.replay.region(case.index), *also
+    steps = *steps_behind(case), *also
     return any(rule_for(case.replay.nodes[step]).jumps for step in steps)
 
 

@@ -13,7 +13,6 @@ from tracediff.core.graph import Node
 from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision, precision_of
 from tracediff.core.scan import typical_size
 from tracediff.core.source import FULL_RESOLUTION
-from tracediff.verdict.allowance import finite_or_zero
 from tracediff.verdict.backend import BackendTensor, BackendTensors
 from tracediff.verdict.bounds import Bound
 from tracediff.verdict.rules import ARITHMETIC, rule_for
@@ -155,10 +154,11 @@ def perturbed(value: Array, amplitude: Array | float, name: str, run: int) -> Ar
     start = zlib.crc32(f"{abs(run)} {name}".encode(errors="replace")) % _PERIOD
     signs = _signed_sizes()[start : start + _PERIOD]
     signs = signs[: value.size] if value.size <= _PERIOD else np.resize(signs, value.size)
-    step = finite_or_zero(np.asarray(signs.reshape(value.shape) * amplitude))
+    step = signs.reshape(value.shape) * amplitude
     wide = computable(value)
     moved = np.asarray(wide + step if run > 0 else wide - step).astype(value.dtype, copy=False)
-    return np.where(np.isfinite(computable(moved)), moved, value)
+    is_finite = np.isfinite(computable(moved))
+    return moved if is_finite.all() else np.where(is_finite, moved, value)
 
 
 @cache

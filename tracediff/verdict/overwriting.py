@@ -35,6 +35,7 @@ class Overwrite(NamedTuple):
 def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
     """Whether the node is right for an input that another reader has written over."""
     steps = [question.index, *reversed(replay.region(question.index))]
+    own = {*steps, *(inner for step in steps for inner in replay.undumped_inside(step))}
 
     def contents(name: str) -> Value:
         """Of a result that was made in time, and is right or was not dumped."""
@@ -43,7 +44,7 @@ def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
             return None
         if held := replay.backend.find(name):
             return held.value
-        if index in steps:  # Its region is blamed with it anyway.
+        if index in own:  # Its region and its bodies are blamed with it anyway.
             return None
         with suppress(OperatorError, Unjudgeable):
             return replay.supposing().run(index).outputs[0]

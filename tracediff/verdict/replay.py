@@ -56,8 +56,8 @@ class _Estimates:
 
 
 class Replay:
-    # A node is asked about once for each of its outputs.
-    _last: tuple[int, NodeRun] | None
+    # A node is asked about once for each of its outputs: the last one, and its runs so far.
+    _last: tuple[int, dict[tuple[int, Precision], NodeRun]]
 
     def __init__(self, backend: BackendTensors, nodes: Sequence[Node]) -> None:
         self.backend = backend
@@ -90,6 +90,13 @@ class Replay:
             lambda node, name: name in known or self.backend.operand(node, name) is not None,
         )
 
+    def undumped_inside(self, index: int) -> list[int]:
+        """The undumped nodes that ran in a node's bodies. They stand just before it."""
+        scope, start = self.nodes[index].scope, index
+        while start and (inner := self.nodes[start - 1].scope) != scope and inner.startswith(scope):
+            start -= 1
+        return [step for step in range(start, index) if not self._is_dumped(step)]
+
     def disown(self, name: str, reason: str) -> None:
         self.backend.disown(name, reason)
         self._start_afresh()
@@ -104,9 +111,11 @@ class Replay:
 
         Raises OperatorError if the reference fails, and Unjudgeable after a random one.
         """
-        if not run and self._last and self._last[0] == index:
-            return self._last[1]
-        self._last = self._last if run else None
+        if self._last[0] != index:
+            self._last = index, {}
+        kept = self._last[1]
+        if (run, precision) in kept:
+            return kept[run, precision]
         state = self._estimates.setdefault((run, precision), _Estimates(run, precision))
         region = self.region(index, state.values)
         steps = (*region, index)
@@ -121,7 +130,9 @@ class Replay:
         judged = self._run(self.nodes[index], state, is_judged=True)
         for other in self._estimates.values():
             self._free(list(other.values), other, index)
-        self._last = self._last if run else (index, judged)
+        # A perturbed run is kept only where making it again would mean running a whole body.
+        if not run or (len(judged.outputs) > 1 and self.undumped_inside(index)):
+            kept[run, precision] = judged
         return judged
 
     def local_error(self, index: int, name: str, actual: Value) -> float | None:
@@ -152,7 +163,7 @@ class Replay:
         return Bound(rule, operation, self.backend.profile, precision, precision.eps > own.eps)
 
     def _start_afresh(self) -> None:
-        self._last = None
+        self._last = -1, {}
         self._estimates: dict[tuple[int, Precision], _Estimates] = {}
         self._rounding = RoundingNoise(self.backend, self.producer, self.is_weight)
 

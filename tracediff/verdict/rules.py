@@ -43,6 +43,10 @@ class Rule:
         return self.limit == 0
 
     @property
+    def quantises(self) -> bool:
+        return self is _QUANTISATION
+
+    @property
     def is_elementwise(self) -> bool:
         is_local = self.terms is None and self.magnitude not in _NOT_ELEMENTWISE
         return is_local and not self.is_exact and not self.nudge

@@ -7,7 +7,7 @@ rounding has no formula.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tracediff.verdict.allowance import Allowance, finite_or_zero
 from tracediff.verdict.case import Case
 from tracediff.verdict.replay import NodeRun
 from tracediff.verdict.residual import distance
+from tracediff.verdict.rules import rule_for
 
 _MOST_PAIRS = 12
 _SAMPLE = 4093
@@ -35,6 +36,13 @@ _DEVIATION_SHARE = 0.6
 # The share of elements that may lie so near a pole that their spread says nothing of the others'.
 _NEAR_POLES = 0.02
 _SHAPE_IN_DOUBT = "rounding alone could change its shape. Dump the tensors before it"
+
+
+def steps_behind(case: Case) -> list[int]:
+    """The undumped nodes that the tensor is computed through, with those inside bodies."""
+    region = case.replay.region(case.index)
+    inside = (case.replay.undumped_inside(step) for step in (*region, case.index))
+    return [*region, *chain.from_iterable(inside)]
 
 
 def perturbed_runs(case: Case) -> Iterator[list[NodeRun]]:
@@ -63,6 +71,10 @@ def spreads(case: Case) -> Iterator[Allowance]:
     is_continuous = case.bound.precision is not EXACT and exact.dtype.kind == "f"
     largest = squares = np.zeros((), np.float32)
     bias = 0.0
+    # One quantiser's flips make the next one's, until the error is as large as it can get
+    # whatever the noise that began it. Then the backend is as far off as a replay is.
+    quantisers = sum(rule_for(case.replay.nodes[step]).quantises for step in steps_behind(case))
+    share = _UNSEEN_SPREAD if quantisers > 1 else _DEVIATION_SHARE
     for pair, runs in enumerate(perturbed_runs(case), 1):
         results = [computable(as_array(run.outputs[case.output])) for run in runs]
         results = [result for result in results if result.shape == exact.shape]
@@ -78,7 +90,7 @@ def spreads(case: Case) -> Iterator[Allowance]:
             yield Allowance(largest)
             continue
         peak = _UNSEEN_SPREAD * largest + _POOLED_SPREAD * pooled(largest, exact)
-        deviation = _DEVIATION_SHARE * np.sqrt(squares / (2 * pair)).astype(exact.dtype)
+        deviation = share * np.sqrt(squares / (2 * pair)).astype(exact.dtype)
         if case.bound.precision.is_narrow and case.bound.rule.picks:
             # The region's last rounding has no other bound, and noise below a step is lost in it.
             last = case.bound.one_rounding()
