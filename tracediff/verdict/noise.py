@@ -152,11 +152,9 @@ def perturbed(value: Array, amplitude: Array | float, name: str, run: int) -> Ar
     Runs n and -n move the opposite way, so one of them carries a near tie to its other side.
     """
     start = zlib.crc32(f"{abs(run)} {name}".encode(errors="replace")) % _PERIOD
-    signs = _signed_sizes()[start : start + _PERIOD]
-    signs = signs[: value.size] if value.size <= _PERIOD else np.resize(signs, value.size)
-    step = signs.reshape(value.shape) * amplitude
-    wide = computable(value)
-    moved = np.asarray(wide + step if run > 0 else wide - step).astype(value.dtype, copy=False)
+    period = _signed_sizes()[start : start + min(value.size, _PERIOD)]
+    signs = np.resize(period if run > 0 else -period, value.shape)
+    moved = np.asarray(signs * amplitude + computable(value)).astype(value.dtype, copy=False)
     is_finite = np.isfinite(computable(moved))
     return moved if is_finite.all() else np.where(is_finite, moved, value)
 
@@ -204,4 +202,7 @@ def _holds_floats(value: Value) -> bool:
 
 
 def _are_whole(*values: Value) -> bool:
-    return not any(is_floats(value) and np.any(computable(value) % 1) for value in values)
+    floats = [value for value in values if is_floats(value)]
+    # Remainders are slow, and the first few nearly always tell.
+    parts = (*(value.flat[:64] for value in floats), *floats)
+    return not any(np.any(computable(part) % 1) for part in parts)

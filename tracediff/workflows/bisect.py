@@ -30,6 +30,8 @@ Symptom = Report | BackendFailure
 _RUNS_PER_DOUBLING = 12
 # Or after this much of tracediff's own processor time: a long subgraph is replayed many times.
 _MOST_JUDGING_SECONDS = 300
+# How many times longer than the last right part the next one is, at most.
+_GROWTH = 4
 # How many longer parts are tried in the place of one that shows nothing.
 _MOST_SKIPPED = 3
 # Two messages this alike are of one failure: they differ in numbers and temporary paths.
@@ -216,7 +218,8 @@ class _SubgraphSearch:
         """The first of part_of(1) ... part_of(most) that goes wrong, as the last one does."""
         low, high, best = 1, most, most
         while low < high:
-            middle = (low + high) // 2
+            # Short parts first: they cost little, and a fusion that is wrong soon recurs.
+            middle = min((low + high) // 2, _GROWTH * low)
             counts = range(middle, min(middle + 1 + _MOST_SKIPPED, high))
             count = next((n for n in counts if self._is_wrong(part_of(n)) is not None), None)
             if count and not self._is_wrong(part_of(count)):
