@@ -37,9 +37,10 @@ LOOSER = {
     UP: """
         baseline._GROWTH
         bounds._LIKELY_SHARE bounds._NARROW_BIAS bounds._NARROW_DEVIATION bounds._NARROW_PEAK
+        bounds._MOST_BELIEVED bounds._MOST_BELIEVED_EPS
         conclusions._UNRELATED_ERRORS.1
         fusions._LONGEST_FUSED_CHAIN fusions._MOST_IN_A_PATTERN
-        judge._FEWEST_FOR_A_RULE judge._MOST_BELIEVED judge._MOST_BELIEVED_EPS judge._MOST_FLIPPED
+        judge._FEWEST_FOR_A_RULE judge._MOST_FLIPPED
         judge._ONE_ROUNDING
         lineage._DRIFT_LEVEL lineage._DRIFT_LEVEL_NARROW lineage._FAINT_PEAK
         lineage._FAINT_PEAK_NARROW lineage._HIGHEST_CLEARED_PEAK lineage._LEVEL_ADDED
@@ -53,7 +54,6 @@ LOOSER = {
         recognition._LEFT_BY_A_PART recognition._LEFT_BY_A_REPLAY
         recorded._PILED_UP recorded._PILED_UP_NARROW
         residual._CHANCE residual._MOST_OF_A_SLICE
-        right_answers._MOST_FUSION_ERROR
         rules.*.limit rules.*.nudge rules.*.per_root_term
         scan._OUTLIER
         shortcuts._FITTED shortcuts._FITTED_FUNCTIONS.* shortcuts._FP16_DEVIATION

@@ -203,3 +203,12 @@ def test_activations_quantised_inside_a_region():
     trace = record([*nodes, node("Add", ["m", "b"], ["y"])], x, w=weight, b=bias)
     dump = {"y": kernels.in_int8(np.tanh(x), 32) @ weight + bias}
     assert accepted(trace, dump) == ["--allow", "int8-activations"]
+
+
+@pytest.mark.parametrize("rows", [32, 256])
+def test_a_wrong_row_does_not_hide_among_more_right_ones(rows):
+    a, b = (np.abs(normal(*shape)).astype("f2") for shape in ((rows, 64), (64, 256)))
+    product = Single("MatMul", a, b)
+    actual = product.right.astype(np.float32)
+    actual[5] *= 1 + 1.5 * EPS["fp16"]
+    assert product.status(actual) == 1

@@ -28,6 +28,9 @@ _NARROW_PEAK = 5.5
 _NARROW_BIAS = 0.8
 # `fixed` is a worst case, and noise of its full size at every element would be far worse.
 _LIKELY_SHARE = 1 / 5
+# An error of this share, or of this many eps, could hide a fault.
+_MOST_BELIEVED = 0.05
+_MOST_BELIEVED_EPS = 16
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,12 @@ class Bound:
         if self.rule.is_exact or self.precision is EXACT:
             return 0.0
         wide = self._wide_eps * (self.rule.limit + self.rule.length_limit(self.terms))
-        return wide + self.precision.is_narrow * self.precision.eps
+        return wide + self.precision.is_narrow * self.precision.eps / 2
+
+    @property
+    def most_believed(self) -> float:
+        """The relative error past which rounding is no explanation, however it is amplified."""
+        return max(_MOST_BELIEVED, _MOST_BELIEVED_EPS * self.precision.eps)
 
     @property
     def has_inner_steps(self) -> bool:

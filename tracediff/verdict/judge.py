@@ -37,9 +37,6 @@ _FEWEST_PAIRS = 3
 # Rounding carries few elements across a tie. More than this share is a rule, not chance.
 _MOST_FLIPPED = 1 / 5
 _FEWEST_FOR_A_RULE = 8
-# A tensor that needs this much of its spread, in relative L2 or in eps, could hide a fault.
-_MOST_BELIEVED = 0.05
-_MOST_BELIEVED_EPS = 16
 # With a spread past this share of the tensor's typical size, a wrong tensor proves nothing either.
 _SWAMPED = 1 / 3
 # It must be so in this share of the elements: more than lie near a pole, and fewer than are loud
@@ -145,8 +142,7 @@ def with_spread(residual: Residual, case: Case, relative_error: float) -> Residu
     Raises Unjudgeable where that is so much that a fault could not be told from it.
     """
     has_jumps = _has_jumps(case)
-    believed = max(_MOST_BELIEVED, _MOST_BELIEVED_EPS * case.bound.precision.eps)
-    is_large = residual.is_float and believed < relative_error < np.inf
+    is_large = residual.is_float and case.bound.most_believed < relative_error < np.inf
     is_lone_step = case.bound.rule.jumps and not case.replay.region(case.index)
     if is_lone_step and not case.bound.narrowed and _flips_many(residual):
         return residual

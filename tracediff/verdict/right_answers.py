@@ -26,8 +26,6 @@ from tracediff.verdict.shortcuts import APPROXIMATIONS
 from tracediff.verdict.stored_weights import weights_in_fp16
 from tracediff.verdict.ties import is_a_choice, is_a_fair_choice
 
-# A fusion changes the rounding. It moves no element by this share of its size, or by 16 eps.
-_MOST_FUSION_ERROR = 0.05
 # A narrow tensor whose largest value is not this many times the smallest normal one is lost, and
 # not just rounded, when its denormals are flushed.
 _LEAST_ABOVE_DENORMALS = 16
@@ -141,7 +139,7 @@ def _fusions(case: Case, question: Question) -> Iterator[Answer]:
     """A fused kernel computes its inputs again from earlier ones."""
     if case.residual is None:
         return
-    most = max(_MOST_FUSION_ERROR, 16 * case.bound.precision.eps)
+    most = case.bound.most_believed  # A fusion changes only the rounding.
     if case.residual.is_float and scan(case.residual.expected, case.residual.actual).peak > most:
         return
     if names := fusible_inputs(case.replay, question):
