@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from onnx import ValueInfoProto, helper, shape_inference
 
@@ -13,8 +14,10 @@ from tracediff.core.dtypes import Value, dtype_named
 from tracediff.core.errors import TracediffError
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference, Visit
-from tracediff.reference.recording import Producer
 from tracediff.trace.reader import Trace
+
+if TYPE_CHECKING:
+    from tracediff.reference.recording import Producer
 
 # The sizes of their outputs depend on values, and so on a backend's rounding.
 _SIZED_BY_VALUES = frozenset(("Compress", "NonMaxSuppression", "NonZero", "Unique"))

@@ -48,6 +48,7 @@ class Residual:
         self.expected, self.actual = computable(expected), computable(actual)
         self.is_float = is_float(expected.dtype) or expected.dtype.kind == "c"
         self._allowance = allowance
+        self._kept_allowances: dict[str, Allowance] = {}
         self._exempt = exempt
         self._tests_slices = tests_slices
         self._worst_slice = 0.0, ""
@@ -87,10 +88,13 @@ class Residual:
 
     def widened(self, more: Allowance) -> Residual:
         """With more allowed. `more` is for the whole tensor."""
-        shape, allowance = self.expected.shape, self._allowance
+        shape, allowance, kept = self.expected.shape, self._allowance, self._kept_allowances
 
         def both(block: Block) -> Allowance:
-            return allowance(block).plus(more.of_block(block, shape))
+            # A product's allowance costs as much as the product, and is widened many times.
+            if (key := str(block)) not in kept:
+                kept[key] = allowance(block)
+            return kept[key].plus(more.of_block(block, shape))
 
         return Residual(self.expected, self.actual, both, self._exempt, self._tests_slices)
 

@@ -74,7 +74,8 @@ def spreads(case: Case) -> Iterator[Allowance]:
     # One quantiser's flips make the next one's, until the error is as large as it can get
     # whatever the noise that began it. Then the backend is as far off as a replay is.
     quantisers = sum(rule_for(case.replay.nodes[step]).quantises for step in steps_behind(case))
-    share = _UNSEEN_SPREAD if quantisers > 1 else _DEVIATION_SHARE
+    is_cascade = quantisers > 1
+    share = _UNSEEN_SPREAD if is_cascade else _DEVIATION_SHARE
     for pair, runs in enumerate(perturbed_runs(case), 1):
         results = [computable(as_array(run.outputs[case.output])) for run in runs]
         results = [result for result in results if result.shape == exact.shape]
@@ -90,6 +91,8 @@ def spreads(case: Case) -> Iterator[Allowance]:
             yield Allowance(largest)
             continue
         peak = _UNSEEN_SPREAD * largest + _POOLED_SPREAD * pooled(largest, exact)
+        if is_cascade:
+            peak = np.maximum(peak, _largest_of_any_row(largest, exact))
         deviation = share * np.sqrt(squares / (2 * pair)).astype(exact.dtype)
         if case.bound.precision.is_narrow and case.bound.rule.picks:
             # The region's last rounding has no other bound, and noise below a step is lost in it.
@@ -114,6 +117,12 @@ def pooled(spread: Array, exact: Array) -> float:
     return (
         min(typical_size(sample), 2 * float(np.median(sample[sample > 0]))) if sample.any() else 0
     )
+
+
+def _largest_of_any_row(spread: Array, exact: Array) -> Array:
+    """A rare flip moves one row far, and the backend's may be a row that no replay has hit."""
+    unmasked = np.where(is_mask(finite_or_zero(exact)), 0, spread)
+    return unmasked.max(tuple(range(exact.ndim - 1)), initial=0)
 
 
 def _bias(exact: Array, result: Array) -> float:

@@ -21,7 +21,6 @@ from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.core.source import Unjudgeable
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference
-from tracediff.reference.recording import record_trace
 from tracediff.workflows.backend_faults import add_faults
 from tracediff.workflows.bisect import fault_of, search
 from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_cause, is_lost_in_drift
@@ -99,6 +98,8 @@ def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
         return
     faults: list[BackendFault] = []
     if not run.is_plainly_right:
+        from tracediff.reference.recording import record_trace  # It imports h5py.
+
         with (
             tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder,
             record_trace(judge.trace.model, run.feeds, Path(folder, "second.h5")) as trace,
