@@ -33,10 +33,11 @@ class Precision(NamedTuple):
         """With only this precision's digits, in the same type. Nothing overflows."""
         wide = computable(values)
         exponents = np.frexp(np.maximum(np.abs(wide), wide.dtype.type(self.tiny)))[1]
-        steps = np.ldexp(self.eps / 2, exponents)
+        steps = np.ldexp(wide.dtype.type(self.eps / 2), exponents)
         whole = np.trunc(wide / steps) if toward_zero else np.rint(wide / steps)
         result = np.asarray(whole * steps, values.dtype)
-        return np.where(np.isfinite(computable(result)), result, values)
+        is_finite = np.isfinite(computable(result))
+        return result if is_finite.all() else np.where(is_finite, result, values)
 
 
 @cache
