@@ -314,6 +314,11 @@ _RULES: list[tuple[str, _Rule]] = [
         "Gelu Mish Sigmoid Swish",
         lambda f: f.x.size and abs(f.y).max() < 0.01 < abs(f.x).max() / 100,
     ),
+    # With a float as the exponent, the spec may mean an integer's power to be taken in floats.
+    (
+        "Pow",
+        lambda f: is_float(f["Y"].dtype) and f.x.dtype.kind == "i" and (abs(f.y) > 2**24).any(),
+    ),
     ("Atanh", lambda f: (abs(f.x) > 0.99).any()),
     ("Split", _leaves_the_last_part_empty),
     # The spec does not say what Y holds past a sequence's end.
