@@ -66,7 +66,10 @@ def plainer(solved: SolvedCase) -> Iterator[ProbeCase | None]:
     data = operands(case, Role.DATA)
     for operand in data[:1] if data and data[0].value.dtype != np.bool_ else data[1:2]:
         for dtype in versions.type_variables(case).get(operand.type_variable, [])[:1]:
-            yield versions.in_type(operand.type_variable, dtype, case, rng)
+            keeps_values = operand.value.dtype.kind == dtype.kind == "f"
+            yield versions.in_type(
+                operand.type_variable, dtype, case if keeps_values else plain, rng
+            )
     yield in_style(RANDOM, plain, rng) if plain.changes != case.changes else None
     yield versions.at_opset(case, versions.USUAL_OPSET)
     yield replace(case, weights=_usual_weights(case))
