@@ -218,9 +218,7 @@ def test_nodes_inside_bodies_and_functions_are_probed():
 
     choice = node("If", ["c"], ["y"], then_branch=branch("Sin"), else_branch=branch("Cos"))
     model = make_model([choice], X | {"c": np.array(True)})
-    report = tracediff.probe(
-        model, runtime=faulty.correct, inputs=X | {"c": np.array(True)}, cases=5
-    )
+    report = tracediff.probe(model, runtime=faulty.correct, inputs=X | {"c": np.array(True)})
     assert statuses(report) == {"If": "right", "Sin": "right"}
     assert report.operators[0].cases > 2
 
