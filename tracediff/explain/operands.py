@@ -10,6 +10,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, Value, format_shape, is_float
 from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.operators import RECURRENT
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
 from tracediff.verdict.rules import rule_for
@@ -81,7 +82,7 @@ def _one_dropped(step: Suspect) -> Iterator[Hypothesis]:
             yield Hypothesis(text, step.variant({position: None}), "dropped")
         elif is_bias and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.zeros_like(value)}))
-        if is_bias and is_float(value.dtype):
+        if is_bias and is_float(value.dtype) and step.node.op not in RECURRENT:
             yield from _misplaced_bias(step, position)
         if "scale" in name.lower() and name != "scales" and is_float(value.dtype):
             yield Hypothesis(text, step.variant({position: np.ones_like(value)}))
