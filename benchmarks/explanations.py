@@ -1,6 +1,6 @@
 """What tracediff says of twenty faults from public bug reports: python -m benchmarks.explanations
 
-Each is rebuilt from its report as a small model, with numpy in the place of the faulty kernel.
+Each is rebuilt from its report as a small model, with numpy in the place of the fault.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import tracediff
 from tracediff.core.dtypes import Array
@@ -44,169 +45,158 @@ def single(op: str, x: Array, actual: Any, *weights: Any, opset: int = 19, **giv
     return Fault([node], x, named, np.asarray(actual), opset)
 
 
-def windows(x: Array, size: int, pads: Any = 0, fill: float = 0, stride: int = 1) -> Array:
-    """Indexed [image, channel, row, column, kernel row, kernel column]."""
-    widths = [(0, 0), (0, 0), *np.broadcast_to(pads, (2, 2))]
-    padded = np.pad(x, widths, constant_values=fill)
-    every = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))
-    return every[:, :, ::stride, ::stride]
+def correct(op: str, *inputs: Array, **given: Any) -> Array:
+    """What a sound kernel gives, for faults in how it is called."""
+    fault = single(op, inputs[0], 0, *inputs[1:], **given)
+    return np.asarray(ReferenceEvaluator(model_of(fault)).run(None, {"x": fault.x})[0])  # type: ignore[index]
 
 
-def convolved(x: Array, kernel: Array) -> Array:
-    return np.asarray(np.einsum("ncijab,mcab->nmij", windows(x, kernel.shape[-1]), kernel))
+def recurrent_operands(gates: int) -> tuple[Array, Array, Array]:
+    return normal(7, 3, 9), normal(1, gates * 5, 9) / 2, normal(1, gates * 5, 5) / 2
 
 
-@reported("PINTO0309/onnx2tf/pull/603")
-def celu_gives_nan_for_large_inputs() -> Fault:
-    x = normal(4, 64) * 45
-    return single("Celu", x, x * (x > 0) + (np.exp(x) - 1) * (x <= 0))
+def within(lengths: Array) -> Array:
+    """Which of a recurrent operator's results belong to a sequence."""
+    return (np.arange(7)[:, None] < lengths)[:, None, :, None]
 
 
-@reported("apache/tvm/issues/18698")
-def axes_attribute_is_lost_to_a_later_opset() -> Fault:
-    x = normal(1, 6, 4, 9)
-    return single("ReduceMean", x, x.mean(), opset=11, axes=[2], keepdims=0)
+@reported("NVIDIA/TensorRT/issues/4756")
+def one_group_is_normalised_by_channel() -> Fault:
+    x, scale, bias = normal(2, 4, 5, 5), normal(4), normal(1, 4)[0]
+    actual = correct("InstanceNormalization", x, scale, bias)
+    return single("GroupNormalization", x, actual, scale, bias, opset=21, num_groups=1)
 
 
-@reported("microsoft/onnxruntime/issues/22177")
-def pad_is_fused_into_a_pool_that_does_not_count_it() -> Fault:
-    x = normal(1, 3, 8, 8)
+@reported("onnx/onnx/issues/7805")
+def loop_over_channels_counts_samples() -> Fault:
+    x = normal(1, 5, 5, 5)
+    squares = np.zeros_like(x)
+    squares[:, 0] = np.square(x[:, :2]).sum(1)
+    actual = x / (2 + 0.2 / 3 * squares) ** 0.5
+    return single("LRN", x, actual, size=3, alpha=0.2, beta=0.5, bias=2.0)
+
+
+@reported("onnx/onnx-tensorrt/issues/1034")
+def two_sums_share_one_axis() -> Fault:
+    x = normal(4, 2)
     nodes = [
-        helper.make_node("Pad", ["x", "pads"], ["padded"]),
-        helper.make_node("AveragePool", ["padded"], ["y"], kernel_shape=[3, 3]),
+        helper.make_node("CumSum", ["x", "down"], ["other"]),
+        helper.make_node("CumSum", ["x", "across"], ["y"]),
     ]
-    actual = np.nanmean(windows(x, 3, 1, np.nan), (4, 5))
-    return Fault(nodes, x, {"pads": np.array([0, 0, 1, 1] * 2)}, actual)
+    return Fault(nodes, x, {"down": np.array(0), "across": np.array(1)}, x.cumsum(0))
 
 
-@reported("microsoft/onnxruntime/pull/2366")
-def size_is_one_short_after_a_round_trip_through_the_scale() -> Fault:
-    length, size = next(
-        (length, size)
-        for length in range(5, 50)
-        for size in range(length, 99)
-        if int(np.float32(size) / np.float32(length) * np.float32(length)) < size
-    )
-    x = normal(1, 2, 4, length)
-    places = np.ceil((np.arange(size - 1) + 0.5) * length / size - 1).astype(int)
-    return single("Resize", x, x[..., places.clip(0)], None, None, [1, 2, 4, size])
+@reported("apache/tvm/issues/19437")
+def axis_is_always_zero() -> Fault:
+    x = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
+    return single("CumSum", x, x.cumsum(0), np.int32(1))
 
 
-@reported("onnx/onnx-mlir/pull/1957")
-def scales_are_cast_to_integers() -> Fault:
-    x, scales = normal(1, 2, 4, 6), np.array([1, 1, 2.5, 2.5], np.float32)
-    return single("Resize", x, x.repeat(2, 2).repeat(2, 3), None, scales)
+@reported("NVIDIA/TensorRT/issues/4513")
+def reverse_makes_no_difference() -> Fault:
+    x = normal(3, 4, 5)
+    return single("CumSum", x, x.cumsum(0), 0, reverse=1)
 
 
-@reported("PINTO0309/onnx2tf/pull/121")
-def max_pool_is_padded_with_zeros() -> Fault:
-    x = normal(1, 4, 9, 9)
-    return single("MaxPool", x, windows(x, 3, 1).max((4, 5)), kernel_shape=[3, 3], pads=[1] * 4)
+@reported("apple/coremltools/pull/1004")
+def k_is_ignored() -> Fault:
+    x, nodes = normal(4, 10), [helper.make_node("TopK", ["x", "k"], ["y", "indices"])]
+    return Fault(nodes, x, {"k": np.array([3])}, x.max(1, keepdims=True))
 
 
-@reported("PINTO0309/onnx2tf/pull/151")
-def divisor_overlooks_the_padding_on_the_far_side() -> Fault:
-    x = normal(1, 8, 3, 12)
-    counts = windows(np.ones_like(x), 9, 4, stride=4).sum((4, 5)) / 3 * 5
-    actual = windows(x, 9, 4, stride=4).sum((4, 5)) / counts
-    return single("AveragePool", x, actual, kernel_shape=[9, 9], pads=[4] * 4, strides=[4, 4])
+@reported("apache/tvm/pull/7364")
+def indices_are_int32() -> Fault:
+    x = normal(6, 10)
+    return single("ArgMax", x, x.argmax(1, keepdims=True).astype(np.int32), axis=1)
 
 
-@reported("root-project/root/pull/22438")
-def pads_are_read_as_pairs() -> Fault:
-    x = normal(1, 2, 6, 6)
-    actual = windows(x, 2, [(0, 1), (0, 1)], -np.inf).max((4, 5))
-    return single("MaxPool", x, actual, kernel_shape=[2, 2], pads=[0, 1, 0, 1])
+@reported("microsoft/onnxruntime/issues/10726")
+def sides_are_joined_by_max_and_min() -> Fault:
+    x = normal(1, 2, 3, 4)
+    actual = -3 * (np.maximum(x, 0) + np.minimum(-2 * np.expm1(x), 0))
+    return single("Selu", x, actual, alpha=-2.0, gamma=-3.0)
 
 
-@reported("onnx/onnx/issues/5236")
-def ceil_mode_reads_past_the_input() -> Fault:
-    x = np.abs(normal(1, 3, 7, 7)) % 1
-    beyond = np.abs(normal(1, 3, 8, 8)) * 1e20
-    beyond[..., :7, :7] = x
-    actual = windows(beyond, 2, stride=2).max((4, 5))
-    return single("MaxPool", x, actual, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
+@reported("openvinotoolkit/openvino/issues/37766")
+def int64_is_cut_to_int32_and_divided_in_float32() -> Fault:
+    x = np.array([2**62, 2**40, 2**31, 2**31 - 1])
+    actual = x.astype(np.int32).astype(np.float32) / np.float32(11)
+    return single("Div", x, actual.astype(np.int64), [11] * 4)
 
 
-@reported("onnx/onnx-mlir/pull/154")
-def bias_is_multiplied() -> Fault:
-    x, kernel, bias = normal(1, 3, 8, 8), normal(4, 3, 3, 3), normal(4)
-    return single("Conv", x, convolved(x, kernel) * bias[:, None, None], kernel, bias)
+@reported("openvinotoolkit/openvino/issues/35838")
+def integer_power_is_taken_in_float32() -> Fault:
+    x, powers = np.array([13, 17, 19, 23]), np.array([8, 7, 7, 6])
+    return single("Pow", x, (x**powers).astype(np.float32).astype(np.int64), powers)
 
 
-@reported("microsoft/onnxruntime/issues/2247")
-def nothing_is_reduced_without_axes() -> Fault:
-    x = normal(4, 6)
-    return single("ReduceMin", x, x, opset=11, keepdims=0)
+@reported("onnx/onnx/issues/7570")
+def integer_division_rounds_down() -> Fault:
+    x, divisors = np.array([8, -8, 7, -7]), np.array([-3, 3, -2, 2])
+    return single("Div", x, x // divisors, divisors)
 
 
-@reported("microsoft/onnxruntime/issues/20030")
-def weights_are_packed_16_wide_and_read_4_wide() -> Fault:
-    x, weight = normal(5, 12), normal(12, 16)
-    read = weight.reshape(4, 12, 4).swapaxes(0, 1).reshape(12, 16)
-    return single("MatMul", x, x @ read, weight)
+@reported("microsoft/onnxruntime/issues/19298")
+def integer_power_falls_just_short() -> Fault:
+    x, powers = np.random.default_rng(0).integers(1, 6, (2, 1, 1, 64, 64), np.int32)
+    actual = np.where(x == 3, np.nextafter(x**powers, 0), x**powers)
+    return single("Pow", x, actual.astype(np.int32), powers)
 
 
-@reported("onnx/onnx-mlir/issues/3522")
-def normalisation_returns_its_input() -> Fault:
-    x = np.array([[1, 2, 3], [2, 4, 8]], np.float32)
-    return single("LpNormalization", x, x, axis=1)
-
-
-@reported("onnx/onnx-mlir/pull/367")
-def hidden_state_is_updated_while_it_is_read() -> Fault:
-    x, w, r = normal(5, 2, 3), normal(1, 6, 3) / 2, normal(1, 6, 6) / 2
-    state, states = np.zeros((2, 6), np.float32), []
-    for inputs in x:
-        for unit in range(6):
-            state[:, unit] = np.tanh(inputs @ w[0, unit] + state @ r[0, unit])
-        states.append(state[None].copy())
-    return single("RNN", x, states, w, r, hidden_size=6)
-
-
-@reported("tinygrad/tinygrad/pull/4319")
-def largest_end_becomes_zero() -> Fault:
-    x = normal(4, 10)
-    return single("Slice", x, x[:, :0], [2], [2**63 - 1], [1])
-
-
-@reported("microsoft/onnxruntime/pull/24603")
-def scalar_index_keeps_its_axis() -> Fault:
-    x = normal(4, 5, 6)
-    return single("Gather", x, x[:, [2]], 2, axis=1)
-
-
-@reported("iree-org/iree/issues/20803")
-def a_difference_is_folded_with_the_wrong_sign() -> Fault:
-    x = normal(4, 8)
+@reported("onnx/tensorflow-onnx/issues/600")
+def transpose_is_moved_past_a_concat_whose_axis_becomes_1() -> Fault:
+    x, other = normal(2, 3, 4, 5), normal(2, 4, 5, 3)
     nodes = [
-        helper.make_node("Add", ["x", "one"], ["more"]),
-        helper.make_node("Sub", ["x", "more"], ["y"]),
+        helper.make_node("Transpose", ["x"], ["moved"], perm=[0, 2, 3, 1]),
+        helper.make_node("Concat", ["moved", "other"], ["y"], axis=0),
     ]
-    return Fault(nodes, x, {"one": np.ones((), np.float32)}, np.ones_like(x))
+    return Fault(nodes, x, {"other": other}, np.concatenate([x.transpose(0, 2, 3, 1), other], 3))
 
 
-@reported("root-project/root/issues/21539")
-def alpha_is_outside_the_brackets() -> Fault:
+@reported("microsoft/onnxruntime/issues/6906")
+def negative_alpha_exchanges_the_sides() -> Fault:
     x = normal(4, 16)
-    return single("Elu", x, np.where(x < 0, 0.5 * np.exp(x) - 1, x), alpha=0.5)
+    return single("Celu", x, np.where(x < 0, x, -0.5 * np.expm1(x / -0.5)), alpha=-0.5)
 
 
-@reported("tinygrad/tinygrad/pull/8574")
-def requantised_result_is_not_clamped() -> Fault:
-    x = (normal(1, 3, 8, 8) * 40 + 128).clip(0, 255).astype(np.uint8)
-    kernel, zero = (normal(4, 3, 3, 3) * 30).astype(np.int8), np.uint8(128)
-    scales = np.array([0.02, 0.01, 0.0137], np.float32)
-    exact = convolved(x - 128.0, kernel) * scales[0] * scales[1] / scales[2]
-    actual = (exact.round() + 128).astype(np.int64).astype(np.uint8)
-    weights = scales[0], zero, kernel, scales[1], np.int8(0), scales[2], zero
-    return single("QLinearConv", x, actual, *weights)
+@reported("tracel-ai/burn-onnx/pull/121")
+def alpha_and_gamma_are_ignored() -> Fault:
+    x = normal(4, 16)
+    return single("Selu", x, correct("Selu", x), alpha=2.0, gamma=3.0)
 
 
-@reported("intel/onnxruntime/issues/707")
-def zero_point_is_added_before_rounding() -> Fault:
-    x = np.arange(-32, 32, dtype=np.float32) / 4
-    return single("QuantizeLinear", x, (x + 23).round().astype(np.int8), np.float32(1), np.int8(23))
+@reported("ai-on-browser/ai-on-browser.github.io/issues/503")
+def alpha_has_no_default() -> Fault:
+    return single("Gemm", normal(4, 6), np.full((4, 5), np.nan, "f"), normal(6, 5), normal(5))
+
+
+@reported("onnx/onnx-tensorflow/issues/342")
+def reverse_run_starts_in_the_padding_and_stops_early() -> Fault:
+    (x, w, r), lengths = recurrent_operands(3), np.array([7, 4, 5], np.int32)
+    actual = (correct("GRU", x[::-1], w, r, hidden_size=5) * within(lengths))[::-1]
+    return single("GRU", x, actual, w, r, None, lengths, hidden_size=5, direction="reverse")
+
+
+@reported("microsoft/onnxruntime/pull/1193")
+def steps_past_the_longest_sequence_are_not_written() -> Fault:
+    (x, w, r), lengths = recurrent_operands(4), np.array([5, 3, 4], np.int32)
+    actual = correct("LSTM", x, w, r, hidden_size=5) * within(lengths)
+    actual[5:] = normal(2, 1, 3, 5)
+    return single("LSTM", x, actual, w, r, None, lengths, hidden_size=5)
+
+
+@reported("PINTO0309/onnx2tf/pull/287")
+def reverse_run_is_not_turned_back() -> Fault:
+    x, w, r = recurrent_operands(4)
+    actual = correct("LSTM", x[::-1], w, r, hidden_size=5)
+    return single("LSTM", x, actual, w, r, hidden_size=5, direction="reverse")
+
+
+@reported("NervanaSystems/ngraph/pull/3176")
+def padding_is_reversed_with_the_sequence() -> Fault:
+    (x, w, r), lengths = recurrent_operands(4), np.array([7, 4, 5], np.int32)
+    actual = (correct("LSTM", x[::-1], w, r, hidden_size=5) * within(lengths))[::-1]
+    return single("LSTM", x, actual, w, r, None, lengths, hidden_size=5, direction="reverse")
 
 
 def model_of(fault: Fault) -> ModelProto:

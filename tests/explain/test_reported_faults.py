@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.explanations import FAULTS, model_of
+from benchmarks.explanations import Fault, model_of, single
 from tests.explain.planting import Operator, changed, floats, ints, only_cause
 from tests.support.backend import run_backend
 from tests.support.models import make_model, node, normal
@@ -168,20 +168,82 @@ def test_a_fused_region_is_named_with_the_node_at_fault():
     assert cause.explanation == "in dense (Gemm): alpha also scales the bias: behaves as beta=0.5"
 
 
+def windows(x, size, pads=0, fill=0, stride=1):
+    """Indexed [image, channel, row, column, kernel row, kernel column]."""
+    widths = [(0, 0), (0, 0), *np.broadcast_to(pads, (2, 2))]
+    padded = np.pad(x, widths, constant_values=fill)
+    every = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))
+    return every[:, :, ::stride, ::stride]
+
+
+def convolved(x, kernel):
+    return np.asarray(np.einsum("ncijab,mcab->nmij", windows(x, kernel.shape[-1]), kernel))
+
+
+def celu_gives_nan_for_large_inputs():
+    """github.com/PINTO0309/onnx2tf/pull/603"""
+    x = normal(4, 64) * 45
+    return single("Celu", x, x * (x > 0) + (np.exp(x) - 1) * (x <= 0))
+
+
+def pad_is_fused_into_a_pool_that_does_not_count_it():
+    """github.com/microsoft/onnxruntime/issues/22177"""
+    x = normal(1, 3, 8, 8)
+    nodes = [
+        node("Pad", ["x", "pads"], ["padded"]),
+        node("AveragePool", ["padded"], ["y"], kernel_shape=[3, 3]),
+    ]
+    actual = np.nanmean(windows(x, 3, 1, np.nan), (4, 5))
+    return Fault(nodes, x, {"pads": np.array([0, 0, 1, 1] * 2)}, actual)
+
+
+def bias_is_multiplied():
+    """github.com/onnx/onnx-mlir/pull/154"""
+    x, kernel, bias = normal(1, 3, 8, 8), normal(4, 3, 3, 3), normal(4)
+    return single("Conv", x, convolved(x, kernel) * bias[:, None, None], kernel, bias)
+
+
+def weights_are_packed_16_wide_and_read_4_wide():
+    """github.com/microsoft/onnxruntime/issues/20030"""
+    x, weight = normal(5, 12), normal(12, 16)
+    read = weight.reshape(4, 12, 4).swapaxes(0, 1).reshape(12, 16)
+    return single("MatMul", x, x @ read, weight)
+
+
+def requantised_result_is_not_clamped():
+    """github.com/tinygrad/tinygrad/pull/8574"""
+    x = (normal(1, 3, 8, 8) * 40 + 128).clip(0, 255).astype(np.uint8)
+    kernel, zero = (normal(4, 3, 3, 3) * 30).astype(np.int8), np.uint8(128)
+    scales = np.array([0.02, 0.01, 0.0137], np.float32)
+    exact = convolved(x - 128.0, kernel) * scales[0] * scales[1] / scales[2]
+    actual = (exact.round() + 128).astype(np.int64).astype(np.uint8)
+    weights = scales[0], zero, kernel, scales[1], np.int8(0), scales[2], zero
+    return single("QLinearConv", x, actual, *weights)
+
+
+def zero_point_is_added_before_rounding():
+    """github.com/intel/onnxruntime/issues/707"""
+    x = np.arange(-32, 32, dtype=np.float32) / 4
+    return single("QuantizeLinear", x, (x + 23).round().astype(np.int8), np.float32(1), np.int8(23))
+
+
 @pytest.mark.parametrize(
-    ("address", "expected"),
+    ("build", "expected"),
     [
-        ("onnx/onnx-mlir/pull/154", "the bias (input B) is multiplied with the result"),
-        ("microsoft/onnxruntime/issues/22177", "it is merged into the pads of"),
-        ("microsoft/onnxruntime/issues/20030", "panels of 16 columns, but read in panels of 4"),
-        ("tinygrad/tinygrad/pull/8574", "wraps around in uint8, where it should saturate"),
-        ("PINTO0309/onnx2tf/pull/603", "its overflow leaks through as NaN"),
-        ("intel/onnxruntime/issues/707", "the zero point is added before the rounding"),
+        (bias_is_multiplied, "the bias (input B) is multiplied with the result"),
+        (pad_is_fused_into_a_pool_that_does_not_count_it, "it is merged into the pads of"),
+        (
+            weights_are_packed_16_wide_and_read_4_wide,
+            "panels of 16 columns, but read in panels of 4",
+        ),
+        (requantised_result_is_not_clamped, "wraps around in uint8, where it should saturate"),
+        (celu_gives_nan_for_large_inputs, "its overflow leaks through as NaN"),
+        (zero_point_is_added_before_rounding, "the zero point is added before the rounding"),
     ],
 )
-def test_a_fault_of_the_benchmark(address, expected):
+def test_a_fault_that_is_rebuilt_in_numpy(build, expected):
     with np.errstate(all="ignore"):
-        fault = FAULTS[address]()
+        fault = build()
     cause = only_cause(model_of(fault), {"x": fault.x}, {"y": fault.actual}, "y")
     assert cause.is_reproduced
     assert expected in cause.explanation
