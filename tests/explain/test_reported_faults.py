@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.explanations import Fault, model_of, single
+from benchmarks.explanations import FAULTS, Fault, model_of, single
 from tests.explain.planting import Operator, changed, floats, ints, only_cause
 from tests.support.backend import run_backend
 from tests.support.models import make_model, node, normal
@@ -239,6 +239,11 @@ def zero_point_is_added_before_rounding():
         (requantised_result_is_not_clamped, "wraps around in uint8, where it should saturate"),
         (celu_gives_nan_for_large_inputs, "its overflow leaks through as NaN"),
         (zero_point_is_added_before_rounding, "the zero point is added before the rounding"),
+        (FAULTS["onnx/onnx/issues/7805"], "there, behaves as alpha=0, not 0.2"),
+        (FAULTS["onnx/onnx/issues/7570"], "rounds down, not toward zero"),
+        (FAULTS["microsoft/onnxruntime/issues/6906"], "the function that ONNX gives for it"),
+        (FAULTS["openvinotoolkit/openvino/issues/37766"], "and then pass through float32"),
+        (FAULTS["NervanaSystems/ngraph/pull/3176"], "reversed together with its padding"),
     ],
 )
 def test_a_fault_that_is_rebuilt_in_numpy(build, expected):
@@ -247,3 +252,8 @@ def test_a_fault_that_is_rebuilt_in_numpy(build, expected):
     cause = only_cause(model_of(fault), {"x": fault.x}, {"y": fault.actual}, "y")
     assert cause.is_reproduced
     assert expected in cause.explanation
+
+
+def test_nan_is_no_offset():
+    product = Operator("MatMul", normal(4, 6), normal(6, 5))
+    assert product.pattern(lambda y, *_: y * np.nan) == "first NaN; every element is NaN"

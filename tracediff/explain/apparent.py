@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable
+from tracediff.explain.operators import ELEMENTWISE
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
 
@@ -41,6 +42,8 @@ def worked_back(step: Suspect, target: Target) -> Apparent | None:
     """
     right = step.outputs[0]
     if target.residual is None or not step.has_epilogue or not isinstance(right, np.ndarray):
+        return None
+    if step.node.op in ELEMENTWISE:  # A region may have dozens, and each would cost as much.
         return None
     if right.shape != target.actual.shape or not 1 < right.size <= _LARGEST:
         return None

@@ -18,6 +18,7 @@ from tracediff.explain.wording import shown
 _MOST_WIDENINGS = 5
 _MOST_STEPS = 12
 _MOST_OPERANDS = 5
+_SAMPLE = 1 << 18
 # Two numbers fit any two elements.
 _LINE_BITS = 48
 # The cosine between the error and the effect of a number, below which it is not to blame.
@@ -63,7 +64,8 @@ def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         if value.size == 1 or not is_float(value.dtype):
             continue
         subject, x = step.subject(position), computable(value)
-        sizes = np.abs(x[np.isfinite(x) & (x != 0)])
+        sample = x.flat[:: x.size // _SAMPLE | 1]
+        sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
         least = float(sizes.min(initial=1))
         scaled = partial(_with_operand, step, position, partial(np.multiply, x))
         yield from _fitted(target, scaled, 1, f"{subject} is multiplied by {{}}")
@@ -71,8 +73,8 @@ def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield from _fitted(target, moved, 0, f"{{}} is added to {subject}", stride=least / 8)
         clamps: dict[str, tuple[Callable[[float], Array], Array]] = {
             "±{}": (partial(_clamped, x), np.unique(sizes)[::-1]),
-            "at most {}": (partial(np.minimum, x), np.unique(x)[::-1]),
-            "at least {}": (partial(np.maximum, x), np.unique(x)),
+            "at most {}": (partial(np.minimum, x), np.unique(sample)[::-1]),
+            "at least {}": (partial(np.maximum, x), np.unique(sample)),
         }
         for limit, (clamp, limits) in clamps.items():
             clamped = partial(_with_operand, step, position, clamp)
@@ -115,7 +117,8 @@ def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 
 def inner_factor(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     right = step.outputs[0]
-    if step.has_epilogue and isinstance(right, np.ndarray) and is_float(right.dtype):
+    is_main = step.has_epilogue and step.node.op not in ELEMENTWISE
+    if is_main and isinstance(right, np.ndarray) and is_float(right.dtype):
         text = "its results are off by a constant factor of {}"
         yield from _fitted(target, lambda factor: step.giving(lambda: right * factor)(), 1, text)
 

@@ -49,6 +49,9 @@ def other_integer_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         "pass through float32, which holds 24 bits": lambda x: x.astype(np.float32),
         "pass through fp16, which holds 11 bits": lambda x: x.astype(np.float16),
         "pass through float64, which holds 53 bits": lambda x: x.astype(np.float64),
+        "wrap around at 32 bits, and then pass through float32": lambda x: np.asarray(
+            x.astype(np.int32), np.float32
+        ),
     }
     for how, change in changes.items():
         if right.dtype.kind in "iu" and not np.array_equal(

@@ -151,9 +151,9 @@ def _pitches(step: Suspect, value: Array) -> _Readings:
 
 def _repitched(value: Array, stored: int, read: int) -> Array:
     rows = value.reshape(-1, value.shape[-1])
-    memory = np.pad(rows, [(0, len(rows) * (read > stored)), (0, stored - rows.shape[1])]).ravel()
-    starts = np.arange(len(rows))[:, None] * read
-    return memory.take(starts + np.arange(rows.shape[1]), mode="clip").reshape(value.shape)
+    memory = np.pad(rows, [(0, 1), (0, stored - rows.shape[1])])  # Zeros lie past the end.
+    places = np.arange(len(rows))[:, None] * read + np.arange(rows.shape[1])
+    return memory.take(places, mode="clip").reshape(value.shape)
 
 
 def _panels(step: Suspect, value: Array) -> _Readings:
@@ -256,7 +256,10 @@ def misread_recurrences(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield Hypothesis(text, partial(_with_gates, step, order))
     if step.node.op in RECURRENT and step.outputs[0] is not None:
         text = "the sequence is run through in the other direction"
-        yield Hypothesis(text, partial(_other_direction, step))
+        yield Hypothesis(text, partial(_flipped_in_time, step, {}))
+        if 4 in step.operands:
+            text = "each sequence is reversed together with its padding, not within its length"
+            yield Hypothesis(text, partial(_flipped_in_time, step, {"direction": "forward"}))
     if step.node.op in RECURRENT and (bias := step.operands.get(3)) is not None:
         for half, name in enumerate(("input", "recurrent")):
             kept = np.arange(bias.shape[1]) * 2 // bias.shape[1] != half
@@ -265,9 +268,9 @@ def misread_recurrences(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             )
 
 
-def _other_direction(step: Suspect) -> Value:
+def _flipped_in_time(step: Suspect, attributes: dict[str, str]) -> Value:
     time = step.attributes.get("layout", 0)
-    outputs = step.run({0: np.flip(step.inputs[0], time)})
+    outputs = step.run({0: np.flip(step.inputs[0], time)}, attributes)
     return outputs and step.carried_on([np.flip(outputs[0], time), *outputs[1:]])
 
 

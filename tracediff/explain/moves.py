@@ -23,6 +23,7 @@ from tracediff.verdict.residual import distance
 _LARGEST_SOURCE = 1 << 21
 _LONGEST_AXIS = 2048
 _FINGERPRINT = 16
+_SAMPLE = 1024
 _FEWEST_FOUND = 3
 _UNKNOWN = -1
 
@@ -50,19 +51,19 @@ def _read_elsewhere(subject: str, value: Array, held: Apparent) -> Iterator[Hypo
     source = computable(value)
     if not 1 < source.size <= _LARGEST_SOURCE or source.dtype != held.right.dtype:
         return
+    places_of = partial(_places_in, source, np.argsort(source, None))
     slack = np.broadcast_to(held.slack, held.values.shape).flat[held.probes]
-    if np.all(_places_in(source, held.values.flat[held.probes], slack) == _UNKNOWN):
+    if np.all(places_of(held.values.flat[held.probes], slack) == _UNKNOWN):
         return
-    taken, right = _places_in(source, held.values, held.slack), _places_in(source, held.right, 0)
+    taken, right = places_of(held.values, held.slack), places_of(held.right, 0)
     if np.count_nonzero(taken != _UNKNOWN) >= _FEWEST_FOUND:
         yield from _by_axis(subject, source, taken, right, held)
         yield from _by_offset(subject, source, taken, right, held)
         yield from _by_strides(subject, source, taken, right)
 
 
-def _places_in(source: Array, values: Array, slack: Array | int) -> Array:
-    """The flat index of each value, where the source holds it just once."""
-    order = np.argsort(source, None)
+def _places_in(source: Array, order: Array, values: Array, slack: Array | int) -> Array:
+    """The flat index of each value that the source holds just once. `order` sorts the source."""
     known = source.flat[order]
     first, end = np.searchsorted(known, values - slack), known.searchsorted(values + slack, "right")
     return np.where(end - first == 1, order.take(first, mode="clip"), _UNKNOWN)
@@ -214,9 +215,11 @@ def _regrouped(held: Apparent) -> Iterator[Hypothesis]:
     def longest(stride: int) -> int:
         best, most = 1, math.gcd(right.size // stride, right.size // places.size)
         for length in (n for n in divisors[1:] if most % n == 0):
-            more = (stride * np.arange(best, length)[:, None] + places).ravel()
-            new = slice(best * places.size, length * places.size)
-            if more[-1] >= right.size or np.any(distance(right[more], values[new]) > slack[new]):
+            # The places that this length adds; of many, a sample.
+            count = (length - best) * places.size
+            new = best * places.size + np.arange(0, count, count // _SAMPLE | 1)
+            more = stride * (new // places.size) + places[new % places.size]
+            if more.max() >= right.size or np.any(distance(right[more], values[new]) > slack[new]):
                 break
             best = length
         return best
@@ -228,6 +231,8 @@ def _regrouped(held: Apparent) -> Iterator[Hypothesis]:
             return
         places = (stride * np.arange(length)[:, None] + places).ravel()
         axes.insert(0, (stride, length))
+    if places.max() >= right.size:
+        return
     ordered = sorted(axes, reverse=True)
     if ordered != axes and np.unique(places).size == places.size:
         text = "the output is in another layout: the right one reshaped to "

@@ -185,7 +185,8 @@ def _by_slice(target: Target) -> str | None:
         factors = np.where(hit, factors / (right * right).sum(axes, np.float64, keepdims=True), 1)
         for kind, sizes in ("an offset", offsets), ("a factor", factors):
             fitted = right + sizes if sizes is offsets else right * sizes
-            if target.in_units(distance(fitted, given).ravel()).max() <= 1:
+            misfit = target.in_units(distance(fitted, given).ravel()).max()
+            if misfit <= 1 and np.isfinite(sizes[hit]).all():
                 low, high = (f"{size:.4g}" for size in (sizes[hit].min(), sizes[hit].max()))
                 span = low if low == high else f"from {low} to {high}"
                 return f"each wrong {noun} is off by {kind} of its own: {span}"
@@ -198,6 +199,8 @@ def _values(target: Target, where: str | None) -> str | None:
     right, given = target.expected.flat[target.wrong], target.actual.flat[target.wrong]
     if np.isfinite(given[0]) and np.all(given == given[0]) and (given.size > 1 or not given[0]):
         return f"the wrong values are all {shown(given[0]) if given[0] else 'zero'}"
+    if target.is_float and np.isnan(target.actual).all():
+        return "every element is NaN"
     if target.is_float:
         return "a number where NaN belongs" if np.isnan(right).all() else None
     steps = np.unique(given.astype(np.int64) - right.astype(np.int64))

@@ -166,6 +166,12 @@ class Search:
         if not (nodes := defining_nodes(target.case)):
             return
         region = SuspectRegion(target.case, budget, nodes)
+        # If the unchanged definition fits, so does any change to it that has no effect.
+        text = "behaves as the function that ONNX gives for it, which differs here from its formula"
+        unchanged = Hypothesis(text, region.steps[0].variant())
+        if fit := target.fit(unchanged):
+            yield _Found((0, 0), unchanged, "", text, fit)
+            return
         for place, kind in enumerate(self._kinds):
             for depth in range(len(region.steps) * (kind.hypotheses in _IN_DEFINITIONS)):
                 for entry in self._try((place, depth), region, target, _place_in_definition):

@@ -21,6 +21,7 @@ from tracediff.reference.schemas import attribute_values, default_attributes
 _LONGEST_LIST = 16
 _MOST_ORDERS = 24
 _HIGHEST_RANK = 5
+_SIGNED = ("k", "start", "end", "ignore_index")
 _PAIR_BITS = 6
 # Attributes that later opsets turned into inputs.
 _LIST_INPUTS = ("pads", "axes", "split")
@@ -199,6 +200,8 @@ def _alternatives(step: Suspect, name: str, value: Any, default: Any) -> Iterato
         others = [1 - value] if value in (0, 1) else [value - 1, value + 1, -value]
         if name == "size":  # Other frameworks give a window by its radius.
             others += [value // 2, 2 * value + 1, value - 2, value + 2]
+        # The reference runs a negative size or count, but no backend has one.
+        others = [other for other in others if other >= 0 or value < 0 or name in _SIGNED]
     elif _is_short_list(value):
         if name == "axes":
             own = sorted(axis % rank for axis in value) if rank else []

@@ -29,6 +29,7 @@ _LANE_COUNTS = (2, 4, 8, 16)
 _USUAL_BITS = 5
 # To learn each term's effect by a run of its own: elements read in all, and a run's overhead.
 _MOST_WORK, _WORK_OF_A_RUN = 3e7, 2e4
+_MOST_PADDED = 1 << 22
 _MOST_FLIPS = 64
 _LONGEST_WITH_RANGES = 1536
 
@@ -101,7 +102,8 @@ def _idle_lanes(step: Suspect, x: Array) -> Iterator[Hypothesis]:
         outputs = step.run(changed)
         return outputs and step.giving(lambda: outputs[0][*map(slice, step.outputs[0].shape)])()
 
-    for extra in dict.fromkeys(-count % width or 1 for width in _VECTOR_WIDTHS):
+    widths = (width for width in _VECTOR_WIDTHS if x.size // count * width <= _MOST_PADDED)
+    for extra in dict.fromkeys(-count % width or 1 for width in widths):
         text = f"its {count:,} terms are padded to {count + extra:,} with zeros, which count too"
         yield Hypothesis(text, partial(padded, extra))
 

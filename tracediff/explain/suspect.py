@@ -82,10 +82,9 @@ class Suspect:
 
     @property
     def has_epilogue(self) -> bool:
-        """Whether it is the region's last node that is not elementwise, and others follow it."""
-        steps = self._region.steps
-        main = next((step for step in steps if step.node.op not in ELEMENTWISE), None)
-        return self is main and not self.is_last
+        """Whether other nodes of the region follow it, and all of them are elementwise."""
+        later = self._region.steps[: self._region.steps.index(self)]
+        return bool(later) and all(step.node.op in ELEMENTWISE for step in later)
 
     @property
     def is_heavy(self) -> bool:

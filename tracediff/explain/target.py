@@ -32,6 +32,8 @@ _DECISIVE_GAIN = 200
 # The agreement must be as unlikely by chance as this many coin tosses.
 _LEAST_BITS = 8
 _FEWEST_FITTED = 3
+# NaN and Inf are far from the right value, but they have no digits to agree in.
+_NON_FINITE_BITS = 2
 # The bits of evidence that choosing a zone costs, and how many distinct values it must hold.
 _ZONE_BITS = 12
 _FEWEST_IN_ZONE = 3
@@ -271,11 +273,14 @@ class Target:
         digits = np.log2(
             np.maximum(before / np.maximum(left, ROUNDING_FLOOR if self.is_float else 1), 1)
         )
-        if self.is_float and not choice_bits:
+        if self.actual.dtype.kind in "iu" and not choice_bits:
+            digits += 1  # Whether each is too high or too low.
+        elif self.is_float and not choice_bits:
             places = 0
         elif self.is_float:
             # Among many guesses, a value counts once, and a moved one is one of few.
-            digits = digits[np.unique(self.actual.ravel()[at_stake], return_index=True)[1]]
+            values, firsts = np.unique(self.actual.ravel()[at_stake], return_index=True)
+            digits = np.where(np.isfinite(values), digits[firsts], _NON_FINITE_BITS)
             if rule_for(self.case.run.node).is_exact:
                 digits = np.minimum(digits, math.log2(self.actual.size) + 1)
         return gain if places + digits.sum() >= _LEAST_BITS + choice_bits else 0

@@ -72,7 +72,7 @@ def changed_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
 def changed_inner_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     """The same for a node inside a region, whose results only show through the nodes after it."""
     right = step.outputs[0]
-    if step.is_last or not isinstance(right, np.ndarray) or right.dtype.kind not in "fi":
+    if not step.has_epilogue or not isinstance(right, np.ndarray) or right.dtype.kind not in "fi":
         return
     changes: dict[str, Callable[[], Array]] = {
         "its results are all zeros": partial(np.zeros_like, right),
