@@ -151,6 +151,8 @@ def perturbed(value: Array, amplitude: Array | float, name: str, run: int) -> Ar
 
     Runs n and -n move the opposite way, so one of them carries a near tie to its other side.
     """
+    if value.size > _PERIOD and np.isfortran(value):  # Going across its memory is far slower.
+        return perturbed(value.T, np.broadcast_to(amplitude, value.shape).T, name, run).T
     start = zlib.crc32(f"{abs(run)} {name}".encode(errors="replace")) % _PERIOD
     period = _signed_sizes()[start : start + min(value.size, _PERIOD)]
     signs = np.resize(period if run > 0 else -period, value.shape)
