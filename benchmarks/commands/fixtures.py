@@ -14,6 +14,7 @@ from onnxruntime.quantization import quantize_dynamic
 from safetensors.numpy import save_file
 
 import tracediff
+from benchmarks.commands.__main__ import FORMATS
 from benchmarks.speed import fixtures
 from tracediff.backends.expose import exposed_outputs, tensor_names
 from tracediff.models.splice import spliced
@@ -42,8 +43,7 @@ def write_formats(dump: Path) -> None:
     """The dump's tensors in each other format, beside it."""
     files = {path.stem: np.load(path) for path in dump.iterdir()}
     named = {unquote(stem): value for stem, value in files.items()}
-    folders = {form: dump.with_name(f"as_{form}") for form in ("npz", "safetensors", "h5")}
-    folders |= {form: dump.with_name(f"as_{form}") for form in ("pb", "bin", "txt")}
+    folders = {form: dump.with_name(f"as_{form}") for form in FORMATS}
     for folder in folders.values():
         folder.mkdir()
     np.savez(folders["npz"] / "all.npz", **files)
