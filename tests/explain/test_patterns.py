@@ -143,3 +143,10 @@ def test_patterns_outlast_the_time_budget(monkeypatch):
     monkeypatch.setattr(explain, "_SECONDS_FOR_ONE", 0)
     pool = Operator("AveragePool", normal(1, 4, 9, 8), kernel_shape=[3, 3], pads=[1, 1, 1, 1])
     assert pool.pattern(pool.like(count_include_pad=1)).startswith("only the border is wrong")
+
+
+def test_a_part_that_was_never_written_is_named_among_other_errors():
+    conv = Operator("Conv", normal(1, 3, 6, 6), normal(8, 3, 3, 3, seed=1))
+    written = (np.arange(8) < 6)[:, None, None]
+    said = conv.pattern(lambda y, *_: normal(*y.shape, seed=5) * written)
+    assert said == "the last 2 channels are all zeros"
