@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from onnx import NodeProto
 
-from tracediff.core.graph import Node
+from tracediff.core.graph import Node, start_of_bodies
 from tracediff.models.model import Model
 from tracediff.models.nodes import captures
 from tracediff.models.rename import rename_reads
@@ -108,12 +108,8 @@ def _with_inner_nodes(nodes: Sequence[Node]) -> list[tuple[Node, Sequence[Node]]
     """The outermost nodes, each with those that ran inside it, which come just before it."""
     outermost, end = [], len(nodes)
     while end:
-        start = end = end - 1
-        scope = nodes[end].scope
-        while (
-            start and nodes[start - 1].scope != scope and nodes[start - 1].scope.startswith(scope)
-        ):
-            start -= 1
+        end -= 1
+        start = start_of_bodies(nodes, end)
         outermost.append((nodes[end], nodes[start:end]))
         end = start
     return outermost[::-1]

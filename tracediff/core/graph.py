@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -89,3 +89,11 @@ class TensorInfo(NamedTuple):
 
     def __str__(self) -> str:
         return self.dtype + format_shape(self.shape)
+
+
+def start_of_bodies(nodes: Sequence[Node], index: int) -> int:
+    """The nodes that ran inside node `index` stand just before it. This is where they start."""
+    scope, start = nodes[index].scope, index
+    while start and (inner := nodes[start - 1].scope) != scope and inner.startswith(scope):
+        start -= 1
+    return start

@@ -12,7 +12,7 @@ from functools import partial
 from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
-from tracediff.core.graph import Node
+from tracediff.core.graph import Node, start_of_bodies
 from tracediff.core.precision import EXACT, Precision, precision_of
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
@@ -91,10 +91,8 @@ class Replay:
         )
 
     def undumped_inside(self, index: int) -> list[int]:
-        """The undumped nodes that ran in a node's bodies. They stand just before it."""
-        scope, start = self.nodes[index].scope, index
-        while start and (inner := self.nodes[start - 1].scope) != scope and inner.startswith(scope):
-            start -= 1
+        """The undumped nodes that ran in a node's bodies."""
+        start = start_of_bodies(self.nodes, index)
         return [step for step in range(start, index) if not self._is_dumped(step)]
 
     def disown(self, name: str, reason: str) -> None:
