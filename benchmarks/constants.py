@@ -46,7 +46,7 @@ LOOSER = {
         lineage._FAINT_PEAK_NARROW lineage._HIGHEST_CLEARED_PEAK lineage._LEVEL_ADDED
         lineage._LEVEL_GROWTH lineage._MOST_ALLOWANCES lineage._PEAK_GROWTH
         magnitudes._ARGUMENT_SHARE magnitudes._FLOOR_REACH magnitudes._LEAST_GATE
-        masks.SMALLEST_MASK masks._GAP_TO_SCORES
+        masks.SMALLEST_MASK masks._GAP_TO_SCORES masks._MASK_ROUNDING
         noise._ACCURACY_LEVELS.* noise._LEAST_WHOLE
         plain_loops._MOST_LOST
         randomness._MOST_DEVIATIONS
@@ -71,6 +71,7 @@ LOOSER = {
         conclusions._UNRELATED_ERRORS.0
         judge._LOUD judge._SWAMPED
         lineage._POISON
+        masks._SHALLOWEST_DEEP_MASK
         noise._MOST_SIZES
         recognition._FAINTEST recognition._FEWEST_LOW
         right_answers._LEAST_ABOVE_DENORMALS

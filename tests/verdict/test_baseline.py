@@ -138,3 +138,18 @@ def test_a_live_runtime_with_a_known_bug_passes():
     tracediff.compare(MODEL, update_baseline=True, **flags)
     assert listed() == ["tanh_out"]
     assert tracediff.compare(MODEL, **flags).passed
+
+
+def test_a_known_nan_hides_no_growth_beside_it():
+    def spoiled(count, factor):
+        def fault(value, *_):
+            value = value * np.float32(factor)
+            value.flat[:count] = np.nan
+            return value
+
+        return {"tanh_out": fault}
+
+    assert compare(spoiled(2, 1.01), update_baseline=True).passed
+    assert compare(spoiled(2, 1.01)).passed and compare(spoiled(0, 1.01)).passed
+    assert "error grew from 0.01 to 0.5" in str(compare(spoiled(2, 1.5)))
+    assert "NaN and Inf grew" in str(compare(spoiled(9, 1.01)))

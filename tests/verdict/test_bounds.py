@@ -258,6 +258,26 @@ def test_a_loss_below_the_rounding_of_one_may_be_zero():
     assert not judged("SoftmaxCrossEntropyLoss", [scores, label], lambda v: v + np.float32(1e-3))
 
 
+@pytest.mark.parametrize("stand_in", [-np.inf, -1e4])
+@pytest.mark.parametrize("mask", [-1e9, np.finfo(np.float32).min])
+def test_only_a_narrow_type_excuses_another_mask(mask, stand_in):
+    feeds, weights = {"x": normal(2, 4)}, {"mask": np.float32([0, 0, 0, mask])}
+    nodes = [node("Add", ["x", "mask"], ["scores"]), node("Softmax", ["scores"], ["y"])]
+    trace = tracediff.record(make_model(nodes, feeds, weights=weights), feeds)
+    actual = {name: np.array(trace[name]) for name in ("scores", "y")}
+    actual["scores"][:, 3] = stand_in
+    assert [cause.name for cause in tracediff.compare(trace, actual).causes] == ["scores"]
+    assert tracediff.compare(trace, actual, precision="fp16").passed
+
+
+@pytest.mark.parametrize("deep", [-1e8, -1.00001e9, -2.5e9])
+def test_a_deep_value_that_is_no_mask_may_not_overflow_fp16(deep):
+    feeds, weights = {"x": normal(4)}, {"w": np.float32([0, 0, 0, deep])}
+    model = make_model([node("Add", ["x", "w"], ["y"])], feeds, weights=weights)
+    actual = {"y": np.float32([*feeds["x"][:3], -np.inf])}
+    assert tracediff.compare(model, actual, inputs=feeds, precision="fp16").exit_status == 1
+
+
 def test_a_mask_may_overflow_fp16_but_must_not_become_nan():
     feeds = {"x": normal(2, 4)}
     weights = {"mask": np.float32([[0], [np.finfo(np.float32).min]])}

@@ -1,7 +1,7 @@
 """Attention masks: values so far below zero that a softmax gives them no weight.
 
-They say nothing of how large a tensor's other values are. One at float32's limit does not fit
-a narrower type, and any value that hides as well may stand in for it.
+They say nothing of how large a tensor's other values are. A deep one does not fit a narrower
+type, and there any value that hides as well may stand in for it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,9 @@ from tracediff.core.dtypes import Array
 # Models use -1e4 or less, far beyond the scores that a mask is added to.
 SMALLEST_MASK = 1e3
 _GAP_TO_SCORES = 30
+_SHALLOWEST_DEEP_MASK = 9.9e8
+# In decimal digits. The score that a mask is added to moves it by less.
+_MASK_ROUNDING = 1e-6
 
 
 def is_mask(values: Array) -> Array:
@@ -20,11 +23,16 @@ def is_mask(values: Array) -> Array:
     return values < -max(SMALLEST_MASK, _GAP_TO_SCORES * float(values.max(initial=0)))
 
 
-def is_mask_at_limit(values: Array) -> Array:
-    return (values < -1e38) & (values > -np.inf)
+def is_deep_mask(values: Array) -> Array:
+    """Masks beyond fp16: models use float32's limit, or a power of ten from -1e9 on."""
+    is_deep = (values < -_SHALLOWEST_DEEP_MASK) & (values > -np.inf)
+    if not np.any(is_deep):
+        return is_deep
+    digits = np.log10(np.where(is_deep, -np.asarray(values, np.float64), 1))
+    return is_deep & ((digits > 38) | (np.abs(digits - np.rint(digits)) < _MASK_ROUNDING))
 
 
 def masks_agree(expected: Array, actual: Array) -> Array:
-    """Where a mask at float32's limit has become one of those that stand for it in fp16."""
+    """Where a deep mask has become one of those that stand for it in fp16."""
     hides = np.isneginf(actual) | ((actual <= -9.9e3) & (actual >= -65504))
-    return is_mask_at_limit(expected) & hides
+    return is_deep_mask(expected) & hides

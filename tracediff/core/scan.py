@@ -28,6 +28,8 @@ class Scan(NamedTuple):
     error_square: float = 0.0
     expected_square: float = 0.0
     product: float = 0.0
+    # Deep masks that hold a stand-in. They add no error, but only a narrow type excuses them.
+    stand_ins: float = 0.0
 
     @property
     def identical(self) -> bool:
@@ -143,12 +145,13 @@ def _scan_unusual(expected: Array, actual: Array, typical: float) -> Scan:
     """A block with NaN, infinities, or values whose squares leave float32's range."""
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
     same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
-    left_out = (same & ~(np.abs(expected) < 1e30)) | masks_agree(expected, actual)
+    stand_ins = masks_agree(expected, actual)
+    left_out = (same & ~(np.abs(expected) < 1e30)) | stand_ins
     expected, actual = expected[~left_out], actual[~left_out]
     error = actual - expected
     if not np.isfinite(error).all():
         return INCOMPARABLE
     sizes = np.abs(error)
     peak = (sizes / (np.abs(expected) + typical)).max(initial=0)
-    sums = error.dot(error), expected.dot(expected), expected.dot(error)
+    sums = error.dot(error), expected.dot(expected), expected.dot(error), stand_ins.sum()
     return Scan(float(peak), float(sizes.max(initial=0)), *map(float, sums))

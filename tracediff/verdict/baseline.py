@@ -10,16 +10,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import replacing
-from tracediff.core.report import Report, Verdict
+from tracediff.core.report import Mismatch, Report, TensorResult, Verdict
+from tracediff.core.scan import scan
+from tracediff.verdict.residual import Residual
 
 # A known cause has grown once its error, or its share of wrong elements, is this many times larger.
 _GROWTH = 1.25
+_NUMBERS = "error", "wrong", "non_finite"
 _MOST_BYTES = 64 << 20
 _HEADER = """\
 # Known causes. tracediff reports them, but fails only if one grows or a new one appears.
 # `error` is the node's own relative L2 error, and `wrong` the share of wrong elements.
+# `non_finite` is the share that is wrongly NaN or Inf, which `error` leaves out.
 # Write this file again with --update-baseline.
 """
 
@@ -34,6 +40,20 @@ class KnownCause(NamedTuple):
     form: str = ""
     # For the reader alone.
     why: str = ""
+    non_finite: float = 0.0
+
+    @classmethod
+    def of(cls, result: TensorResult, mismatch: Mismatch, residual: Residual | None) -> KnownCause:
+        error, non_finite = 0.0 if mismatch.form else result.local_error or 0.0, 0.0
+        if residual is not None and math.isinf(error):
+            # An infinite error could not grow, so the other wrong elements are measured apart.
+            is_broken = np.isinf(residual.error)
+            actual = np.where(residual.wrong, residual.actual, residual.expected)
+            error = scan(residual.expected[~is_broken], actual[~is_broken]).relative
+            non_finite = float(is_broken.mean())
+        wrong = mismatch.wrong / max(mismatch.total, 1)
+        form, why = mismatch.form or "", result.explanation or ""
+        return cls(result.name, result.node.op, error, wrong, form, why, non_finite)
 
     def growth_from(self, known: KnownCause) -> str | None:
         """How this is worse than what the baseline holds, if it is."""
@@ -41,6 +61,8 @@ class KnownCause(NamedTuple):
             return f"it was: {known.form or 'wrong values'}"
         if self.error > _GROWTH * known.error:
             return f"its error grew from {known.error:.2g} to {self.error:.2g}"
+        if self.non_finite > _GROWTH * known.non_finite:
+            return f"its NaN and Inf grew from {known.non_finite:.2%} to {self.non_finite:.2%}"
         if self.wrong > _GROWTH * known.wrong:
             return f"its wrong elements grew from {known.wrong:.2%} to {self.wrong:.2%}"
         return None
@@ -79,6 +101,12 @@ class Baseline:
         growth = cause.growth_from(self.causes[key]) if key in self.causes else None
         return key in self.causes and growth is None, growth
 
+    def look_up(self, result: TensorResult, residual: Residual | None = None) -> None:
+        """Mark a cause as known, or say how it has grown."""
+        if result.mismatch:
+            cause = KnownCause.of(result, result.mismatch, residual)
+            result.is_known, result.growth = self.admits(cause)
+
     def gone(self, right: Iterable[str]) -> list[KnownCause]:
         """The listed causes whose names are among those found right."""
         names = set(right)
@@ -106,7 +134,7 @@ class Baseline:
 def _entry(cause: KnownCause) -> str:
     lines = ["", "[[cause]]"]
     for key, value in cause._asdict().items():
-        if isinstance(value, float):
+        if isinstance(value, float) and (value or key != "non_finite"):
             lines.append(f"{key} = {'inf' if math.isinf(value) else repr(float(f'{value:.3g}'))}")
         elif value or key == "name":
             # JSON's strings are TOML's, but for DEL.
@@ -134,8 +162,8 @@ def _cause(table: dict[str, object]) -> KnownCause:
         raise ValueError(f"a cause has no {key}")
     for key, value in table.items():
         is_number = isinstance(value, int | float) and value >= 0
-        is_valid = is_number if key in ("error", "wrong") else isinstance(value, str)
+        is_valid = is_number if key in _NUMBERS else isinstance(value, str)
         if key not in KnownCause._fields or not is_valid:
             raise ValueError(f"the cause {table['name']!r} has {key} = {value!r}")
-    numbers = {key: float(table[key]) for key in ("error", "wrong") if key in table}  # type: ignore[arg-type]
+    numbers = {key: float(table[key]) for key in _NUMBERS if key in table}  # type: ignore[arg-type]
     return KnownCause(**table | numbers)  # type: ignore[arg-type]

@@ -151,7 +151,8 @@ class Blame:
         if case:
             region = (case.replay.nodes[step] for step in case.replay.region(case.index))
             result.region = tuple(n for n in region if n.op != "Constant" and n != result.node)
-        self._look_up_in_baseline(result)
+        if self._options.baseline:
+            self._options.baseline.look_up(result, residual)
         # What follows a known cause must stand in the baseline by itself, so that it cannot grow.
         if not result.is_known and not result.shortcut:
             self.has_new_fault = True
@@ -161,20 +162,6 @@ class Blame:
         if case and self._options.on_cause:
             self._options.on_cause(result, case)
         return result.name
-
-    def _look_up_in_baseline(self, result: TensorResult) -> None:
-        if (baseline := self._options.baseline) and (mismatch := result.mismatch):
-            from tracediff.verdict.baseline import KnownCause
-
-            cause = KnownCause(
-                result.name,
-                result.node.op,
-                0.0 if mismatch.form else result.local_error or 0.0,
-                mismatch.wrong / max(mismatch.total, 1),
-                mismatch.form or "",
-                result.explanation or "",
-            )
-            result.is_known, result.growth = baseline.admits(cause)
 
     def _add_to_shortcut(self, offer: Offer, result: TensorResult) -> str:
         """Returns the first tensor that showed it, which stands for them all."""

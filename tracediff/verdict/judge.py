@@ -12,7 +12,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
-from tracediff.core.masks import is_mask, is_mask_at_limit, masks_agree
+from tracediff.core.masks import is_deep_mask, is_mask, masks_agree
 from tracediff.core.report import Mismatch
 from tracediff.core.scan import scan, typical_size
 from tracediff.core.source import Unjudgeable
@@ -105,7 +105,8 @@ def _against(answer: Answer, question: Question, tolerance: Tolerance | None) ->
     is_faint = (
         not bound.precision.is_narrow or found.relative <= _ONE_ROUNDING * bound.precision.eps
     )
-    if found.identical or (not tolerance and found.peak <= bound.least_peak and is_faint):
+    is_close = found.identical or (not tolerance and found.peak <= bound.least_peak and is_faint)
+    if is_close and (bound.precision.is_narrow or not found.stand_ins):
         return Judgement(found.relative)
     if answer.right is not case.expected:
         outputs = [*case.run.outputs]
@@ -182,7 +183,7 @@ def _is_swamped(residual: Residual, spread: Allowance) -> bool:
 def _with_masks_as_expected(actual: Array, expected: Array, recorded: Value) -> Array:
     """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
     recorded = computable(as_array(recorded))
-    if recorded.shape != actual.shape or not is_mask_at_limit(recorded).any():
+    if recorded.shape != actual.shape or not is_deep_mask(recorded).any():
         return actual
     # The recorded mask has been put in the place of one that overflowed.
     masks = masks_agree(recorded, np.where(actual == recorded, -np.inf, actual))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, Value, computable, is_floats
 from tracediff.core.graph import Node
-from tracediff.core.masks import is_mask_at_limit
+from tracediff.core.masks import is_deep_mask
 from tracediff.core.scan import typical_size
 from tracediff.verdict.allowance import Block
 
@@ -39,7 +39,7 @@ class Operation:
             return self.whole.largest
         values = np.abs(self.result) if self.result.dtype.kind == "c" else self.result
         low, high = values.min(initial=0), values.max(initial=0)
-        return float(max(-low, high)) if low <= high and not is_mask_at_limit(low) else np.inf
+        return float(max(-low, high)) if low <= high and not is_deep_mask(low) else np.inf
 
     def size(self, index: int) -> Array:
         """The absolute values of an input; zero if it is omitted."""

@@ -219,6 +219,8 @@ class Walk:
         else:
             limit, is_product = self._limit(result.node, name), rule_for(result.node).is_product
             is_cleared = found.identical or lineage.clears(found, held.precision, limit, is_product)
+        if found.stand_ins and not max(held.precision, self.backend.profile.compute).is_narrow:
+            is_cleared = False
         if is_cleared:
             result.verdict = Verdict.MATCH
             self.blame.vouch_for(result.node)

@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
-from tracediff.core.masks import is_mask_at_limit
+from tracediff.core.masks import is_deep_mask
 from tracediff.reference.ops.quantisation import dequantise, dynamic_quantize_linear
 from tracediff.reference.readings import rounded_activations
 from tracediff.reference.region import run_region
@@ -220,5 +220,5 @@ def _with_masks_of(known: Value, read: Value) -> Value:
     """A mask that a narrow type cannot hold stays as known. The judge allows its stand-ins."""
     if not is_reals(known) or not is_reals(read) or known.shape != read.shape:
         return read
-    is_mask = is_mask_at_limit(as_float32(known))
+    is_mask = is_deep_mask(as_float32(known))
     return np.where(is_mask & (read < -9.9e3), known, as_float32(read)) if is_mask.any() else read

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tracediff.core.dtypes import Array
-from tracediff.core.masks import is_mask_at_limit
+from tracediff.core.masks import is_deep_mask
 from tracediff.core.precision import precision_of
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.pairs import Pairs
@@ -75,7 +75,7 @@ class Ranges:
         values = self._original[name]
         if not is_reals(values) or values.itemsize <= dtype.itemsize:
             return None
-        counted = np.isfinite(values) & ~is_mask_at_limit(values)
+        counted = np.isfinite(values) & ~is_deep_mask(values)
         peak, limit = (
             float(np.abs(values).max(initial=0, where=counted)),
             precision_of(dtype).largest,

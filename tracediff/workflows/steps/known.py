@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from tracediff.core.report import Mismatch, TensorResult
 from tracediff.verdict.baseline import Baseline, KnownCause
 
 
@@ -16,13 +15,6 @@ class StepBaseline(Baseline):
         """It shares what it sees with `baseline`, which is the one that gets written."""
         return cls(**vars(baseline))
 
-    def look_up_input(self, result: TensorResult, mismatch: Mismatch) -> None:
-        """For a cause among a step's inputs, which no walk has seen."""
-        error, wrong = result.local_error or 0.0, mismatch.wrong / max(mismatch.total, 1)
-        form, why = mismatch.form or "", result.explanation or ""
-        cause = KnownCause(result.name, result.node.op, error, wrong, form, why)
-        result.is_known, result.growth = self.admits(cause)
-
     def admits(self, cause: KnownCause) -> tuple[bool, str | None]:
         key = cause.name, cause.op
         cause = cause._replace(form=re.sub(r"(?<=[\[,])\d+", "N", cause.form))
@@ -33,6 +25,7 @@ class StepBaseline(Baseline):
         self.seen[key] = earlier._replace(
             error=max(earlier.error, cause.error),
             wrong=max(earlier.wrong, cause.wrong),
+            non_finite=max(earlier.non_finite, cause.non_finite),
             form=earlier.form or cause.form,
         )
         return verdict

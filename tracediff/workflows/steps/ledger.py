@@ -149,8 +149,8 @@ class Ledger:
         """What is wrong with a step's inputs. True if that ends the comparison."""
         results, problems = handover.results, handover.problems
         for result in results:
-            if self._baseline and result.mismatch:
-                self._baseline.look_up_input(result, result.mismatch)
+            if self._baseline:
+                self._baseline.look_up(result)
         self._add_tensors(number, results)
         self._add_sentences("problems", number, problems)
         if any(result.verdict is Verdict.CAUSE and not result.is_known for result in results):
