@@ -18,8 +18,8 @@ from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.tolerance import Tolerance
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.compare import open_comparison
-from tracediff.workflows.inputs import Inputs
 from tracediff.workflows.record import record_model
+from tracediff.workflows.recording.inputs import Inputs
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -280,7 +280,7 @@ def probe(
             is neither a backend nor `output`, or the backend runs nothing at all.
     """
     from tracediff.reports.probe_text import DisplayedProbeReport
-    from tracediff.workflows.probe import ProbeRequest, run_probe
+    from tracediff.workflows.probe.run import ProbeRequest, run_probe
 
     is_one = isinstance(models, str | Mapping) or not isinstance(models, Iterable)
     request = ProbeRequest(

@@ -16,7 +16,7 @@ from tests.support.models import make_model, node, normal
 from tracediff.backends.registry import find_runtime
 from tracediff.models.cut import cut_model
 from tracediff.verdict.options import Options
-from tracediff.workflows.bisect import bisect_backend
+from tracediff.workflows.live.bisect import bisect_backend
 
 BAD_FUSION = "tests.runtimes.faulty:bad_fusion"
 

@@ -46,9 +46,9 @@ def bench(
     from tracediff.backends.registry import find_runtime
     from tracediff.models.places.locate import locate_model
     from tracediff.reports.json_report import strict_json
-    from tracediff.workflows.batches import Batcher
     from tracediff.workflows.bench import Plan, bench_runtime
-    from tracediff.workflows.schedule import Schedule
+    from tracediff.workflows.recording.batches import Batcher
+    from tracediff.workflows.recording.schedule import Schedule
 
     with ReportFiles(json=json).recording_errors():
         plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
@@ -116,7 +116,7 @@ def _digits(value: float) -> str:
 
 
 def _remarks(row: "Row") -> Iterator[str]:
-    from tracediff.workflows.live_judge import describe_cause
+    from tracediff.workflows.live.judge import describe_cause
 
     yield from row.notes
     for found in (*map(describe_cause, row.report.causes[:1]), *row.report.failures):

@@ -11,7 +11,7 @@ from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles, write_text
 
 if TYPE_CHECKING:
-    from tracediff.workflows.bisect import Bisection
+    from tracediff.workflows.live.bisect import Bisection
 
 _MOST_LISTED = 30
 _VERBS = {
@@ -47,8 +47,8 @@ def bisect(
     from tracediff.core.errors import TracediffError
     from tracediff.models.places.export import write_model_folder
     from tracediff.reports.json_report import strict_json
-    from tracediff.workflows.bisect import bisect_backend
     from tracediff.workflows.expected import open_expected
+    from tracediff.workflows.live.bisect import bisect_backend
 
     with ReportFiles(json=json).recording_errors():
         chosen = verdicts.chosen()

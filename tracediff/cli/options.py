@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tracediff.verdict.options import Options, Selection
     from tracediff.workflows.actual import Actual
     from tracediff.workflows.compare import Comparison
-    from tracediff.workflows.inputs import Inputs
+    from tracediff.workflows.recording.inputs import Inputs
 
 
 def option(*names: str, metavar: str | None = None, help: str, panel: str | None = None) -> Any:
@@ -116,7 +116,7 @@ class InputFlags(FlagGroup):
 
     def chosen(self) -> "Inputs":
         from tracediff.models.feeds.request import InputRequest, parse_carry
-        from tracediff.workflows.inputs import Inputs
+        from tracediff.workflows.recording.inputs import Inputs
 
         request = InputRequest.parse(self.seed, self.shape, self.dim, self.fill)
         return Inputs(self.inputs, request, self.data_set, self.steps, parse_carry(self.carry))

@@ -70,7 +70,7 @@ def probe(
     Exit status: 0 all are right, 1 at least one is not, 2 could not tell.
     """
     from tracediff.reports.probe_text import format_probe
-    from tracediff.workflows.probe import ProbeRequest, run_probe
+    from tracediff.workflows.probe.run import ProbeRequest, run_probe
 
     reads = [*(models or ()), *(operators or ()), backend.names, known.baseline, given.inputs]
     files = ProbeFiles(json, html, junit, reads, markdown)

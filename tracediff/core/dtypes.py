@@ -9,6 +9,7 @@ import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, DType]
+Shape: TypeAlias = tuple[int, ...]
 # A tensor (strings are object arrays of str), a sequence (list), a map (dict) or an empty
 # optional (None). An optional that has an element is that element.
 Value: TypeAlias = Any

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from tracediff.core.dtypes import Array, DType
+from tracediff.core.dtypes import Array, DType, Shape
 from tracediff.probing.case import ProbeCase
 from tracediff.probing.roles import Operand, Role, operands, words
 from tracediff.probing.validity import TAKE_INFINITIES, TAKE_NAN
-
-Shape = tuple[int, ...]
 
 
 class Style(NamedTuple):

@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tracediff.core.dtypes import Array
+from tracediff.core.dtypes import Array, Shape
 from tracediff.core.graph import Node
 from tracediff.verdict import magnitudes
 from tracediff.verdict.operation import Operation
 
-Shape = tuple[int, ...]
 # How many terms each element sums, given the shapes of the inputs and of the output.
 Terms = Callable[[Node, Sequence[Shape], Shape], float]
 

@@ -20,9 +20,9 @@ from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report
 from tracediff.reference.recording import record_trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.batches import Batcher
-from tracediff.workflows.live_judge import LiveJudge
-from tracediff.workflows.repeat import Runs
+from tracediff.workflows.live.judge import LiveJudge
+from tracediff.workflows.live.repeat import Runs
+from tracediff.workflows.recording.batches import Batcher
 
 # Outputs are judged while the clock is stopped, whenever this many bytes of them have piled up.
 _MOST_HELD_BYTES = 2**29

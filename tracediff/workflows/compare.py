@@ -18,8 +18,8 @@ from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.drift_limit import DriftLimit
 from tracediff.workflows.expected import Expected, open_expected
-from tracediff.workflows.inputs import Inputs
 from tracediff.workflows.judging import compare_dump
+from tracediff.workflows.recording.inputs import Inputs
 
 if TYPE_CHECKING:
     from tracediff.backends.backend import Backend
@@ -83,15 +83,15 @@ class Comparison:
         """Get the backend's tensors in the way that it has, and judge them."""
         trace, actual = expected.trace, self.actual
         if self.converted:
-            from tracediff.workflows.conversion import compare_conversion
+            from tracediff.workflows.conversion.compare import compare_conversion
 
             return compare_conversion(trace, self.converted, options, backend)
         if backend is None:
             dump = actual.open_dump(_dump_place(actual, trace), trace)
             return compare_dump(trace, dump, options, model=expected.model)
         from tracediff.backends.command import Command
-        from tracediff.workflows.command import compare_command
-        from tracediff.workflows.live import compare_live
+        from tracediff.workflows.live.command import compare_command
+        from tracediff.workflows.live.compare import compare_live
 
         if isinstance(backend, Command):
             return compare_command(expected, actual, backend, options)

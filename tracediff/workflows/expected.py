@@ -19,8 +19,8 @@ from tracediff.models.places.names import (
 from tracediff.trace.find import default_path, find_trace, namesakes, trace_of_file
 from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
-from tracediff.workflows.inputs import Inputs
 from tracediff.workflows.record import record_model
+from tracediff.workflows.recording.inputs import Inputs
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model

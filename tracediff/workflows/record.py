@@ -15,7 +15,7 @@ from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
-from tracediff.workflows.inputs import Inputs
+from tracediff.workflows.recording.inputs import Inputs
 
 if TYPE_CHECKING:
     from tracediff.backends.plug_in import LoadFunction
@@ -44,7 +44,7 @@ def record_model(
     """Record to `path`, or to a temporary file that lasts as long as the trace does."""
     from tracediff.models.feeds.make import expected_outputs
     from tracediff.reference.recording import record_trace
-    from tracediff.workflows.schedule import Schedule
+    from tracediff.workflows.recording.schedule import Schedule
 
     is_folder = path is not None and path.suffix != ".h5"
     if path and not is_folder and path.exists() and not (force or is_trace(path) or _is_ours(path)):

@@ -30,7 +30,7 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.case import Case
 from tracediff.verdict.options import Options
 from tracediff.workflows.compare import Comparison
-from tracediff.workflows.live_judge import LiveJudge
+from tracediff.workflows.live.judge import LiveJudge
 from tracediff.workflows.widen import fails_on_backend, widened
 
 _LONGEST_NAME = 80

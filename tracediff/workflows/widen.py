@@ -16,7 +16,7 @@ from tracediff.core.graph import Node
 from tracediff.core.report import TensorResult
 from tracediff.models.model import Model
 from tracediff.reference.recording import record_trace
-from tracediff.workflows.live_judge import LiveJudge
+from tracediff.workflows.live.judge import LiveJudge
 
 
 def fails_on_backend(judge: LiveJudge, model: Model, feeds: Mapping[str, Value]) -> bool:

@@ -6,9 +6,8 @@ import math
 from enum import StrEnum
 from functools import cache
 
+from tracediff.core.dtypes import Shape
 from tracediff.core.graph import TensorInfo
-
-Shape = tuple[int, ...]
 
 
 class Packing(StrEnum):

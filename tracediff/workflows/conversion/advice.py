@@ -11,7 +11,7 @@ from tracediff.core.report import Report, TensorResult, Verdict
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE
 from tracediff.sources.converted.source import ConvertedSource
 from tracediff.sources.converted.tensors import quantises
-from tracediff.workflows.conversion_effect import Effects
+from tracediff.workflows.conversion.effect import Effects
 
 # The elements that all measurements together may pass over: some thirty runs of half of a
 # model with 135 million weights. However large the model is, a few nodes are measured.

@@ -18,7 +18,7 @@ from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.pairs import Pairs
 from tracediff.sources.converted.run import READS_SHAPE_ONLY
-from tracediff.workflows.conversion_drift import compare_logits, is_cache, is_logits, row_errors
+from tracediff.workflows.conversion.drift import compare_logits, is_cache, is_logits, row_errors
 
 # Running any node costs about as much as passing over this many elements.
 _NODE_COST = 20_000

@@ -15,7 +15,7 @@ from tracediff.core.dtypes import Value, describe, is_string
 from tracediff.core.report import BackendFault, Report
 from tracediff.core.source import Unjudgeable
 from tracediff.trace.reader import Trace
-from tracediff.workflows.backend_faults import add_faults
+from tracediff.workflows.live.faults import add_faults
 
 Tensors = TypeVar("Tensors", bound=Mapping[str, Value])
 

@@ -15,7 +15,7 @@ from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.generation import Generation
 from tracediff.models.feeds.make import make_feeds
 from tracediff.models.places.locate import Located
-from tracediff.workflows.inputs import Inputs
+from tracediff.workflows.recording.inputs import Inputs
 
 _MOST_RUNS = 10_000
 
@@ -116,7 +116,7 @@ class Schedule:
 def _given_sets(located: Located, inputs: Inputs) -> Mapping[str, Mapping[str, Any] | None]:
     given = inputs.given
     if isinstance(given, Path):
-        from tracediff.workflows.input_sets import InputReader
+        from tracediff.workflows.recording.input_sets import InputReader
 
         return InputReader(located.model, inputs.request).sets(given)
     if given is None or isinstance(given, Mapping):

@@ -17,8 +17,8 @@ from tracediff.core.report import ShortcutFinding
 from tracediff.probing.plan import Plan
 from tracediff.probing.shrinking import traits
 from tracediff.verdict.baseline import Baseline, KnownCause
-from tracediff.workflows.probe_findings import Investigator, Proven, refusal_finding
-from tracediff.workflows.probe_trials import Trial, Trials
+from tracediff.workflows.probe.findings import Investigator, Proven, refusal_finding
+from tracediff.workflows.probe.trials import Trial, Trials
 
 _MOST_EXAMPLES = 6
 _NOT_RUN = ("refused", "crashed", "hung")

@@ -21,9 +21,9 @@ from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.core.source import Unjudgeable
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference
-from tracediff.workflows.backend_faults import add_faults
-from tracediff.workflows.bisect import fault_of, search
-from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_cause, is_lost_in_drift
+from tracediff.workflows.live.bisect import fault_of, search
+from tracediff.workflows.live.faults import add_faults
+from tracediff.workflows.live.judge import LiveJudge, are_the_same, describe_cause, is_lost_in_drift
 
 # An output this near to the reference's, in eps of |expected| + its rms, needs no closer look.
 _PLAINLY_RIGHT = 64 * float(np.finfo(np.float32).eps)

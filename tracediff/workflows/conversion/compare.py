@@ -21,8 +21,8 @@ from tracediff.sources.converted.tensors import ConvertedRun
 from tracediff.sources.converted.validity import require_valid
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.conversion_advice import add_advice
-from tracediff.workflows.conversion_drift import add_conversion_drift
+from tracediff.workflows.conversion.advice import add_advice
+from tracediff.workflows.conversion.drift import add_conversion_drift
 from tracediff.workflows.judging import compare_tensors
 
 _MOST_NOTES_OF_A_KIND = 3

@@ -19,7 +19,7 @@ from tracediff.probing.shapes import SMALL_CASE
 from tracediff.probing.validity import SolvedCase, solve
 from tracediff.probing.variations import fingerprint
 from tracediff.probing.versions import USUAL_OPSET
-from tracediff.workflows.probe_trials import Trial, Trials
+from tracediff.workflows.probe.trials import Trial, Trials
 
 # For one operator. Further failures join the last finding of their status.
 _MOST_FINDINGS = 5

@@ -23,7 +23,7 @@ from tracediff.probing.validity import SolvedCase, solve
 from tracediff.probing.versions import USUAL_OPSET
 from tracediff.verdict.options import Options
 from tracediff.verdict.rules import rule_for
-from tracediff.workflows.live_judge import LiveJudge
+from tracediff.workflows.live.judge import LiveJudge
 
 # An operator gets no more cases once it has hung, or crashed, this often.
 _MOST_FAILURES = {"hung": 3, "crashed": 24}

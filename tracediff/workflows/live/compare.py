@@ -20,11 +20,11 @@ from tracediff.core.source import Source
 from tracediff.models.model import Model
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.backend_faults import add_faults
-from tracediff.workflows.bisect import Symptom, fault_of, search
-from tracediff.workflows.live_judge import LiveJudge, are_the_same, is_lost_in_drift
-from tracediff.workflows.repeat import Runs
-from tracediff.workflows.second_shape import SecondRun, add_second_shape, run_second_shape
+from tracediff.workflows.live.bisect import Symptom, fault_of, search
+from tracediff.workflows.live.faults import add_faults
+from tracediff.workflows.live.judge import LiveJudge, are_the_same, is_lost_in_drift
+from tracediff.workflows.live.repeat import Runs
+from tracediff.workflows.live.second_shape import SecondRun, add_second_shape, run_second_shape
 
 # Under `continue`, how many groups of nodes that fail only together are searched for.
 _MOST_SEARCHES = 8

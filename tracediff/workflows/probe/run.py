@@ -35,10 +35,10 @@ from tracediff.probing.variations import (
 from tracediff.reference.recording import Progress
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
-from tracediff.workflows.inputs import Inputs
-from tracediff.workflows.probe_tally import Tally
-from tracediff.workflows.probe_trials import Trials
-from tracediff.workflows.schedule import Schedule
+from tracediff.workflows.probe.tally import Tally
+from tracediff.workflows.probe.trials import Trials
+from tracediff.workflows.recording.inputs import Inputs
+from tracediff.workflows.recording.schedule import Schedule
 
 _MOST_CASES = 100_000
 # Of a model's distinct nodes of one operator, this many get every style of values.

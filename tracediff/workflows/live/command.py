@@ -20,9 +20,9 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.actual import Actual
 from tracediff.workflows.expected import Expected
-from tracediff.workflows.live import FixedModel, LiveComparison
-from tracediff.workflows.live_judge import LiveJudge
-from tracediff.workflows.repeat import Runs
+from tracediff.workflows.live.compare import FixedModel, LiveComparison
+from tracediff.workflows.live.judge import LiveJudge
+from tracediff.workflows.live.repeat import Runs
 
 
 def compare_command(

@@ -19,7 +19,7 @@ from tracediff.core.graph import Node
 from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.live_judge import LiveJudge, are_the_same, describe_wrong
+from tracediff.workflows.live.judge import LiveJudge, are_the_same, describe_wrong
 
 # A set of nodes, as their places in the list that is searched, in order.
 Part = tuple[int, ...]

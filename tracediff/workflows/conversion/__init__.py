@@ -1,0 +1,1 @@
+"""Comparing a trace with a converted model. Start with compare.py."""

@@ -1,0 +1,1 @@
+"""Comparing a trace with a backend that tracediff runs. Start with compare.py."""

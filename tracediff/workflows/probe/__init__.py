@@ -1,0 +1,1 @@
+"""Running a probe on a backend. Start with run.py."""

@@ -1,0 +1,1 @@
+"""The inputs and the runs of a recording."""
