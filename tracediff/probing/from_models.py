@@ -43,7 +43,7 @@ def plan_for_models(
 
 
 def _small(case: ProbeCase, seed: int) -> SolvedCase | None:
-    """With other values, if the recorded ones are such as the spec says nothing of."""
+    """With other values, if the spec leaves the result open for the recorded ones."""
     case = replace(case, origin=f"{case.origin}, made small")
     if small := miniature(case):
         return small

@@ -130,7 +130,7 @@ def with_fixed_axis(
 
 
 def with_rank(rank: int, case: ProbeCase, rng: Generator) -> ProbeCase | None:
-    """Where the inputs that are no scalars all have one shape."""
+    """Where all inputs but the scalars have one shape."""
     shaped = [operand for operand in _shaped(case) if operand.value.ndim]
     if len({operand.value.shape for operand in shaped}) != 1 or shaped[0].value.ndim == rank:
         return None

@@ -91,7 +91,7 @@ class Baseline:
         return cls(path, update, {(cause.name, cause.op): cause for cause in _read(path)})
 
     def admits(self, cause: KnownCause) -> tuple[bool, str | None]:
-        """Whether the cause is known, and if it is listed but not, how it has grown."""
+        """Whether the cause is within its entry, and if it is listed but worse, how."""
         key = cause.name, cause.op
         earlier = self.seen.get(key)
         if earlier is None or cause.growth_from(earlier):
@@ -153,7 +153,7 @@ def _read(path: Path) -> list[KnownCause]:
         return [_cause(table) for table in tables.get("cause", [])]
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise TracediffError(
-            f"{path} is no baseline: {str(error).rstrip('.')}. Mend it, or name another file."
+            f"{path} is no baseline: {str(error).rstrip('.')}. Fix it, or name another file."
         ) from error
 
 

@@ -50,7 +50,7 @@ class Blame:
         self._replay, self._explain = replay, explain or (lambda case: None)
         # Every tensor that was wrong for its inputs, whoever is at fault.
         self.wrong: set[str] = set()
-        # Whether a cause fails the run that is no shortcut, so that `terminate` may stop.
+        # Whether a cause other than a shortcut fails the run, so that `terminate` may stop.
         self.has_new_fault = False
         self._evidence_room = _EVIDENCE_BYTES
         self._shortcuts: dict[Offer, ShortcutFinding] = {}
@@ -153,7 +153,7 @@ class Blame:
             result.region = tuple(n for n in region if n.op != "Constant" and n != result.node)
         if self._options.baseline:
             self._options.baseline.look_up(result, residual)
-        # What follows a known cause must stand in the baseline by itself, so that it cannot grow.
+        # A fault after a known cause needs its own baseline entry, or it could grow unseen.
         if not result.is_known and not result.shortcut:
             self.has_new_fault = True
             if case and index is not None:

@@ -64,7 +64,7 @@ class Case:
 class Judgement:
     # The relative L2 error against the right result.
     local_error: float | None = None
-    # These are set only for a wrong tensor; the last two as far as they can be had.
+    # These are set only for a wrong tensor, and the last two only if they are available.
     mismatch: Mismatch | None = None
     residual: Residual | None = None
     case: Case | None = None

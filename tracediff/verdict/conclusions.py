@@ -22,9 +22,9 @@ _UNRELATED_ERRORS = 0.3, 2.0
 
 @dataclass
 class Gaps:
-    """What the walk met that is no tensor's verdict."""
+    """What the walk found besides the tensors' verdicts."""
 
-    # Graph inputs, and outputs that are weights, which the source holds rightly.
+    # Graph inputs, and outputs that are weights, which the source has right.
     right_as_given: set[str] = field(default_factory=set)
     # Dumped graph inputs that are not the trace's.
     other_inputs: list[str] = field(default_factory=list)
@@ -85,7 +85,7 @@ def _add_new_non_finite(
         if first.verdict is not Verdict.CAUSE and not results[output].is_known:
             report.failures.append(
                 f"{output} has {gaps.non_finite[output]} that the reference does not. The first "
-                f"is in {first.name} ({first.node.op}), which no fault was found to explain."
+                f"is in {first.name} ({first.node.op}), and no fault was found that explains it."
             )
             return
 
@@ -162,7 +162,7 @@ def _all_readers_fail(name: str, report: Report, trace: Trace) -> bool:
         and (result.mismatch or result.node.op not in READ_NO_VALUES)
         and reads_it(result)
     ]
-    # A lone wrong tensor says nothing of the backend. Right ones after it show that it works.
+    # One wrong tensor does not suggest other inputs. Right ones after it show a working backend.
     works = report.counts["inherited"] > 0 or len(readers) > 1
     return bool(readers) and all(_is_unrelated(reader, works) for reader in readers)
 

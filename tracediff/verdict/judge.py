@@ -34,7 +34,7 @@ _ONE_ROUNDING = 0.3
 _HOPELESS_AT_ONCE = 20
 _HOPELESS = 2
 _FEWEST_PAIRS = 3
-# Rounding carries few elements across a tie. More than this share is a rule, not chance.
+# Rounding carries few elements across a tie. More than this share is systematic.
 _MOST_FLIPPED = 1 / 5
 _FEWEST_FOR_A_RULE = 8
 # With a spread past this share of the tensor's typical size, a wrong tensor proves nothing either.

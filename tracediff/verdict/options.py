@@ -84,4 +84,6 @@ class Options:
             if name not in SHORTCUTS:
                 raise TracediffError(f"there is no shortcut {name!r}. Use {', '.join(SHORTCUTS)}.")
         if self.allow and self.tolerance:
-            raise TracediffError("a fixed tolerance is the whole rule. Drop it, or drop --allow.")
+            raise TracediffError(
+                "a fixed tolerance leaves no room for shortcuts. Drop it, or drop --allow."
+            )

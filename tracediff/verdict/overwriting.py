@@ -68,7 +68,7 @@ def dumped_too_late(
     name, backend = question.name, replay.backend
 
     def contents(later: str) -> Value:
-        """Until something has gone wrong the trace tells, and no later tensor need be read."""
+        """Before the first fault, the trace's values serve, so no later tensor need be read."""
         is_first = not question.wrong or set(question.wrong) == {name}
         if is_first and scan(backend.trace[later].reshape(actual.shape), actual).relative >= _ALIKE:
             return None

@@ -37,7 +37,7 @@ _FAINTEST = 1 / 10
 _LEFT_BY_A_REPLAY = 1 / 4
 # Or one of its sources: a kernel may round again, or take a shortcut besides.
 _LEFT_BY_A_PART = 0.8
-# Past this many nodes that round, a region has mixed any structure away.
+# A region with more rounding nodes than this hides any structure in its error.
 _LARGEST_LEGIBLE_REGION = 8
 # How many products, and how many other nodes, are asked whether the whole run is in low precision.
 _SURVEYED = 7
@@ -108,7 +108,7 @@ class Recogniser:
         return ()
 
     def unproven(self, question: Question, judgement: Judgement) -> Offer | None:
-        """A shortcut that would explain a region which is too large to show its sign."""
+        """A shortcut that would explain a region which is too large to show its signature."""
         case = judgement.case
         if case is None or not _could_be_a_shortcut(judgement):
             return None
@@ -144,7 +144,7 @@ class Recogniser:
                         yield offer
 
     def _shown(self, case: Case, residual: Residual, question: Question) -> Iterator[Offer]:
-        """The shortcuts whose sign the error has. Each is sought only where it could be at work."""
+        """The shortcuts whose signature the error has, each tried only where it could apply."""
         nodes = _rounding_nodes(case.replay, case.index)
         is_legible = len(nodes) <= _LARGEST_LEGIBLE_REGION
         is_narrow = case.bound.precision.is_narrow

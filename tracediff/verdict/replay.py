@@ -77,7 +77,7 @@ class Replay:
         hidden: Collection[str] = (),
         replaced: Mapping[str, Value] | None = None,
     ) -> Replay:
-        """A replay under another profile, or as if some tensors were undumped or otherwise."""
+        """A replay under another profile, or with some tensors hidden or replaced."""
         view = copy.copy(self)
         view.backend = self.backend.supposing(profile, frozenset(hidden), replaced)
         view._start_afresh()

@@ -178,7 +178,7 @@ class Residual:
             self.excess = ratio
 
     def _mark_the_noisiest(self) -> None:
-        """No element is past its bound, so those past a usual error stand for the tensor."""
+        """No element is past its bound, so report those that are past a typical error."""
         for share in (1.0, 0.0):
             for block in blocks(self.expected.shape):
                 part = self._allowance(block)

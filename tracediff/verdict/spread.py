@@ -110,7 +110,7 @@ def refuse_a_fragile_shape(case: Case) -> None:
 
 
 def pooled(spread: Array, exact: Array) -> float:
-    """The typical spread. That at a mask or near a pole says nothing of the other elements."""
+    """The typical spread, leaving out masks and elements near a pole."""
     step = exact.size // _SAMPLE | 1
     sample = np.broadcast_to(spread, exact.shape).flat[::step]
     sample = sample[~is_mask(finite_or_zero(exact.flat[::step]))]
@@ -132,7 +132,7 @@ def _bias(exact: Array, result: Array) -> float:
         finite_or_zero(side.flat[::step]).astype(np.float64) for side in (exact, result)
     )
     right, moved = right[~is_mask(right)], moved[~is_mask(right)]
-    # Weighted as the errors will be, or the few largest elements would speak for them all.
+    # Weighted as the errors will be, or the few largest elements would dominate.
     if not right.any():
         return 0.0
     sizes = np.abs(right) + typical_size(right)

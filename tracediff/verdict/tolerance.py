@@ -21,7 +21,9 @@ class Tolerance:
     def of(cls, atol: float | None, rtol: float | None, decimal: int | None) -> Tolerance | None:
         if decimal is not None:
             if atol is not None or rtol is not None:
-                raise TracediffError("--decimal is a rule of its own. Drop --atol and --rtol.")
+                raise TracediffError(
+                    "--decimal replaces the other tolerances. Drop --atol and --rtol."
+                )
             if abs(decimal) > 300:
                 raise TracediffError(f"--decimal is {decimal}. Give a number of digits.")
             return cls(1.5 * 10.0**-decimal, 0.0)

@@ -197,7 +197,7 @@ class Walk:
             self.gaps.non_finite[name] = kind
 
     def _scan_of_rearranged(self, node: Node, name: str, held: BackendTensor) -> Scan | None:
-        """An input that is rightly reshaped or transposed differs from the trace just as it did."""
+        """A correct reshape or transpose differs from the trace exactly as its input did."""
         found = self._scans.get(node.inputs[0]) if node.op in REARRANGING else None
         if found in (None, INCOMPARABLE) or self.options.tolerance:
             return None
