@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,3 +13,9 @@ sys.modules["openvino_telemetry"] = None
 def in_scratch_folder(tmp_path, monkeypatch):
     """Defaults such as traces/ and outputs/ are relative to the current folder."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_faulty_runtimes(monkeypatch):
+    """A command names them as modules of the tests."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)

@@ -1,20 +1,15 @@
-import os
-from pathlib import Path
-
 import onnx
 import pytest
 
 import tracediff
 from tests.support.models import small_cnn
 
-ROOT = Path(__file__).parents[2]
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 @pytest.fixture(autouse=True)
-def with_faulty_runtimes(monkeypatch):
+def with_onnxruntime():
     pytest.importorskip("onnxruntime")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -15,9 +15,6 @@ if TYPE_CHECKING:
     from tracediff.verdict.residual import Residual
 
 
-FLUSHED_NOTE = "The backend flushes denormal inputs to zero."
-
-
 @dataclass(frozen=True)
 class Question:
     # The node's place in the trace, and the output to judge.

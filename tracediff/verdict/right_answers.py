@@ -17,7 +17,7 @@ from tracediff.core.source import Unjudgeable
 from tracediff.reference.open_values import open_elements
 from tracediff.reference.readings import other_readings
 from tracediff.verdict.allowance import Block, part_of
-from tracediff.verdict.case import FLUSHED_NOTE, Case, Question
+from tracediff.verdict.case import Case, Question
 from tracediff.verdict.fusions import fusible_inputs
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import blocks, distance
@@ -56,7 +56,8 @@ def _flushed_inputs(case: Case, question: Question) -> Iterator[Answer]:
             # A vector unit may flush where its scalar tail does not.
             is_nearer = distance(other, residual.actual) < residual.error
             mixed = np.where(is_nearer, other, residual.expected)
-            yield Answer(case, mixed.astype(case.expected.dtype), FLUSHED_NOTE)
+            note = "The backend flushes denormal inputs to zero."
+            yield Answer(case, mixed.astype(case.expected.dtype), note)
 
 
 def _flushed(value: Value, case: Case) -> Value:

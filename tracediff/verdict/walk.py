@@ -22,7 +22,7 @@ from tracediff.verdict.allowance import part_of
 from tracediff.verdict.backend import BackendTensor, BackendTensors
 from tracediff.verdict.bit_exact import REARRANGING, is_bit_exact
 from tracediff.verdict.blame import Blame
-from tracediff.verdict.case import FLUSHED_NOTE, Explain, Judgement, Question
+from tracediff.verdict.case import Explain, Judgement, Question
 from tracediff.verdict.conclusions import Gaps, conclude
 from tracediff.verdict.lineage import CLEAN, Lineage, Origin
 from tracediff.verdict.options import Options, Selection
@@ -93,8 +93,8 @@ class Walk:
         self.gaps = Gaps()
         self._lineages: dict[str, Lineage] = {}
         self._origins: dict[str, Origin] = {}
-        # Tensors that are right for float32 denormals flushed, which may mean an infinity.
-        self._flushed: set[str] = set()
+        # Tensors that are right by a second reading or with denormals flushed, even if infinite.
+        self._read_otherwise: set[str] = set()
         self._scans: dict[str, Scan] = {}
 
     @cached_property
@@ -191,7 +191,7 @@ class Walk:
         self._lineages[name] = Lineage.of(found, held, origin)
         if (
             math.isinf(found.largest)
-            and name not in self._flushed
+            and name not in self._read_otherwise
             and (kind := _new_non_finite(self.trace[name], held.value))
         ):
             self.gaps.non_finite[name] = kind
@@ -236,8 +236,8 @@ class Walk:
         result.local_error = judgement.local_error
         if judgement.note and judgement.note not in self.report.notes:
             self.report.notes.append(judgement.note)
-        if judgement.note == FLUSHED_NOTE and not held.precision.is_narrow and not lineage.origin:
-            self._flushed.add(name)
+        if judgement.note and not held.precision.is_narrow and not lineage.origin:
+            self._read_otherwise.add(name)
         if by_record and not judgement.mismatch and not lineage.origin:
             # A fixed rule fails the first tensor past it, however the error came about.
             judgement = by_record
