@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,7 +105,7 @@ class Trials:
         self.score.correct_tensors += len(tensors)
         for cause in report.causes:
             if self.bugs & self._made_by(cause) or self._is_a_real_bug(cause, tensors):
-                self.bugs.add(cause.name)
+                self.bugs |= {cause.name} | self._made_by(cause)
                 self.score.real_bugs.append(self._line(cause.explanation or "wrong", cause.node))
             else:
                 self.score.errors.append(self._line("false alarm", cause.node))
@@ -131,7 +131,7 @@ class Trials:
         blamed = {name: cause for cause in report.causes for name in self._made_by(cause)}
         for cause in report.causes:  # Such as one that only a planted fault's values reach.
             if (
-                cause.name not in guilty
+                not guilty & self._made_by(cause)
                 and self.row.is_full_dump
                 and self._is_a_real_bug(cause, tensors)
             ):
@@ -177,7 +177,11 @@ class Trials:
         """By a slip that reproduces it, or a wide margin, and by onnxruntime's own result."""
         is_slip = cause.is_reproduced and "precision" not in (cause.explanation or "")
         share = BEYOND_ROUNDING / 16 if is_slip else max(CONFIRMED_BUG, 16 * self.row.rounding)
-        return not cause.region and self._is_off(cause.node, tensors, share)
+        if cause.region:  # Only a named slip, as large as a planted fault must be.
+            is_named = is_slip or "behaves as" in (cause.explanation or "")
+            nodes = (*cause.region, cause.node)
+            return is_named and self._is_off(nodes, tensors, BEYOND_ROUNDING, self.row.rounding)
+        return self._is_off([cause.node], tensors, share)
 
     def _made_by(self, cause: tracediff.TensorResult) -> set[str]:
         return {name for node in (cause.node, *cause.region) for name in node.outputs}
@@ -187,7 +191,7 @@ class Trials:
         if self.row.is_full_dump:
             is_narrow = self.row.rounding > BEYOND_ROUNDING
             least = max(self.row.rounding, self._rounding.get(name, 0)) * is_narrow
-            return name in tensors and self._is_off(node, tensors, BEYOND_ROUNDING, least)
+            return name in tensors and self._is_off([node], tensors, BEYOND_ROUNDING, least)
         return self._shows(tensors, WIDEST_FLOAT32_ROUNDING)
 
     def _shows(self, tensors: Mapping[str, Any], least: float) -> bool:
@@ -235,15 +239,14 @@ class Trials:
         return {judge: names - self.bugs for judge, names in failed.items()}
 
     def _is_off(
-        self, node: Node, tensors: Mapping[str, Any], share: float, rounding: float = 0
+        self, nodes: Sequence[Node], tensors: Mapping[str, Any], share: float, rounding: float = 0
     ) -> bool:
-        """Whether onnxruntime, running the node alone on the same inputs, gives something else."""
-        trace, name = self.trace, node.outputs[0]
-        own = {
-            read: tensors[read].astype(trace[read].dtype) for read in node.reads if read in tensors
-        }
+        """Whether onnxruntime, running the nodes alone on the same inputs, gives something else."""
+        trace, name = self.trace, nodes[-1].outputs[0]
+        reads = {read for node in nodes for read in node.reads}
+        own = {read: tensors[read].astype(trace[read].dtype) for read in reads if read in tensors}
         values = ChainMap(own, trace)
-        alone = Model.from_proto(cut_model(trace.model, [node], values, {name: trace[name]}))
+        alone = Model.from_proto(cut_model(trace.model, nodes, values, {name: trace[name]}))
         feeds = {value.name: values[value.name] for value in alone.inputs}
         return _differs(
             run_exposed(self._judge, alone, feeds)[name], tensors[name], share, rounding

@@ -298,3 +298,46 @@ def test_the_storage_type_is_worked_out_from_the_run_and_printed():
     dump = {"a": a.astype("f2"), "b": b.astype("f2"), "y": rounded(np.sin(b), "fp16")}
     report = compare(nodes, {"x": x}, dump)
     assert report.passed and "fp16 tensors and arithmetic, float32 sums" in str(report)
+
+
+def test_a_quantiser_may_flip_any_one_near_tie():
+    scale, zero = np.float32(0.033902768), np.int8(-5)
+    nodes, weights = [node("QuantizeLinear", ["x", "s", "z"], ["y"])], {"s": scale, "z": zero}
+    for place in range(40):
+        x = normal(40)
+        # 52.499996 steps. OpenVINO adds the zero point before it rounds.
+        x[[place, place - 2]] = 1.7798952
+        codes = (np.rint(x / scale) + zero).astype(np.int8)
+        codes[place] += 1
+        assert compare(nodes, {"x": x}, {"y": codes}, weights=weights).passed
+        codes[place - 1] += 1
+        assert causes(compare(nodes, {"x": x}, {"y": codes}, weights=weights)) == ["y"]
+
+
+@pytest.mark.parametrize(("op", "factor"), [("Div", 2), ("Mul", 0.5)])
+def test_an_undumped_half_is_an_exact_tie(op, factor):
+    x, weights = normal(200, scale=8), {"factor": np.float32(factor)}
+    nodes = [node("Floor", ["x"], ["whole"]), node(op, ["whole", "factor"], ["half"])]
+    nodes += [node("Round", ["half"], ["r"]), node("Cast", ["r"], ["y"], to=7)]
+
+    def status(values):
+        return compare(nodes, {"x": x}, {"y": values.astype(np.int64)}, weights=weights).exit_status
+
+    assert status(np.rint(np.floor(x) / 2)) == 0
+    assert status(np.floor(np.floor(x) / 2 + 0.5)) == 1
+
+
+def test_a_scale_that_is_folded_into_a_faulty_product_is_not_blamed_too():
+    x, w, scale = normal(64, 4096), normal(4096, 64, seed=1), 1 + normal(64, seed=2, scale=0.1)
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Mul", ["p", "scale"], ["y"])]
+
+    def flipped_product(weight):
+        return sum(np.outer(column, row) for column, row in zip(x.T, weight[::-1], strict=True))
+
+    def blamed(y):
+        dump = {"p": flipped_product(w), "y": y}
+        return causes(compare(nodes, {"x": x}, dump, weights={"w": w, "scale": scale}))
+
+    folded = flipped_product(w * scale)
+    assert blamed(folded) == ["p"]
+    assert blamed(folded * np.float32(1.001)) == ["p", "y"]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from tracediff.core.graph import Node
@@ -24,6 +26,15 @@ def fusible_inputs(replay: Replay, question: Question) -> set[str]:
     found = _chains(replay, question, [replay.nodes[question.index]], may_fold=True)
     found |= _chains(replay, question, region, may_fold=False)
     return {name for name in found if name in replay.backend.source}
+
+
+def wrong_products(replay: Replay, question: Question) -> Iterator[tuple[int, Question]]:
+    """By position, the node's inputs that are causes and that it may have been folded into."""
+    node = replay.nodes[question.index]
+    for position, name in enumerate(node.inputs if node.op in _AFFINE else ()):
+        index = replay.producer.get(name) if name in question.wrong else None
+        if index is not None and replay.nodes[index].op in _FOLDED_INTO:
+            yield position, replace(question, index=index, name=name)
 
 
 def _chains(replay: Replay, question: Question, ends: list[Node], may_fold: bool) -> set[str]:

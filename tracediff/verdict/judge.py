@@ -154,7 +154,9 @@ def with_spread(residual: Residual, case: Case, relative_error: float) -> Residu
             raise Unjudgeable(
                 "rounding alone could change it as much as a fault would. Dump more tensors"
             )
-        if has_jumps:  # One flip moves an element that no replay has moved yet.
+        if (
+            has_jumps or case.bound.rule.quantises
+        ):  # One flip moves an element that no replay has moved yet.
             is_hopeless = pair >= _FEWEST_PAIRS and _flips_many(widened)
         else:
             is_hopeless = widened.excess > (

@@ -84,7 +84,7 @@ class RoundingNoise:
         return value if is_exact else perturbed(value, amplitude, f"{key[0]} as made", run)
 
     def _own_error(self, name: str, value: Array, bound: Bound, is_stored: bool) -> Array | float:
-        amplitude = bound.likely_error()
+        amplitude = 0.0 if _scales_exactly(bound) else bound.likely_error()
         if is_stored and bound.precision.is_narrow and not bound.rule.picks:
             amplitude = amplitude + bound.precision.eps / 2 * bound.size
         # A function that saturates gives whole numbers too, and its approximations do not.
@@ -180,10 +180,21 @@ def _unless_whole(value: Array, amplitude: Array | float, precision: Precision) 
     return np.where(whole, wide.dtype.type(0), amplitude)
 
 
+def _scales_exactly(bound: Bound) -> bool:
+    """Halving a whole number gives an exact tie, which no backend's rounding moves."""
+    op, inputs = bound.operation.node.op, bound.operation.inputs
+    factors = inputs if op == "Mul" else inputs[1:] if op == "Div" else ()
+    return any(factor.size == 1 and _are_powers_of_two(factor) for factor in factors)
+
+
+def _are_powers_of_two(values: Array) -> bool:
+    return bool(np.all(np.frexp(computable(values))[0] == 0.5))
+
+
 def _has_exact_ties(node: Node, inputs: list[Value]) -> bool:
     """Whether no step rounds before the node's own, so that a tie is one in every backend."""
     if node.op == "QuantizeLinear":
-        return bool(np.all(np.frexp(computable(inputs[1]))[0] == 0.5))
+        return _are_powers_of_two(inputs[1])
     if node.op == "GridSample":
         return not np.any(computable(inputs[1]) * 2**10 % 1)
     return False

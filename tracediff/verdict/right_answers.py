@@ -10,15 +10,15 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, Value, computable, is_floats
 from tracediff.core.errors import OperatorError
-from tracediff.core.forms import form_difference
+from tracediff.core.forms import as_array, form_difference
 from tracediff.core.precision import precision_of
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.reference.open_values import open_elements
 from tracediff.reference.readings import other_readings
-from tracediff.verdict.allowance import Block, part_of
+from tracediff.verdict.allowance import Block, finite_or_zero, part_of
 from tracediff.verdict.case import Case, Question
-from tracediff.verdict.fusions import fusible_inputs
+from tracediff.verdict.fusions import fusible_inputs, wrong_products
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import blocks, distance
 from tracediff.verdict.rules import READ_NO_VALUES
@@ -152,6 +152,25 @@ def _fusions(case: Case, question: Question) -> Iterator[Answer]:
         yield from _replayed([fused], question)
 
 
+def _fusions_with_a_cause(case: Case, question: Question) -> Iterator[Answer]:
+    """A faulty product cannot be replayed, but folding a scale into it moves only its rounding."""
+    if case.residual is None or not case.residual.is_float:
+        return
+    for position, asked in wrong_products(case.replay, question):
+        with suppress(OperatorError, Unjudgeable):
+            product, inputs = Case.of(case.replay, asked), [*case.run.inputs]
+            value = inputs[position]
+            if as_array(product.expected).shape != value.shape:
+                continue
+            rounding, ends = finite_or_zero(np.asarray(product.bound.likely_error())), []
+            for sign in -1, 1:
+                moved = computable(value) + sign * rounding
+                inputs[position] = moved.astype(value.dtype)
+                ends.append(case.bound.operation.rerun(inputs))
+            nearest = np.clip(case.residual.actual, np.minimum(*ends), np.maximum(*ends))
+            yield Answer(case, nearest.astype(case.expected.dtype))
+
+
 def _replayed(replays: Iterable[Replay], question: Question) -> Iterator[Answer]:
     for replay in replays:
         try:
@@ -171,6 +190,7 @@ RIGHT_ANSWERS: dict[str, Callable[[Case, Question], Iterator[Answer]]] = {
     "weights in fp16, where that is accepted": _fp16_weights,
     "inputs that are wrong only in the dump": lambda case, asked: other_inputs(case.replay, asked),
     "a fusion with the nodes before": _fusions,
+    "a fusion with a faulty product": _fusions_with_a_cause,
 }
 
 
