@@ -1,3 +1,4 @@
+import compileall
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,12 @@ import pytest
 # Both report usage to their makers unless told otherwise before they load.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
+
+
+def pytest_configure():
+    """Hundreds of commands start quicker from bytecode, and one on a full disk would cut it off."""
+    compileall.compile_dir(Path(__file__).parents[1] / "tracediff", quiet=2)
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -62,7 +62,7 @@ def test_a_few_swamped_elements_do_not_shield_a_gross_fault():
 def test_whole_numbers_have_no_rounding_to_fall_below_themselves_by():
     def may_fall(count_of_whole):
         x = np.where(np.arange(40) < count_of_whole, 20, near_one(40) + 20.2).astype("f")
-        region = Chain(x, ("Mul", 2), ("Floor",))
+        region = Chain(x, ("Mul", 3), ("Floor",))
         return region.passes(one_off(region.right, -1, at=0))
 
     assert_edge(may_fall, 4, 20)
