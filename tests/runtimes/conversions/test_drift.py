@@ -100,7 +100,8 @@ def test_indices_get_agreement(convert, selection):
 
 
 def test_the_converted_models_tensors_are_not_all_held():
-    x, names = normal(256, 1024), ["x", *(f"h{number}" for number in range(60))]
+    # Far more than the 64 MiB that may wait for the writer's thread.
+    x, names = normal(256, 1024), ["x", *(f"h{number}" for number in range(240))]
     nodes = [node("Sin", [a], [b]) for a, b in itertools.pairwise(names)]
     model, trace = record(nodes, {"x": x})
     onnx.save(model, "same.onnx")
@@ -108,6 +109,6 @@ def test_the_converted_models_tensors_are_not_all_held():
     tracemalloc.start()
     try:
         assert compare(trace, "same.onnx").passed
-        assert tracemalloc.get_traced_memory()[1] < len(nodes) * x.nbytes * 0.75
+        assert tracemalloc.get_traced_memory()[1] < len(nodes) * x.nbytes * 0.5
     finally:
         tracemalloc.stop()
