@@ -10,7 +10,6 @@ from tracediff.cli import options
 from tracediff.cli.console import say_error, shell_line, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ReportFiles
-from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.core.report import Report
@@ -85,8 +84,7 @@ def compare(
     reads = flags.expected, flags.actual, flags.backend.names, known.baseline, flags.given.inputs
     files = ReportFiles(json, html, junit, [*reads, *(flags.operators or ())])
     with files.recording_errors():
-        if quiet and verbose:
-            raise TracediffError("-q prints less and -v more. Give one.")
+        verbosity = options.verbosity_of(quiet, verbose)
         chosen = flags.options(
             on_failure=on_failure,
             baseline=known.chosen(),
@@ -99,7 +97,7 @@ def compare(
     report.repro_command = _repro_command(flags, report)
     text = format_report(
         report,
-        verbosity=-1 if quiet else int(verbose),
+        verbosity=verbosity,
         colour=wants_colour(),
         width=shutil.get_terminal_size().columns,
         table=table,

@@ -10,6 +10,7 @@ import typer
 
 from tracediff.cli.console import progress_bar
 from tracediff.cli.flag_groups import FlagGroup
+from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
     from tracediff.verdict.baseline import Baseline
@@ -264,3 +265,9 @@ def register_operators(specs: list[str] | None) -> None:
 
         for spec in specs:
             custom.load_operators(spec)
+
+
+def verbosity_of(quiet: bool, verbose: bool) -> int:
+    if quiet and verbose:
+        raise TracediffError("-q prints less and -v more. Give one.")
+    return -1 if quiet else int(verbose)

@@ -10,7 +10,6 @@ from tracediff.cli import options
 from tracediff.cli.console import progress_bar, say_error, wants_colour
 from tracediff.cli.options import option
 from tracediff.cli.report_files import ProbeFiles
-from tracediff.core.errors import TracediffError
 
 
 def _report(*names: str, help: str, metavar: str | None = None) -> Any:
@@ -75,8 +74,7 @@ def probe(
     reads = [*(models or ()), *(operators or ()), backend.names, known.baseline, given.inputs]
     files = ProbeFiles(json, html, junit, reads, markdown)
     with files.recording_errors():
-        if quiet and verbose:
-            raise TracediffError("-q prints less and -v more. Give one.")
+        verbosity = options.verbosity_of(quiet, verbose)
         options.register_operators(operators)
         request = ProbeRequest(
             models or (),
@@ -91,7 +89,7 @@ def probe(
             report = run_probe(request, backend.chosen(None), chosen, progress)
     text = format_probe(
         report,
-        verbosity=-1 if quiet else int(verbose),
+        verbosity=verbosity,
         colour=wants_colour(),
         width=shutil.get_terminal_size().columns,
     )
