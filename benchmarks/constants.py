@@ -71,7 +71,7 @@ LOOSER = {
         conclusions._UNRELATED_ERRORS.0
         judge._LOUD judge._SWAMPED
         lineage._POISON
-        masks._SHALLOWEST_DEEP_MASK
+        masks.SMALLEST_STAND_IN masks._SHALLOWEST_DEEP_MASK
         noise._MOST_SIZES
         recognition._FAINTEST recognition._FEWEST_LOW
         right_answers._LEAST_ABOVE_DENORMALS

@@ -268,6 +268,8 @@ def test_only_a_narrow_type_excuses_another_mask(mask, stand_in):
     actual["scores"][:, 3] = stand_in
     assert [cause.name for cause in tracediff.compare(trace, actual).causes] == ["scores"]
     assert tracediff.compare(trace, actual, precision="fp16").passed
+    actual["scores"][:, 3] = -5e3
+    assert tracediff.compare(trace, actual, precision="fp16").exit_status == 1
 
 
 @pytest.mark.parametrize("deep", [-1e8, -1.00001e9, -2.5e9])

@@ -13,6 +13,8 @@ from tracediff.core.dtypes import Array
 # Models use -1e4 or less, far beyond the scores that a mask is added to.
 SMALLEST_MASK = 1e3
 _GAP_TO_SCORES = 30
+# A value this far below zero hides as well as any other mask does.
+SMALLEST_STAND_IN = 9.9e3
 _SHALLOWEST_DEEP_MASK = 9.9e8
 # In decimal digits. The score that a mask is added to moves it by less.
 _MASK_ROUNDING = 1e-6
@@ -34,5 +36,5 @@ def is_deep_mask(values: Array) -> Array:
 
 def masks_agree(expected: Array, actual: Array) -> Array:
     """Where a deep mask has become one of those that stand for it in fp16."""
-    hides = np.isneginf(actual) | ((actual <= -9.9e3) & (actual >= -65504))
+    hides = np.isneginf(actual) | ((actual <= -SMALLEST_STAND_IN) & (actual >= -65504))
     return is_deep_mask(expected) & hides

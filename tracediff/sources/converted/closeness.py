@@ -8,12 +8,11 @@ from functools import lru_cache
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, is_string
+from tracediff.core.masks import SMALLEST_STAND_IN
 
 _SAMPLED = 2048
 # A prime, so that the sample falls on every row and column.
 _STRIDE = 2654435761
-# Every value below this hides as well as any other mask does.
-_MASK = -9.9e3
 _LARGEST = 1e300
 
 
@@ -28,7 +27,9 @@ def dissimilarity(expected: Value, actual: Value) -> float:
     one, other = _sample(expected), _sample(actual)
     if np.array_equal(one, other):
         return 0.0
-    is_mask = (one < _MASK) & (other < _MASK) & (np.minimum(one, other) < -1e30)
+    is_mask = (
+        (one < -SMALLEST_STAND_IN) & (other < -SMALLEST_STAND_IN) & (np.minimum(one, other) < -1e30)
+    )
     sizes = np.abs(one[~is_mask & (one != 0)])
     typical = np.median(sizes) if sizes.size else np.finfo(np.float32).tiny
     errors = np.abs(one - other) / (np.maximum(np.abs(one), np.abs(other)) + typical)

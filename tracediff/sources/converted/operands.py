@@ -11,7 +11,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
-from tracediff.core.masks import is_deep_mask
+from tracediff.core.masks import SMALLEST_STAND_IN, is_deep_mask
 from tracediff.reference.ops.quantisation import dequantise, dynamic_quantize_linear
 from tracediff.reference.readings import rounded_activations
 from tracediff.reference.region import run_region
@@ -221,4 +221,8 @@ def _with_masks_of(known: Value, read: Value) -> Value:
     if not is_reals(known) or not is_reals(read) or known.shape != read.shape:
         return read
     is_mask = is_deep_mask(as_float32(known))
-    return np.where(is_mask & (read < -9.9e3), known, as_float32(read)) if is_mask.any() else read
+    return (
+        np.where(is_mask & (read < -SMALLEST_STAND_IN), known, as_float32(read))
+        if is_mask.any()
+        else read
+    )

@@ -12,6 +12,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, is_float, is_floats, is_integer
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
+from tracediff.core.masks import SMALLEST_STAND_IN
 from tracediff.core.precision import FLOAT32, precision_of
 from tracediff.reference.region import run_region
 from tracediff.sources.converted.counterparts import ConvertedConstant
@@ -110,7 +111,7 @@ def _rounding(found: ConvertedConstant) -> Array:
         return grid.rounding(values)
     precision = precision_of(values.dtype)
     sizes = np.abs(as_float32(values))
-    return np.where(sizes < 9.9e3, sizes, 0) * precision.eps * precision.is_narrow
+    return np.where(sizes < SMALLEST_STAND_IN, sizes, 0) * precision.eps * precision.is_narrow
 
 
 def _is_rounded(converted: ConvertedRun, name: str, result: Value) -> bool:

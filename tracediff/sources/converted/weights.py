@@ -9,7 +9,7 @@ from operator import itemgetter
 import numpy as np
 
 from tracediff.core.dtypes import Array, is_float
-from tracediff.core.masks import masks_agree
+from tracediff.core.masks import SMALLEST_STAND_IN, masks_agree
 from tracediff.core.precision import FLOAT32, precision_of
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.packing import Rounded
@@ -74,7 +74,7 @@ def _float_fault(original: Array, stored: Array) -> str | None:
     else:  # As in a table of sines, whose small values have the error of the large ones.
         allowed += _FLOAT32_ROUNDINGS * FLOAT32.eps * np.median(sizes)
     is_mask = masks_agree(original, values) | masks_agree(values, original)
-    is_mask |= np.isneginf(original) & (values <= -9.9e3)
+    is_mask |= np.isneginf(original) & (values <= -SMALLEST_STAND_IN)
     is_same = (original == values) | (np.isnan(original) & np.isnan(values))
     wrong = ~(is_same | is_mask | ((np.abs(values - original) <= allowed) & np.isfinite(original)))
     if not wrong.any():
