@@ -175,6 +175,60 @@ def test_a_branch_is_quantised_and_ranked():
     assert compare(model, sound, inputs=feeds, runtime="onnxruntime").exit_status == 2
 
 
+def in_a_branch(nodes, results, feeds, weights):
+    """A model whose If runs `nodes` either way, as a merged decoder's does."""
+    infos = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results]
+    branch = helper.make_graph(nodes, "branch", [], infos)
+    outputs = [f"out_{name}" for name in results]
+    choice = node("If", ["flag"], outputs, name="choice", then_branch=branch, else_branch=branch)
+    feeds = feeds | {"flag": np.array(True)}
+    return make_model([choice], feeds, outputs=outputs, weights=weights), feeds
+
+
+def test_a_branch_is_ranked_as_the_same_nodes_are_outside_it():
+    weights = {f"w{at}": normal(16, 16, seed=at, scale=0.3) for at in range(4)}
+    nodes = [
+        node("MatMul", [f"h{at - 1}" if at else "x", f"w{at}"], [f"h{at}"], name=f"dense{at}")
+        for at in range(4)
+    ]
+    effects = []
+    for model, feeds in (
+        (make_model(nodes, FEEDS, weights=weights), FEEDS),
+        in_a_branch(nodes, ["h3"], FEEDS, weights),
+    ):
+        converted = quantize_dynamic(model, extra_options={"EnableSubgraph": True})
+        report = compare(model, converted, inputs=feeds)
+        assert report.passed
+        effects.append({tensor.node.name: tensor.effect for tensor in report.ranking})
+    assert len(effects[0]) == 4 and effects[1] == pytest.approx(effects[0])
+
+
+def test_a_branch_may_return_a_rounded_copy_of_a_tensor_that_it_also_reads():
+    weights = {"w": normal(16, 16, scale=0.3), "scale": np.float32(0.04), "zero": np.int8(0)}
+    last = node("Tanh", ["key"], ["y"], name="tanh")
+    plain = [node("MatMul", ["x", "w"], ["key"], name="dense"), last]
+    rounded = [
+        node("MatMul", ["x", "w"], ["exact"], name="dense"),
+        node("QuantizeLinear", ["exact", "scale", "zero"], ["codes"]),
+        node("DequantizeLinear", ["codes", "scale", "zero"], ["key"]),
+        last,
+    ]
+    (model, feeds), (converted, _) = (
+        in_a_branch(nodes, ["y", "key"], FEEDS, weights) for nodes in (plain, rounded)
+    )
+    assert compare(model, converted, inputs=feeds).passed
+
+
+def test_the_drift_of_noise_that_is_drawn_in_a_branch_is_not_judged():
+    (model, feeds), (converted, _) = (
+        in_a_branch([node("RandomNormalLike", ["x"], [name], name="draw")], [name], FEEDS, {})
+        for name in ("noise", "renamed")
+    )
+    report = compare(model, converted, inputs=feeds)
+    assert not report.failures and not report.causes
+    assert any("depends on a random operator" in note for note in report.notes)
+
+
 def test_a_fault_in_a_loop_is_blamed_on_its_node():
     def looping(op):
         info = helper.make_tensor_value_info

@@ -1,1 +1,1 @@
-"""A converted model (fp16, int8, simplified, optimised) as a source of tensors."""
+"""A converted model as a Source. Start with source.py; pairing.py matches the models' tensors."""

@@ -1,4 +1,8 @@
-"""Finding, among the constants that converted nodes read, the one that stands for a weight."""
+"""Finding which of the converted model's constants stands for one of the original's weights.
+
+It may be transposed, packed beside others as query, key and value are, or have a BatchNormalization
+or a factor folded into it.
+"""
 
 from __future__ import annotations
 
@@ -8,35 +12,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array
+from tracediff.core.dtypes import Array, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import dissimilarity
-from tracediff.sources.converted.packing import Rounded
+from tracediff.sources.converted.families import PRODUCTS, family
+from tracediff.sources.converted.packing import RoundedConstant
 from tracediff.sources.converted.run import RecordedRun
-from tracediff.sources.converted.tensors import PRODUCTS, as_float32, family
 from tracediff.sources.converted.weights import weight_fault
 
+# The nodes after a product that a converter may fold into its weight.
 _FOLDED = ("BatchNormalization", "Mul", "Div", "Add", "Sub")
-# Large enough that a folded bias does not blur the factor.
+# The value that is sent through those nodes to find their factor. It is so large that their bias
+# does not blur the result.
 _PROBE = 2.0**30
-# Past this distance, closeness says nothing.
+# Constants whose `dissimilarity` is above this are all equally unlike the weight.
 _UNRELATED = 0.3
+# How many of the closest constants are checked, and how many weights one constant may hold.
 _MOST_TRIED = 3
 _MOST_PACKED = 4
 
 
 class ConvertedConstant(NamedTuple):
+    """A constant, with the converted node that reads it and the floats that it stands for."""
+
     reader: Node
     name: str
-    rounded: Rounded
+    rounded: RoundedConstant
 
 
 class Counterpart(NamedTuple):
     """A converted constant, laid out as the original's is."""
 
     constant: ConvertedConstant
-    rounded: Rounded
+    rounded: RoundedConstant
     # What the original's node must read to compute the same: any folded factor is taken out.
     as_read: Array
     # Why it is not a rounding of the weight, if it is not.
@@ -50,11 +59,12 @@ def find_counterpart(
     region: Sequence[Node],
     constants: Sequence[ConvertedConstant],
 ) -> Counterpart | None:
-    """The closest faultless constant of the right size, or else the closest faulty one.
+    """The closest constant that is a rounding of the weight `name`, or else the closest faulty one.
 
-    One that is far off must be read by the same kind of node.
+    `node` reads the weight, and is one of `region`. A constant that is far from the weight counts
+    only if the same kind of node reads it.
     """
-    weight = as_float32(original[name])
+    weight = computable(original[name])
     is_matrix = node.inputs[1:2] == (name,) and family(node) in ("Conv", "MatMul")
     factors = _folded_factors(original, node, region) if is_matrix else None
     targets = [weight] if factors is None else [weight, weight * factors]
@@ -72,11 +82,11 @@ def find_counterpart(
     ]
     found.sort(key=lambda item: (min(item[0], _UNRELATED), item[1], item[0]))
     has_own_scale = family(node) in (*PRODUCTS, "Gather", "LSTM", "Attention")
-    unsound = None
+    faulty = None
     for apart, is_other_kind, constant, rounded, target in found[:_MOST_TRIED]:
         if apart > _UNRELATED and is_other_kind:
             break
-        values = as_float32(rounded.values)
+        values = computable(rounded.values)
         if target is not weight and factors is not None:
             values = np.divide(values, factors, out=weight.copy(), where=factors != 0)
         counterpart = Counterpart(
@@ -84,12 +94,15 @@ def find_counterpart(
         )
         if counterpart.fault is None:
             return counterpart
-        unsound = unsound or counterpart
-    return unsound
+        faulty = faulty or counterpart
+    return faulty
 
 
-def _layouts(rounded: Rounded, shape: tuple[int, ...]) -> Iterator[Rounded]:
-    """A quantiser transposes a Gemm's weight, and reshapes a bias to broadcast."""
+def _layouts(rounded: RoundedConstant, shape: tuple[int, ...]) -> Iterator[RoundedConstant]:
+    """The ways to lay a constant out in a weight's shape.
+
+    A quantiser may transpose a Gemm's weight, or reshape a bias so that it broadcasts.
+    """
     own = rounded.values.shape
     if own == shape:
         yield rounded
@@ -105,7 +118,10 @@ def _layouts(rounded: Rounded, shape: tuple[int, ...]) -> Iterator[Rounded]:
 
 
 def _folded_factors(original: RecordedRun, node: Node, region: Sequence[Node]) -> Array | None:
-    """What the nodes after a product multiply each channel by, laid out against its weight."""
+    """The factor by which the nodes after a product scale each channel, if they scale it.
+
+    It is shaped to broadcast against the product's weight.
+    """
     chain, made = [], node.outputs[0]
     while (reader := original.sole_reader(made)) and reader.op in _FOLDED and reader in region:
         if not original.constants.issuperset({*reader.reads} - {made}):

@@ -17,10 +17,10 @@ from tracediff.models.model import Model
 def conversion_request(
     converted: Model, request: InputRequest, original: Model | None = None
 ) -> InputRequest:
-    """`request`, with the sizes that the converted model fixed and the user did not choose.
+    """`request`, plus the sizes that the converted model fixes and the user did not choose.
 
-    Given `original`, only sizes that it leaves open are added, even where they fix only a part
-    of a shape, and an input may have been renamed.
+    Given `original`, only the sizes that it leaves open are added, and the converted model's inputs
+    may have other names.
     """
     fixed = {value.name: DeclaredInput.of(value).dims for value in converted.inputs}
     shapes: dict[str, tuple[int, ...]] = {}
@@ -57,13 +57,14 @@ def input_names(original: Sequence[str], converted: Model) -> dict[str, str]:
 def converted_feeds(
     feeds: Mapping[str, Value], converted: Model, names: Mapping[str, str]
 ) -> dict[str, Value]:
+    """The original's `feeds` in the converted model's names and types. `names` maps the names."""
     declared = {value.name: DeclaredInput.of(value) for value in converted.proto.graph.input}
-    return {own: _fitted(feeds[name], declared[own]) for name, own in names.items()}
+    return {own: _as_declared(feeds[name], declared[own]) for name, own in names.items()}
 
 
-def _fitted(value: Value, declared: DeclaredInput) -> Value:
+def _as_declared(value: Value, declared: DeclaredInput) -> Value:
     if isinstance(value, list):
-        return [_fitted(item, replace(declared, dims=None)) for item in value]
+        return [_as_declared(item, replace(declared, dims=None)) for item in value]
     if not isinstance(value, np.ndarray):
         return value
     subject = f"the converted model's input {declared.name!r} is {declared}"

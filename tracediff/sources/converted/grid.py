@@ -1,4 +1,8 @@
-"""The values that a quantised tensor can take, and whether they suit the tensor."""
+"""The values that a quantised tensor can take, and whether they suit the tensor.
+
+A quantised tensor holds *codes*, each of which stands for (code - zero point) * scale. Those values
+are its *grid*, and the distance between two neighbours is a *step*.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,14 @@ from tracediff.core.dtypes import Array, is_float
 from tracediff.core.masks import is_mask
 from tracediff.reference.ops.quantisation import spread
 
-# Calibration clips on purpose. A scale is too small when the values reach this far past its
-# range, and clipping also costs this share of the tensor's norm...
+# Calibration clips on purpose. A scale is too small only if the values reach this many times past
+# its range, and clipping also costs this share of the tensor's norm.
 _MOST_OVERSHOOT = 1.5
 _MOST_LOST = 0.1
-# ...or this larger one, if so few elements are clipped that they are outliers.
+# The share that clipping may cost if so few elements are clipped that they are outliers.
 _MOST_LOST_TO_OUTLIERS = 0.3
 _OUTLIERS = 0.001
-# A scale is not too large while the tensor has this many levels, whatever it leaves unused.
+# A scale is not too large while the tensor uses this many codes: an eighth of an 8-bit range.
 _ENOUGH_LEVELS = 32
 # Quantising and dequantising each round in float32, which shows at a tie.
 _FLOAT32_ROUNDING = 2.0**-22
@@ -65,7 +69,7 @@ class Grid:
 
     @property
     def _ends(self) -> tuple[Array, Array]:
-        """In either order: a block's scale may be negative."""
+        """The values of the least and the greatest code. A negative scale exchanges them."""
         least, most = float(self._limits.min), float(self._limits.max)
         return (least - self.zero) * self.scale, (most - self.zero) * self.scale
 
@@ -79,7 +83,7 @@ class Grid:
 
     @property
     def key(self) -> bytes:
-        """The same for equal grids."""
+        """Bytes that are the same for equal grids."""
         return self.low.tobytes() + self.high.tobytes()
 
     def rearranged(self, move: Callable[[Array], Array], shape: tuple[int, ...]) -> Grid:
@@ -98,7 +102,10 @@ class Grid:
         return self.dequantize(codes.astype(self.codes) if is_float(self.codes) else np.rint(codes))
 
     def dequantize(self, codes: Array) -> Array:
-        return np.asarray((codes.astype(np.float32) - self.zero) * self.scale)
+        values = np.asarray(codes.astype(np.float32) - self.zero)
+        # In place where the shapes allow, since a weight may take gigabytes.
+        fits = values.shape == np.broadcast_shapes(values.shape, self.scale.shape)
+        return np.asarray(np.multiply(values, self.scale, out=values if fits else None))
 
     def rounding(self, values: Array) -> Array:
         """The most that rounding to the grid moves each value."""
@@ -118,18 +125,23 @@ class Grid:
         shares = np.divide(values, ends, out=np.zeros(values.shape, np.float32), where=ends != 0)
         return float(shares.max(initial=0))
 
-    def is_judged(self, values: Array) -> bool:
-        """Whether a range that these values leave unused says anything of the scale."""
+    def can_show_waste(self, values: Array) -> bool:
+        """Whether these values can show that the scale is too large. Float codes never do."""
         return values.size >= _FEWEST_TO_JUDGE and not is_float(self.codes)
 
     def fault(self, values: Array, least_share: float) -> str | None:
-        """Why the scale is wrong for these activations, if it is."""
+        """The end of a sentence on why the scale is wrong for these activations, if it is.
+
+        They should use at least `least_share` of the range.
+        """
         if not values.size or not np.isfinite(values).all():
             return None
         if saturation := self.saturation(values):
             return saturation
         share = self.share_used(values)
-        if self.is_judged(values) and 0 < share < min(least_share, _ENOUGH_LEVELS / self.levels):
+        if self.can_show_waste(values) and 0 < share < min(
+            least_share, _ENOUGH_LEVELS / self.levels
+        ):
             return f"has a scale about {1 / share:.0f} times too large: {self._spans(values)}"
         return None
 
@@ -139,7 +151,7 @@ class Grid:
         return bool((self.excess(values) > (_MOST_OVERSHOOT - 1) * reach).any())
 
     def saturation(self, values: Array) -> str | None:
-        """A predicate, if more is clipped than calibration would clip."""
+        """The end of a sentence, if more is clipped than calibration would clip."""
         if not self.is_exceeded(values):
             return None
         excess = self.excess(values).astype(np.float64)

@@ -1,4 +1,8 @@
-"""What the converted nodes behind one paired tensor really read, and what is wrong with it."""
+"""What the converted nodes behind one paired tensor really read, and what is wrong with it.
+
+They read rounded copies of the original's operands. The judge replays the original's nodes on those
+copies, so that their rounding is no error.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value
+from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.core.masks import SMALLEST_STAND_IN, is_deep_mask
@@ -21,52 +25,56 @@ from tracediff.sources.converted.counterparts import (
     Counterpart,
     find_counterpart,
 )
+from tracediff.sources.converted.families import family
 from tracediff.sources.converted.pairs import Pairs
-from tracediff.sources.converted.run import is_reals
-from tracediff.sources.converted.tensors import as_float32, family, in_type_of
+from tracediff.sources.converted.run import in_type_of, is_reals
 from tracediff.sources.converted.weights import underflow
 
+# A faulty weight is proven if a replay with it comes this many times closer than one without.
 _CLEARLY_BETTER = 10
 # Operators that keep a value away from zero with an epsilon.
 _GUARDING = ("Add", "Max", "Clip")
 
 
-class Flaw(NamedTuple):
+class ConstantFlaw(NamedTuple):
     """A constant that the conversion has changed by more than rounding."""
 
     reader: Node
     sentence: str
     # The converted model's name for the stored constant, which several nodes may read.
     stored: str
-    # If not, it has underflowed, and to no effect on these inputs.
+    # False for a constant that underflows, but changes no result on these inputs.
     is_fault: bool = True
+    # Whether it has become zero.
     is_flushed: bool = False
 
 
 class Operands:
-    """The operands of the original's nodes from the paired tensors before `name` up to it."""
+    """The operands of the nodes that compute `name` from the paired tensors before it."""
 
     def __init__(self, pairs: Pairs, name: str) -> None:
         self._pairs, self.name = pairs, name
         original, converted = pairs.original, pairs.converted
         self.nodes = original.region(name, pairs)
         self.converted_nodes = pairs.converted_region(pairs[name].root)
-        # The nodes that compute, as opposed to copy. A body's nodes stand for their owner.
-        self.workers = [
+        # The converted nodes that do more than copy. One with a body is left to the nodes inside
+        # it.
+        self.computing_nodes = [
             node
             for node in self.converted_nodes
             if not converted.copied_from(node.outputs[0]) and not converted.has_inner_nodes(node)
         ]
-        # By the original's name: the values that were read, by the family of their reader.
+        # By the original's name for an operand, then by the family of its reader: the values read.
         self._read: dict[str, dict[str, Array]] = {}
         # The converted tensors whose rounding those values include.
         self.accounted: set[str] = set()
-        self.flaws: list[Flaw] = []
+        self.flaws: list[ConstantFlaw] = []
         self.constants = list(self._converted_constants())
         self._read_activations()
         self._read_weights()
 
     def as_read(self, node: Node, name: str, known: Value) -> Value:
+        """What the converted form of `node` read for the operand `name`; by default, `known`."""
         forms = self._read.get(name, {})
         value = forms.get(family(node), next(iter(forms.values()), None))
         if value is None or not is_reals(known) or value.shape != known.shape:
@@ -75,7 +83,7 @@ class Operands:
 
     @cached_property
     def replayed(self) -> Value:
-        """The tensor by the original's nodes on what was read; None if they cannot run."""
+        """The original's nodes, run on the operands as they were read; None if they cannot run."""
         return self._replay({})
 
     def _replay(self, changed: Mapping[str, Array]) -> Value:
@@ -83,7 +91,7 @@ class Operands:
 
         def known(name: str) -> Value:
             return (
-                in_type_of(pairs.shown(name), original[name]) if name in pairs else original[name]
+                in_type_of(pairs.judged(name), original[name]) if name in pairs else original[name]
             )
 
         def run(node: Node, inputs: list[Value], captured: list[Value]) -> list[Value]:
@@ -101,19 +109,19 @@ class Operands:
             return None
 
     def _distance(self, changed: Mapping[str, Array]) -> float:
-        """Between the converted tensor and a replay with some operands changed."""
+        """How far the converted tensor is from a replay with some operands changed."""
         pairs, pair, replayed = self._pairs, self._pairs[self.name], self._replay(changed)
-        shown = pairs.shown(self.name)
-        if pair.grid and is_reals(replayed) and replayed.shape == shown.shape:
-            replayed, shown = pair.grid.nearest(replayed), pair.grid.nearest(shown)
-        elif is_reals(shown):
-            replayed = in_type_of(replayed, shown)
-        return dissimilarity(replayed, shown)
+        judged = pairs.judged(self.name)
+        if pair.grid and is_reals(replayed) and replayed.shape == judged.shape:
+            replayed, judged = pair.grid.nearest(replayed), pair.grid.nearest(judged)
+        elif is_reals(judged):
+            replayed = in_type_of(replayed, judged)
+        return dissimilarity(replayed, judged)
 
     def _read_activations(self) -> None:
         pairs, converted = self._pairs, self._pairs.converted
-        for worker in self.workers:
-            for position, own_name in enumerate(worker.inputs):
+        for computing in self.computing_nodes:
+            for position, own_name in enumerate(computing.inputs):
                 if not own_name or own_name in converted.constants:
                     continue
                 chain = converted.chain(own_name, pairs.roots)
@@ -125,32 +133,39 @@ class Operands:
                 value = converted.floats(codes)
                 self.accounted.update(chain)
                 forms = self._read.setdefault(name, {})
-                forms[family(worker)] = _with_masks_of(pairs.shown(name), value)
+                forms[family(computing)] = _with_masks_of(pairs.judged(name), value)
                 if position == 0 and is_reals(value):
-                    forms[family(worker)] = self._inside(worker, forms[family(worker)])
+                    forms[family(computing)] = self._as_kernel_rounds(
+                        computing, forms[family(computing)]
+                    )
 
-    def _inside(self, worker: Node, value: Array) -> Array:
-        """The first operand, as a kernel that quantises it itself has it."""
-        if worker.op in ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"):
+    def _as_kernel_rounds(self, computing: Node, value: Array) -> Array:
+        """The first operand, rounded as it is by a kernel that quantises its own input."""
+        if computing.op in ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"):
             return dequantise(*dynamic_quantize_linear(value))
-        if worker.op != "MatMulNBits" or self._pairs.converted.trace.header.producer == "reference":
+        if (
+            computing.op != "MatMulNBits"
+            or self._pairs.converted.trace.header.producer == "reference"
+        ):
             return value
         # `accuracy_level` lets a runtime round it in one of a few ways, or not at all.
-        choices = [rounded for _, rounded in rounded_activations(value, worker.attributes)]
-        converted, made = self._pairs.converted, worker.outputs[0]
+        choices = [rounded for _, rounded in rounded_activations(value, computing.attributes)]
+        converted, made = self._pairs.converted, computing.outputs[0]
 
         def misfit(choice: Array) -> float:
-            result = converted.rerun([worker], {worker.inputs[0]: choice})[made]
+            result = converted.rerun([computing], {computing.inputs[0]: choice})[made]
             return dissimilarity(result, converted[made])
 
         return min([value, *choices], key=misfit) if choices else value
 
     def _converted_constants(self) -> Iterator[ConvertedConstant]:
         converted = self._pairs.converted
-        for worker in self.workers:
-            for position, name in enumerate(worker.inputs):
-                if name in converted.constants and (rounded := converted.weight(worker, position)):
-                    yield ConvertedConstant(worker, name, rounded)
+        for computing in self.computing_nodes:
+            for position, name in enumerate(computing.inputs):
+                if name in converted.constants and (
+                    rounded := converted.weight(computing, position)
+                ):
+                    yield ConvertedConstant(computing, name, rounded)
 
     def _read_weights(self) -> None:
         original = self._pairs.original
@@ -169,15 +184,15 @@ class Operands:
                 self._accept(node, name, found)
                 if lost := underflow(original[name], found.rounded):
                     underflowed.append((node, name, found, lost))
-        for name in self._proven(doubted):
+        for name in self._proven_faulty(doubted):
             node, found = doubted[name]
             self._accept(node, name, found)
-            self.flaws.append(Flaw(node, f"{name} {found.fault}", self._stored(found)))
+            self.flaws.append(ConstantFlaw(node, f"{name} {found.fault}", self._stored(found)))
         for node, name, found, lost in underflowed:
             is_flushed = not found.as_read.any()
-            is_fault = self._matters(node, name, is_flushed)
+            is_fault = self._underflow_matters(node, name, is_flushed)
             self.flaws.append(
-                Flaw(node, f"{name} {lost}", self._stored(found), is_fault, is_flushed)
+                ConstantFlaw(node, f"{name} {lost}", self._stored(found), is_fault, is_flushed)
             )
 
     def _accept(self, node: Node, name: str, found: Counterpart) -> None:
@@ -185,24 +200,28 @@ class Operands:
         self._read.setdefault(name, {})[family(node)] = values
         self.accounted.add(found.constant.name)
 
-    def _proven(self, doubted: Mapping[str, tuple[Node, Counterpart]]) -> list[str]:
-        """Those with which the original's nodes give the converted tensor.
+    def _proven_faulty(self, doubted: Mapping[str, tuple[Node, Counterpart]]) -> list[str]:
+        """Of the weights that look faulty, those that reproduce the converted tensor in a replay.
 
-        Any other was changed on purpose, as when a converter moves a factor between two nodes.
+        Any other was changed on purpose, as when a converter moves a factor from one node to
+        another. Then only the node's result is judged.
         """
         if not doubted:
             return []
-        shown = self._pairs.shown(self.name)
+        judged = self._pairs.judged(self.name)
         rounding = self._pairs.float_distance(self._pairs[self.name].root)
-        enough = max(rounding if is_reals(shown) else 0, self._distance({}) / _CLEARLY_BETTER)
+        enough = max(rounding if is_reals(judged) else 0, self._distance({}) / _CLEARLY_BETTER)
         groups = [[name] for name in doubted] + [list(doubted)] * (len(doubted) > 1)
         for names in reversed(groups):
             if self._distance({name: doubted[name][1].as_read for name in names}) <= enough:
                 return names
         return []
 
-    def _matters(self, node: Node, name: str, is_flushed: bool) -> bool:
-        """Whether an underflow changes the node's result. An epsilon may grow, but not vanish."""
+    def _underflow_matters(self, node: Node, name: str, is_flushed: bool) -> bool:
+        """Whether an underflow changes the node's result by half or more.
+
+        An epsilon in an Add, a Max or a Clip may grow, but must not become zero.
+        """
         if not is_flushed and node.op in _GUARDING:
             return False
         right, actual = self._replay({name: self._pairs.original[name]}), self.replayed
@@ -213,16 +232,19 @@ class Operands:
         return bool(changed.any() if is_flushed else changed.mean() > 0.5)
 
     def _stored(self, found: Counterpart) -> str:
-        return [*self._pairs.converted.lineage(found.constant.name)][-1]
+        return [*self._pairs.converted.back_to_stored(found.constant.name)][-1]
 
 
 def _with_masks_of(known: Value, read: Value) -> Value:
-    """A mask that a narrow type cannot hold stays as known. The judge allows its stand-ins."""
+    """`read`, with `known`'s masks put back where a narrow type could not hold them.
+
+    The judge allows for the values that stand in for such masks.
+    """
     if not is_reals(known) or not is_reals(read) or known.shape != read.shape:
         return read
-    is_mask = is_deep_mask(as_float32(known))
+    is_mask = is_deep_mask(computable(known))
     return (
-        np.where(is_mask & (read < -SMALLEST_STAND_IN), known, as_float32(read))
+        np.where(is_mask & (read < -SMALLEST_STAND_IN), known, computable(read))
         if is_mask.any()
         else read
     )

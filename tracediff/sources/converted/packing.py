@@ -18,15 +18,15 @@ INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger")
 _PACKED_TYPES = {2: ml_dtypes.uint2, 4: ml_dtypes.uint4, 8: np.uint8}
 
 
-class Rounded(NamedTuple):
+class RoundedConstant(NamedTuple):
     """Floats in the narrowest type that they have passed through, and their grid if any."""
 
     values: Array
     grid: Grid | None = None
 
-    def rearranged(self, move: Callable[[Array], Array]) -> Rounded:
+    def rearranged(self, move: Callable[[Array], Array]) -> RoundedConstant:
         grid = self.grid and self.grid.rearranged(move, self.values.shape)
-        return Rounded(move(self.values), grid)
+        return RoundedConstant(move(self.values), grid)
 
 
 class _Places(NamedTuple):
@@ -37,7 +37,7 @@ class _Places(NamedTuple):
     axis: int = -1
 
 
-# By the position of the codes.
+# By operator, then by the position of the codes among its inputs.
 _OPERANDS = {
     "QLinearConv": {0: _Places(1, 2), 3: _Places(4, 5, axis=0)},
     "QLinearConcat": {at: _Places(at + 1, at + 2) for at in range(2, 512, 3)},
@@ -51,7 +51,7 @@ _OPERANDS = {
     for op in ("QLinearMatMul", "QLinearAdd", "QLinearMul", "QGemm")
 }
 _ONE_OPERAND = {0: _Places(1, 2)}
-# The position of the output's scale, which its zero point follows. Other QLinear operators: 3.
+# The position of the output's scale, with its zero point next. It is 3 in other QLinear operators.
 _OUTPUT_SCALE = {"QuantizeLinear": 1, "QLinearConcat": 0, "QLinearWhere": 7, "QGemm": 7}
 _OUTPUT_SCALE |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6)
 # The position of an int32 bias, whose scale is the product of the two operands'.
@@ -71,7 +71,7 @@ def output_grid(run: RecordedRun, node: Node) -> Grid | None:
 
 
 def operand_grid(run: RecordedRun, node: Node, position: int) -> Grid | None:
-    """The grid on which a node takes one of its operands to lie, if it takes codes there."""
+    """The grid by which a node reads one of its operands, if that operand holds codes."""
     codes = node.inputs[position]
     if node.op == "DequantizeLinear" and position == 0:
         return _grid(run, codes, node.inputs[1], _input(node, 2), **_layout(node))
@@ -92,7 +92,7 @@ def operand_grid(run: RecordedRun, node: Node, position: int) -> Grid | None:
     return _grid(run, codes, scale, _input(node, places.zero), axis)
 
 
-def packed_weight(run: RecordedRun, node: Node, position: int) -> Rounded | None:
+def packed_weight(run: RecordedRun, node: Node, position: int) -> RoundedConstant | None:
     """A weight in an operator's own packing, laid out as the float operator takes it."""
     unpacker = _UNPACKERS.get((node.op, position))
     return unpacker(run, node, position) if unpacker and run[node.inputs[position]].size else None
@@ -104,21 +104,27 @@ def bits_of_packed(node: Node, codes: Array) -> int:
     return 8 if not is_packed or "LSTM" in node.op else int(node.attributes.get("bits", 4))
 
 
-def _n_bits(run: RecordedRun, node: Node, position: int) -> Rounded:
+def _n_bits(run: RecordedRun, node: Node, position: int) -> RoundedConstant:
     rows, columns, bits = node.attributes["K"], node.attributes["N"], node.attributes.get("bits", 4)
     block = node.attributes["block_size"]
-    codes = unpack(run[node.inputs[1]].reshape(columns, -1), bits)[:, :rows]
-    scale = run[node.inputs[2]].reshape(columns, -1).astype(np.float32)
+    # The operator stores a row for each column of the weight. Turning the codes round once, as
+    # bytes, is far quicker than working across the memory of the floats.
+    codes = np.ascontiguousarray(unpack(run[node.inputs[1]].reshape(columns, -1), bits).T[:rows])
     group = run[node.inputs[4]][:rows] if _input(node, 4) else np.arange(rows) // block
+
+    def for_each_weight(by_block: Array) -> Array:
+        return np.ascontiguousarray(by_block.T, np.float32)[group]
+
     zero = np.asarray(2 ** (bits - 1), np.float32)
     if _input(node, 3):
         stored = run[node.inputs[3]].reshape(columns, -1)
-        zero = (stored if is_floats(stored) else unpack(stored, bits)).astype(np.float32)[:, group]
-    grid = Grid(scale[:, group], zero, np.dtype(_PACKED_TYPES[bits]))
-    return Rounded(grid.dequantize(codes), grid).rearranged(np.transpose)
+        zero = for_each_weight(stored if is_floats(stored) else unpack(stored, bits))
+    scale = for_each_weight(run[node.inputs[2]].reshape(columns, -1))
+    grid = Grid(scale, zero, np.dtype(_PACKED_TYPES[bits]))
+    return RoundedConstant(grid.dequantize(codes), grid)
 
 
-def _block_table(run: RecordedRun, node: Node, position: int) -> Rounded:
+def _block_table(run: RecordedRun, node: Node, position: int) -> RoundedConstant:
     codes, scale = run[node.inputs[0]], run[node.inputs[2]]
     zero, dtype = run[node.inputs[3]] if _input(node, 3) else None, codes.dtype
     if dtype == np.uint8:
@@ -129,26 +135,29 @@ def _block_table(run: RecordedRun, node: Node, position: int) -> Rounded:
     axis = node.attributes.get("quantize_axis", 1)
     block = node.attributes.get("block_size", 128) or codes.shape[axis]
     grid = Grid.of(codes.shape, dtype, scale, zero, axis, block)
-    return Rounded(grid.dequantize(codes), grid)
+    return RoundedConstant(grid.dequantize(codes), grid)
 
 
-def _bnb4(run: RecordedRun, node: Node, position: int) -> Rounded:
-    """Its codes are not evenly spaced. The widest gap is a third of a block's largest value."""
+def _bnb4(run: RecordedRun, node: Node, position: int) -> RoundedConstant:
+    """Its codes are not evenly spaced, so the grid has their widest gap as its step.
+
+    That gap is a third of a block's largest value.
+    """
     rows, columns = node.attributes["K"], node.attributes["N"]
     codes, largest = (run[name] for name in node.inputs[1:])
     (values,) = run.reference.run_node(node, [np.eye(rows, dtype=largest.dtype), codes, largest])
     step = largest.astype(np.float32).repeat(node.attributes["block_size"])[: rows * columns] / 3
     grid = Grid(step.reshape(columns, rows).T, np.zeros((), np.float32), np.dtype(ml_dtypes.int4))
-    return Rounded(values, grid)
+    return RoundedConstant(values, grid)
 
 
-def _lstm(run: RecordedRun, node: Node, position: int) -> Rounded:
+def _lstm(run: RecordedRun, node: Node, position: int) -> RoundedConstant:
     codes, at = run[node.inputs[position]], 6 + 2 * position
     scale, zero = (
         run[name].astype(np.float32).reshape(len(codes), 1, -1) for name in node.inputs[at : at + 2]
     )
     grid = Grid(scale, zero, codes.dtype)
-    return Rounded(grid.dequantize(codes), grid).rearranged(np.matrix_transpose)
+    return RoundedConstant(grid.dequantize(codes), grid).rearranged(np.matrix_transpose)
 
 
 _UNPACKERS = {
@@ -161,7 +170,10 @@ _UNPACKERS = {
 
 
 def _later_scale(run: RecordedRun, product: Node) -> str | None:
-    """An integer product is cast, then multiplied by its input's scale times its weight's."""
+    """The weight's scale, for an integer product that has none among its inputs.
+
+    Its result is cast, and then multiplied by the input's scale times the weight's.
+    """
     cast = run.sole_reader(product.outputs[0])
     scaling = cast and run.sole_reader(cast.outputs[0])
     if scaling is None or scaling.op != "Mul":

@@ -1,14 +1,15 @@
-"""Which of the converted model's tensors stands for each of the original's.
+"""Which of the converted model's tensors stands for each of the original's: its *partner*.
 
-The original is walked in order, and each node is replayed on the converted model's values, so
-that neither drift nor a fault upstream hides a tensor's partner. Three things speak for one:
+The original is walked in order, and each node is replayed on the converted model's values, so that
+neither drift nor an earlier fault hides a partner. Three things speak for a candidate:
 
-- its *name*, which counts for more where the two models agree on their other names;
-- being a *twin*: it is made by the same kind of operator, from the same paired tensors;
-- having the replayed *values*.
+- It has the same *name*. That counts for more if the two models agree on their other names.
+- It is a *twin*: the same kind of operator makes it, from the same paired tensors.
+- It has the replayed *values*.
 
-A partner that lacks the values is a *suspect*: its node is wrong, or it is another tensor.
-Without a trusted name, a suspect is taken only if the nodes after it bear that out.
+A partner that lacks the values is a *suspect*: either its node is wrong, or it is really another
+tensor. Without a trusted name, a suspect is taken only if the nodes after it confirm it. A tensor
+with no partner is `missing`, and the nodes around it are judged as a region.
 """
 
 from __future__ import annotations
@@ -21,18 +22,19 @@ import numpy as np
 from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import is_distinctive
+from tracediff.sources.converted.converted_run import ConvertedRun
+from tracediff.sources.converted.families import PRODUCTS, family
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pair, Pairs
+from tracediff.sources.converted.partner_search import PartnerSearch
 from tracediff.sources.converted.run import RecordedRun, is_reals
-from tracediff.sources.converted.search import Search
 from tracediff.sources.converted.suspects import drop_other_tensors
-from tracediff.sources.converted.tensors import PRODUCTS, ConvertedRun, family
 from tracediff.sources.fusion import CLEARLY_CLOSER, fusion_ends
 
 _MOST_TWINS_TRIED = 4
 
 
 class _Partner(NamedTuple):
-    """Ordered from the best."""
+    """A candidate for a partner. The best one sorts first."""
 
     distance: float
     is_unnamed: bool
@@ -42,13 +44,15 @@ class _Partner(NamedTuple):
 
 
 class Pairing:
+    """Pairs the tensors of two runs. The results are `pairs` and `moved`."""
+
     def __init__(self, original: RecordedRun, converted: ConvertedRun, inputs: Mapping[str, str]):
         """`inputs` gives the converted model's name for each of the original's inputs."""
         self._original, self._converted = original, converted
         self.pairs = Pairs(original, converted)
         # Names that an optimiser kept for a later tensor, with the original's name for that one.
         self.moved: dict[str, str] = {}
-        self._search = Search(self.pairs)
+        self._search = PartnerSearch(self.pairs)
         self._suspects: set[str] = set()
         # For unpaired tensors that are yet to be read: their replayed values, and the nearest
         # paired tensors that those come from.
@@ -59,7 +63,8 @@ class Pairing:
         self._pair_outputs()
         for index, node in enumerate(original.nodes):
             self._visit(node)
-            for name in (*node.reads, *node.outputs):
+            results = (original.branch_results.get(name, name) for name in node.outputs)
+            for name in (*node.reads, *node.outputs, *results):
                 if original.last_read.get(name, index) <= index:
                     self._estimates.pop(name, None)
                     self._sources.pop(name, None)
@@ -71,7 +76,7 @@ class Pairing:
         drop_other_tensors(self.pairs, self._suspects, by_name)
 
     def _pair_outputs(self) -> None:
-        """By name, and those that were renamed in order."""
+        """Graph outputs pair by name, and renamed ones by their order."""
         ours, theirs = self._original.trace.outputs, self._converted.trace.outputs
         names = {name: name for name in ours if name in theirs}
         gone, new = ([name for name in side if name not in names] for side in (ours, theirs))
@@ -92,9 +97,7 @@ class Pairing:
         reads = (name for name in node.reads if name in original.data)
         sources = frozenset().union(*(self._sources.get(name, [name]) for name in reads))
         sources = frozenset(filter(pairs.__contains__, sources))
-        made = pairs.replay(
-            [node], {n: self._estimates[n] for n in node.reads if n in self._estimates}
-        )
+        made = self._replay(node)
         for name in names:
             replayed = made.get(name, original[name])
             if name not in pairs and (root := self._partner(name, replayed, sources)):
@@ -104,23 +107,47 @@ class Pairing:
             elif self._is_suspect(name, replayed):
                 self._look_upstream(name)
 
+    def _replay(self, node: Node) -> dict[str, Value]:
+        """The node's outputs on the converted model's values, or on estimates where it has none."""
+        estimates, results = self._estimates, self._original.branch_results
+        if node.outputs[0] not in results:
+            return self.pairs.replay(
+                [node], {n: estimates[n] for n in node.reads if n in estimates}
+            )
+        # The nodes of an If's branch have been replayed one by one already.
+        passed_on = {name: results[name] for name in node.outputs}
+        return {
+            name: estimates[result] if result in estimates else self.pairs.operand(result)
+            for name, result in passed_on.items()
+        }
+
     def _add(self, name: str, root: str, final: str | None = None) -> None:
+        """Pair `name` with `root`. `final` is the copy that leaves the graph, if it is known."""
         converted, node = self._converted, self._original.producers.get(name)
-        carried = converted.carried(root)
-        if final is None and self._original.is_final(name) and converted.is_final(carried):
-            final = carried
+        passed_on = converted.passed_on(root)
+        if final is None and self._original.is_final(name) and converted.is_final(passed_on):
+            final = passed_on
         chain = converted.chain(final or root, [root])
         # A graph output that is cast back to float32 still has the precision of its narrow type.
         while len(chain) > 1 and _widens(converted, chain[1], chain[0]):
             chain.pop(0)
         gridded = converted.grid_along(chain) if self._original.holds_reals(name) else None
-        worker = converted.worker(root)
-        if not gridded and node and node.op in ("Relu", "Clip") and worker and worker.op != node.op:
-            gridded = converted.grid_along(converted.chain(carried, [root]))
+        computing = converted.computing_node(root)
+        if (
+            not gridded
+            and node
+            and node.op in ("Relu", "Clip")
+            and computing
+            and computing.op != node.op
+        ):
+            gridded = converted.grid_along(converted.chain(passed_on, [root]))
         self.pairs.add(name, Pair(root, chain[0], gridded[1] if gridded else None))
 
     def _pair_constant(self, name: str) -> None:
-        """One that differs is left unpaired, and is judged where it is read, as a weight is."""
+        """Pair a constant that is the same in both models.
+
+        One that differs stays unpaired, and is judged where it is read, as a weight is.
+        """
         root = None if name in self.pairs else self._search.named(name)
         if root is None or not self._search.has_form(root, self._original[name]):
             return
@@ -133,6 +160,7 @@ class Pairing:
             self.pairs.add(name, Pair(root, root))
 
     def _partner(self, name: str, replayed: Value, sources: frozenset[str]) -> str | None:
+        """The root that stands for `name`, which comes from the paired tensors `sources`."""
         named = self._search.named(name)
         if named and (
             named in self.pairs.roots or not self._search.has_form(named, replayed, name)
@@ -147,7 +175,7 @@ class Pairing:
         if named and self._search.trusts_names and self._search.is_twin(name, named, sources):
             root: str | None = named
         else:
-            root = self._likeliest(name, replayed, sources, named)
+            root = self._likeliest_partner(name, replayed, sources, named)
         later = root and self._swallowed_up_to(name, root, replayed, named == root)
         if later and root and named == root:
             self.moved[name] = later
@@ -155,9 +183,14 @@ class Pairing:
             self._add(later, root)
         return None if later else root
 
-    def _likeliest(
+    def _likeliest_partner(
         self, name: str, replayed: Value, sources: frozenset[str], named: str | None
     ) -> str | None:
+        """The best candidate, where no trusted name settles the matter.
+
+        In order: one with the replayed values; the one with the name; one that is as near as
+        quantising allows; and a twin with other values, if the nodes after it confirm it.
+        """
         node, search = self._original.producers[name], self._search
         roots = [
             root
@@ -192,19 +225,22 @@ class Pairing:
         # The nearest twins first: a later layer may have the same weights.
         suspects = sorted(twins, key=lambda found: (found.distance > best * 1.2, found.order))
         roots = [found.root for found in suspects[:_MOST_TWINS_TRIED]]
-        return next((root for root in roots if search.is_borne_out(name, root)), None)
+        return next((root for root in roots if search.is_confirmed_later(name, root)), None)
 
     def _swallowed_up_to(self, name: str, root: str, replayed: Value, is_named: bool) -> str | None:
-        """The later tensor that `root` holds, if its node has swallowed the ones after it."""
+        """The later tensor that `root` really holds, if its node was fused with the ones after it.
+
+        A Conv that has a BatchNormalization and a Relu folded in stands for the Relu's output.
+        """
         original, first = self._original, name
         own = self._search.distance(root, replayed)
         best, least = None, own / CLEARLY_CLOSER if is_named else own
         # A fused operator stands for the last of its nodes, even if a bias of zero changes nothing.
-        worker = self._converted.worker(root)
+        computing = self._converted.computing_node(root)
         node = original.producers[name]
-        is_fused = not is_named and worker and family(worker) != family(node)
+        is_fused = not is_named and computing and family(computing) != family(node)
         # An unchanged operator can absorb only another of its kind, or a Relu through its range.
-        is_plain = worker and worker.op == node.op and family(node) not in PRODUCTS
+        is_plain = computing and computing.op == node.op and family(node) not in PRODUCTS
         ends = fusion_ends(original.trace, name, original.readers, self.pairs.__contains__)
         for later, (*_, reader) in ends if own > FLOAT32_DISTANCE or is_fused else ():
             if not original.constants.issuperset({*reader.reads} - {name}):
@@ -229,6 +265,7 @@ class Pairing:
         return best
 
     def _is_suspect(self, name: str, replayed: Value) -> bool:
+        """Measure a pair's error, and note whether it is more than rounding explains."""
         pairs, root = self.pairs, self.pairs[name].root
         apart = pairs.measure(name, replayed)
         is_sound = apart <= FLOAT32_DISTANCE or apart <= pairs.float_distance(root)
@@ -239,16 +276,16 @@ class Pairing:
         return True
 
     def _look_upstream(self, name: str) -> None:
-        """A suspect that is right for its twin's own input: pair that input, and suspect it."""
+        """Suspect an unpaired input instead, if the node is right for its twin's own input."""
         original, converted, pairs = self._original, self._converted, self.pairs
         while True:
-            node, worker = original.producers[name], converted.worker(pairs[name].root)
+            node, computing = original.producers[name], converted.computing_node(pairs[name].root)
             unpaired = [read for read in node.inputs if read in original.data and read not in pairs]
-            if len(unpaired) != 1 or worker is None or family(worker) != family(node):
+            if len(unpaired) != 1 or computing is None or family(computing) != family(node):
                 return
             read, maker = unpaired[0], original.producers.get(unpaired[0])
             roots = (
-                self._search.root(own, maker) for own in worker.inputs if own in converted.data
+                self._search.root(own, maker) for own in computing.inputs if own in converted.data
             )
             free = [root for root in roots if root not in pairs.roots]
             if (

@@ -11,32 +11,33 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.core.dtypes import Array
+from tracediff.core.dtypes import Array, computable
 from tracediff.core.masks import is_deep_mask
 from tracediff.core.precision import precision_of
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.pairs import Pairs
 from tracediff.sources.converted.run import is_reals
-from tracediff.sources.converted.tensors import as_float32
 from tracediff.sources.converted.weights import overflow
 
 # Calibration data covers more than one input does, so some of each range goes unused. A scale is
-# too large if its tensor uses this much less of it than the model's typical tensor does...
+# too large if its tensor's share of the range is this many times less than the median tensor's.
 _LESS_THAN_TYPICAL = 6
-# ...or less than this in any case.
+# A smaller share than this is too little, whatever the other tensors use.
 _LEAST_SHARE = 1 / 32
-# From this much less than the typical tensor, a scale is worth a note.
+# A share this many times less than the median gets a note, since other inputs may fill the range.
 _DOUBTFUL = 3
-# Quantisers give these their whole range, however little of it an input uses.
+# Quantisers give these operators their whole range, however little of it an input uses.
 _BOUNDED = ("Softmax", "Sigmoid", "Tanh", "HardSigmoid")
 
 
 class Ranges:
+    """What is wrong with the scales of one conversion's activations."""
+
     def __init__(self, pairs: Pairs) -> None:
         self._pairs, self._original = pairs, pairs.original
-        # What is wrong with the scale of each tensor or input, as a predicate.
+        # By tensor or graph input, the end of a sentence on what is wrong with its scale.
         self.faults: dict[str, str] = {}
-        gridded = list(self._first_users())
+        gridded = list(self._grid_owners())
         shares = {name: grid.share_used(self._unclipped(name)) for name, grid in gridded}
         self._typical = min(statistics.median_high([*shares.values()] or [0.0]), 1.0)
         # The share of its range that each tensor uses, where that could be too little.
@@ -45,7 +46,7 @@ class Ranges:
             values, least = self._unclipped(name), self._least_share(name, grid)
             if fault := grid.fault(values, least):
                 self.faults[name] = fault
-            elif least and grid.levels <= 256 and grid.is_judged(values):
+            elif least and grid.levels <= 256 and grid.can_show_waste(values):
                 self._shares[name] = shares[name]
 
     def grids(self, name: str) -> list[Grid]:
@@ -71,7 +72,7 @@ class Ranges:
         ]
 
     def overflow(self, name: str, dtype: np.dtype[Any]) -> str | None:
-        """The end of a sentence, if `dtype` cannot hold the original's values. Masks aside."""
+        """The end of a sentence, if `dtype` cannot hold the original's values other than masks."""
         values = self._original[name]
         if not is_reals(values) or values.itemsize <= dtype.itemsize:
             return None
@@ -83,13 +84,16 @@ class Ranges:
         return overflow(dtype.name, peak, limit) if peak > limit else None
 
     def _is_looked_up(self, codes: str) -> bool:
-        """Rows of a quantised table have the whole table's scale, which is judged as a weight's."""
+        """Whether the codes are rows of a quantised table, whose scale is judged as a weight's."""
         converted = self._pairs.converted
         node = converted.producers.get(codes)
         return node is not None and node.op == "Gather" and node.inputs[0] in converted.constants
 
-    def _first_users(self) -> Iterator[tuple[str, Grid]]:
-        """Each grid with the tensor that it was chosen for. A pool inherits its input's."""
+    def _grid_owners(self) -> Iterator[tuple[str, Grid]]:
+        """Each grid with the tensor that it was chosen for.
+
+        A tensor that only takes over its input's grid, as a MaxPool's result does, is left out.
+        """
         keys: dict[str, set[bytes]] = {}
         for name in (*self._original.trace.header.inputs, *self._original.producers):
             node = self._original.producers.get(name)
@@ -107,7 +111,7 @@ class Ranges:
         reader = self._original.sole_reader(name)
         if reader and reader.op in ("Relu", "Clip") and reader.inputs[0] == name:
             name = reader.outputs[0]
-        return as_float32(self._original[name])
+        return computable(self._original[name])
 
     def _least_share(self, name: str, grid: Grid) -> float:
         producer = self._original.producers.get(name)

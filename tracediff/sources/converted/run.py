@@ -8,15 +8,14 @@ from collections.abc import Container, Iterable, Mapping
 import numpy as np
 
 from tracediff.core.dtypes import DType, Value, dtype_named, is_float
-from tracediff.core.graph import Node, TensorInfo
+from tracediff.core.graph import Node, TensorInfo, start_of_bodies
 from tracediff.models.model import Model
 from tracediff.reference.evaluator import Reference
+from tracediff.reference.ops.random import ALWAYS_RANDOM
 from tracediff.reference.region import Regions, run_region
 from tracediff.reference.scopes import has_bodies
 from tracediff.sources.fusion import READS_SHAPE_ONLY
 from tracediff.trace.reader import Trace
-
-RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def is_reals(value: Value) -> bool:
@@ -28,8 +27,19 @@ def _is_real_type(dtype: DType) -> bool:
     return is_float(dtype) and dtype.itemsize > 1
 
 
+def in_type_of(value: Value, original: Value) -> Value:
+    """Floats in the original's float type; anything else as it is."""
+    if is_reals(value) and is_reals(original):
+        with np.errstate(over="ignore"):
+            return value.astype(original.dtype, copy=False)
+    return value
+
+
 class RecordedRun:
-    """Nodes inside a body or a function are nodes like any other, ahead of their owner."""
+    """A trace, indexed as a graph. Indexing gives tensors and weights alike.
+
+    The nodes inside a body or a function are nodes like any other, and come before their owner.
+    """
 
     def __init__(self, trace: Trace, model: Model) -> None:
         self.trace, self.model, self.nodes = trace, model, trace.nodes
@@ -41,23 +51,54 @@ class RecordedRun:
         # The index of the node that makes each tensor, and of the last that reads it.
         self.made_at = self._regions.producer
         self.last_read = {name: i for i, node in enumerate(self.nodes) for name in node.reads}
-        # What is the same for every input, and what depends on an input's values.
-        # The rest follows from the inputs' shapes.
+        # For each output of an If, the tensor of its branch that it passes on.
+        self.branch_results: dict[str, str] = {}
+        # `constants` are the same for every input, and `data` depends on an input's values.
+        # Every other tensor follows from the inputs' shapes.
         self.constants = set(model.weights) - set(trace.header.inputs)
         self.data = set(trace.header.inputs)
+        # The tensors that depend on a random operator.
+        self.random: set[str] = set()
         self._readers: dict[str, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            self._index(node)
+        for index, node in enumerate(self.nodes):
+            self._classify(node)
+            if node.op == "If" and not node.domain:
+                self._find_branch_results(index)
+        self._leaving = self.outputs.union(self.branch_results.values())
 
-    def _index(self, node: Node) -> None:
-        reads, made = dict.fromkeys(node.reads), filter(None, node.outputs)
+    def _classify(self, node: Node) -> None:
+        reads, made = dict.fromkeys(node.reads), list(filter(None, node.outputs))
         reads_values = node.op not in READS_SHAPE_ONLY
         for name in reads if reads_values else ():
             self._readers[name].append(node)
-        if node.op.startswith(RANDOM) or (reads_values and not self.data.isdisjoint(reads)):
+        is_random = self._is_random(node)
+        if is_random or (reads_values and not self.random.isdisjoint(reads)):
+            self.random.update(made)
+        if is_random or (reads_values and not self.data.isdisjoint(reads)):
             self.data.update(made)
         elif self.constants.issuperset(reads):
             self.constants.update(made)
+
+    def _is_random(self, node: Node) -> bool:
+        if node.op != "Dropout" and not self.has_inner_nodes(node):
+            return node.op in ALWAYS_RANDOM
+        inputs = [self[name] if name else None for name in node.inputs]
+        return self.reference.is_random(node, inputs)
+
+    def _find_branch_results(self, index: int) -> None:
+        """Finds none where the trace does not show the branch, as a runtime's does not."""
+        node, scope = self.nodes[index], self.nodes[index - 1].scope
+        if start_of_bodies(self.nodes, index) == index:
+            return
+        branches = {each.name: each.g for each in self.reference.definition(node).attribute}
+        results = [scope + value.name for value in branches[self.taken_branch(node)].output]
+        if all(node.outputs) and all(name in self.trace for name in results):
+            self.branch_results |= zip(node.outputs, results, strict=True)
+            self.last_read |= dict.fromkeys(results, index)
+
+    def taken_branch(self, node: Node) -> str:
+        """The name of the attribute that holds the branch which an If ran."""
+        return "then_branch" if self[node.inputs[0]].item() else "else_branch"
 
     def __contains__(self, name: object) -> bool:
         return name in self.trace or name in self.model.weights
@@ -82,7 +123,7 @@ class RecordedRun:
 
     def is_final(self, name: str) -> bool:
         """Whether the tensor leaves its graph: the main one, a body or a function."""
-        return name in self.outputs or name not in self.last_read
+        return name in self._leaving or name not in self.last_read
 
     def has_inner_nodes(self, node: Node) -> bool:
         return has_bodies(node.domain, node.op) or (node.domain, node.op) in self._functions

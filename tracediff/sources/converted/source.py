@@ -14,22 +14,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Value
+from tracediff.core.dtypes import Value, computable
 from tracediff.core.graph import Node
 from tracediff.core.source import FULL_RESOLUTION, Resolution, Source, Unjudgeable
 from tracediff.models.nodes import all_nodes
-from tracediff.sources.converted.operands import Flaw, Operands
+from tracediff.sources.converted.converted_run import ConvertedRun
+from tracediff.sources.converted.families import family, quantises
+from tracediff.sources.converted.operands import ConstantFlaw, Operands
 from tracediff.sources.converted.pairing import Pairing
 from tracediff.sources.converted.ranges import Ranges
 from tracediff.sources.converted.run import RecordedRun, is_reals
-from tracediff.sources.converted.tensors import ConvertedRun, as_float32, family, quantises
-from tracediff.sources.converted.unknown import unknown_rounding
+from tracediff.sources.converted.unseen_rounding import unseen_rounding
 
-# The judge asks about one node's tensors many times over.
+# How many tensors' operands are kept, since the judge asks about one node many times over.
 _KEPT = 4
 
 
-class Fault(NamedTuple):
+class ConversionFault(NamedTuple):
+    """Why a node is a cause whatever it gave: it reads a wrong weight, or a range does not fit."""
+
     node: Node
     sentence: str
     # The tensor that does not fit its range, if that is the fault.
@@ -47,19 +50,20 @@ class ConvertedSource(Source):
         pairing = Pairing(original, converted, inputs)
         self.original, self.converted = original, converted
         self.pairs, self.moved = pairing.pairs, pairing.moved
-        shown = {
+        judged = {
             name: None for name in self.pairs if name not in inputs or name in original.outputs
         }
-        super().__init__(shown, label)
+        super().__init__(judged, label)
         self.ranges = Ranges(self.pairs)
         # These fill as the tensors are judged.
-        self.faults: dict[str, Fault] = {}
-        self.harmless_flaws: dict[str, Flaw] = {}
+        self.faults: dict[str, ConversionFault] = {}
+        self.harmless_flaws: dict[str, ConstantFlaw] = {}
         # The narrow float type that a tensor overflowed, if one did.
         self.overflowed: np.dtype[Any] | None = None
-        # What several nodes read is blamed on the first of them, whose tensor this gives.
+        # A faulty weight or input is blamed on its first reader alone. This gives that node's
+        # tensor.
         self._blamed_at: dict[str, str] = {}
-        self._leads_to = self._first_paired_tensors()
+        self._first_pair_after = self._first_paired_tensors()
         self._operands = lru_cache(_KEPT)(lambda name: Operands(self.pairs, name))
         self._resolution = lru_cache(_KEPT)(self._find_resolution)
 
@@ -81,7 +85,7 @@ class ConvertedSource(Source):
                 "it is quantised inside a body, which a runtime does not show; compare without "
                 "--runtime"
             )
-        return self.pairs.shown(name)
+        return self.pairs.judged(name)
 
     def _hides_quantised_nodes(self, name: str) -> bool:
         converted = self.converted
@@ -92,7 +96,7 @@ class ConvertedSource(Source):
         return any(quantises(proto.op_type) for proto in inner)
 
     def as_read(self, node: Node, name: str, known: Value) -> Value:
-        tensor = self._leads_to.get(node.outputs)
+        tensor = self._first_pair_after.get(node.outputs)
         if tensor is None or not is_reals(known):
             return known
         return self._operands(tensor).as_read(node, name, known)
@@ -104,24 +108,26 @@ class ConvertedSource(Source):
         return self._resolution(name) if name in self else FULL_RESOLUTION
 
     def _find_resolution(self, name: str) -> Resolution:
-        pair, shown = self.pairs[name], self.pairs.shown(name)
-        if not is_reals(shown) or not shown.size:
+        """The rounding that a replay on the operands as they were read does not include."""
+        pair, judged = self.pairs[name], self.pairs.judged(name)
+        if not is_reals(judged) or not judged.size:
             return FULL_RESOLUTION
         error: Any = 0.0
         is_computed = self._is_computed(name)
-        if is_computed:
-            error = unknown_rounding(self.pairs, self._operands(name))
+        # An If adds no rounding to a result of its branch that has been judged itself.
+        if is_computed and self.original.branch_results.get(name) not in self:
+            error = unseen_rounding(self.pairs, self._operands(name))
         if grid := pair.grid:
-            rounding = grid.rounding(shown)
-            if pair.shown != pair.root or self.converted[pair.root].dtype == grid.codes:
+            rounding = grid.rounding(judged)
+            if pair.judged != pair.root or self.converted[pair.root].dtype == grid.codes:
                 error = error + rounding
             # Whether a range clips too much is judged on the original's values, in `Ranges`.
-            at_limit = (shown <= grid.low + rounding) | (shown >= grid.high - rounding)
+            at_limit = (judged <= grid.low + rounding) | (judged >= grid.high - rounding)
             replayed: Value = (
                 self._operands(name).replayed if is_computed and at_limit.any() else None
             )
-            if is_reals(replayed) and replayed.shape == shown.shape:
-                error = error + grid.excess(as_float32(replayed))
+            if is_reals(replayed) and replayed.shape == judged.shape:
+                error = error + grid.excess(computable(replayed))
         if not np.any(error):
             return FULL_RESOLUTION
         return Resolution(absolute=float(error) if np.ndim(error) == 0 else error)
@@ -137,26 +143,29 @@ class ConvertedSource(Source):
                 self.faults.setdefault(name, fault)
         return self.faults[name].sentence if name in self.faults else None
 
-    def _faults(self, name: str, operands: Operands) -> Iterator[tuple[str, Fault]]:
-        """Each with the name of what is at fault."""
+    def _faults(self, name: str, operands: Operands) -> Iterator[tuple[str, ConversionFault]]:
+        """The faults of a tensor's nodes, each after a key for the weight or tensor at fault."""
         for flaw in operands.flaws:
             if flaw.is_fault:
-                yield f"weight {flaw.stored}", Fault(flaw.reader, flaw.sentence)
+                yield f"weight {flaw.stored}", ConversionFault(flaw.reader, flaw.sentence)
             else:
                 self.harmless_flaws[flaw.reader.outputs[0]] = flaw
         for node in operands.nodes:
             for read in node.inputs:
                 if read in self.ranges.faults and read not in self.original.producers:
-                    yield read, Fault(node, f"{read} {self.ranges.faults[read]}", read)
+                    yield read, ConversionFault(node, f"{read} {self.ranges.faults[read]}", read)
         node = operands.nodes[-1]
         if fault := self.ranges.faults.get(name):
-            yield name, Fault(node, f"the output {fault}", name)
+            yield name, ConversionFault(node, f"the output {fault}", name)
         yield from self._overflows(name, operands)
 
-    def _overflows(self, name: str, operands: Operands) -> Iterator[tuple[str, Fault]]:
-        """Where a value first becomes infinite: in the node, or in a copy that it reads."""
+    def _overflows(self, name: str, operands: Operands) -> Iterator[tuple[str, ConversionFault]]:
+        """The fp16 tensors that become infinite here first: the result, or a copy that is read."""
         converted, roots = self.converted, self.pairs.roots
-        copies = [self.pairs[name].shown, *(read for n in operands.workers for read in n.reads)]
+        copies = [
+            self.pairs[name].judged,
+            *(read for n in operands.computing_nodes for read in n.reads),
+        ]
         for copy in copies:
             if converted.info(copy).dtype != "float16" or copy in converted.constants:
                 continue
@@ -171,19 +180,19 @@ class ConvertedSource(Source):
             if is_first and (fault := self.ranges.overflow(tensor, converted[copy].dtype)):
                 self.overflowed = converted[copy].dtype
                 subject = "the output" if tensor == name else tensor
-                yield tensor, Fault(operands.nodes[-1], f"{subject} {fault}", tensor)
+                yield tensor, ConversionFault(operands.nodes[-1], f"{subject} {fault}", tensor)
 
     def maker(self, name: str) -> Node | None:
         if name not in self or not self._is_computed(name):
             return None
-        node = self.faults[name].node if name in self.faults else self.worker(name)
+        node = self.faults[name].node if name in self.faults else self.computing_node(name)
         return None if node is self.original.producers[name] else node
 
-    def worker(self, name: str) -> Node:
+    def computing_node(self, name: str) -> Node:
         """The original's node that does the work: a Conv, and not the Relu that it swallowed."""
         nodes, own = (
             self.original.region(name, self.pairs),
-            self.converted.worker(self.pairs[name].root),
+            self.converted.computing_node(self.pairs[name].root),
         )
         same = (node for node in reversed(nodes) if own and family(node) == family(own))
         return next(same, nodes[-1])

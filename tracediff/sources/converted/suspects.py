@@ -1,7 +1,8 @@
 """Telling a wrong node from a tensor that only looks like the original's.
 
-One exporter scales an attention's query by s, and another both query and key by the root of s.
-The two Mul nodes are twins with different values, but the product after them is the same again.
+One exporter scales an attention's query by s, and another scales both query and key by the root of
+s. The two Mul nodes are twins with different values, but the product after them is the same again.
+Neither is wrong, so the tensors in between are unpaired.
 """
 
 from __future__ import annotations
@@ -11,42 +12,49 @@ from collections.abc import Container
 from tracediff.core.dtypes import Value
 from tracediff.sources.converted.closeness import dissimilarity
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pairs
-from tracediff.sources.converted.run import READS_SHAPE_ONLY
+from tracediff.sources.fusion import READS_SHAPE_ONLY
 
 # How far a difference is followed: in nodes, and in paired tensors that still show it.
 _MOST_NODES = 600
 _MOST_PAIRS = 24
+# A difference that later nodes ignore must be gone after this many paired tensors.
 _MOST_PAIRS_IGNORED = 3
+# A later suspect is cleared if the original's own values bring it this many times closer.
 _CLEARLY_BETTER = 4
 
 
 def drop_other_tensors(pairs: Pairs, suspects: set[str], by_name: Container[str]) -> None:
     """Unpair each suspect whose difference the converted model makes up for soon after.
 
-    One that the next nodes merely ignore, as a Softmax does another spelling of a mask, is
-    unpaired too, unless it is paired `by_name`.
+    One whose difference the next nodes merely ignore, as a Softmax ignores how a mask is written,
+    is unpaired too, unless it is among those paired `by_name`.
     """
     for name in sorted(suspects, key=pairs.original.made_at.__getitem__):
         if name in suspects and not pairs.original.is_final(name):
-            _Detour(pairs, suspects, name).settle(needs_proof=name in by_name)
+            _LookAhead(pairs, suspects, name).unpair_if_harmless(needs_proof=name in by_name)
 
 
-class _Detour:
-    """The original's nodes from a suspect on, with their own values in place of the suspects'."""
+class _LookAhead:
+    """Runs the original on from a suspect, with its own values in the place of every suspect's."""
 
     def __init__(self, pairs: Pairs, suspects: set[str], start: str) -> None:
         self._pairs, self._suspects, self._start = pairs, suspects, start
         self._values: dict[str, Value] = {}
-        # For each of those values, the suspects that it differs by.
+        # For each of those values, the suspects that make it differ from the converted model's.
         self._origins: dict[str, set[str]] = {}
-        # Suspects that turn out right, with their values, and the suspects that had misled.
+        # Later suspects that turn out right, with their values, and the earlier ones that made them
+        # look wrong.
         self._cleared: dict[str, Value] = {}
         self._misleading: set[str] = set()
         # How many paired tensors differ, and whether a choice like ArgMax's hides a difference.
         self._passed = 0
         self._ends_in_indices = False
 
-    def settle(self, needs_proof: bool) -> None:
+    def unpair_if_harmless(self, needs_proof: bool) -> None:
+        """Unpair the suspect if its difference goes away.
+
+        With `needs_proof`, later nodes must make up for it, and not merely ignore it.
+        """
         if not self._rejoins():
             return
         is_ignored = self._passed <= _MOST_PAIRS_IGNORED and not self._ends_in_indices
@@ -97,7 +105,7 @@ class _Detour:
     def _agrees(self, name: str, value: Value, origins: set[str]) -> bool:
         pairs = self._pairs
         root, before = pairs[name].root, pairs.losses[name].distance
-        apart, is_quantised = dissimilarity(value, pairs.carried(name)), pairs.is_quantised(root)
+        apart, is_quantised = dissimilarity(value, pairs.passed_on(name)), pairs.is_quantised(root)
         if name not in self._suspects:
             # Quantising is coarse enough to hide a real fault that has faded a little.
             return apart <= 2 * before * (not is_quantised) + FLOAT32_DISTANCE / 10

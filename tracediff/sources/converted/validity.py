@@ -10,7 +10,7 @@ from tracediff.models.nodes import all_nodes, subgraphs
 
 
 def require_valid(converted: Model, original: Model) -> None:
-    """What the original gets wrong too is not the conversion's fault."""
+    """Refuse a model with a type error, unless the original has one too."""
     if (error := _type_error(converted)) and not _type_error(original):
         raise TracediffError(
             f"the converted model {converted.path or converted.name} is not a valid ONNX model: "

@@ -8,12 +8,11 @@ from operator import itemgetter
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, is_float
+from tracediff.core.dtypes import Array, computable, is_float
 from tracediff.core.masks import SMALLEST_STAND_IN, masks_agree
 from tracediff.core.precision import FLOAT32, precision_of
 from tracediff.sources.converted.grid import Grid
-from tracediff.sources.converted.packing import Rounded
-from tracediff.sources.converted.tensors import as_float32
+from tracediff.sources.converted.packing import RoundedConstant
 
 # Converters raise tiny constants to about this, so that an epsilon does not become zero.
 _SMALLEST_FP16_CONSTANT = 2.0**-23
@@ -30,27 +29,28 @@ _MOST_SPREAD = 1.0
 _MOST_SPREAD_IN_A_LINE = 2.0
 _MOST_OFFSET = 0.2
 _MOST_GAIN = 0.03
-# Nor does another scale for each channel or block take away more of their error than this.
+# Better scales for the channels or blocks would remove at most this share of their error.
 _MOST_IN_SCALES = 0.3
-# A weight's range is known exactly, so its scale is too large if it uses less of it than this.
+# A weight's range is known exactly, so its scale is too large if it uses a smaller share than this.
 _LEAST_SHARE = 1 / 6
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
 
 
-def weight_fault(original: Array, converted: Rounded, has_own_scale: bool) -> str | None:
+def weight_fault(original: Array, converted: RoundedConstant, has_own_scale: bool) -> str | None:
     """The end of a sentence on what is wrong, or None if nothing is. Both have one shape.
 
-    A constant that is joined or compared with an activation may share that one's scale.
+    Without `has_own_scale`, no scale is too large: a constant that is joined or compared with an
+    activation may share that activation's.
     """
-    original = as_float32(original)
+    original = computable(original)
     with np.errstate(all="ignore"):
         if converted.grid is None:
             return _float_fault(original, converted.values)
-        fault = _code_fault(original, as_float32(converted.values), converted.grid)
-        return fault or (_too_coarse(original, converted.grid) if has_own_scale else None)
+        fault = _code_fault(original, computable(converted.values), converted.grid)
+        return fault or (_scale_too_large(original, converted.grid) if has_own_scale else None)
 
 
-def underflow(original: Array, converted: Rounded) -> str | None:
+def underflow(original: Array, converted: RoundedConstant) -> str | None:
     """The end of a sentence, if the whole constant underflows in a narrow float type."""
     values = converted.values
     if converted.grid or values.itemsize >= original.itemsize or not original.size:
@@ -64,19 +64,22 @@ def underflow(original: Array, converted: Rounded) -> str | None:
 
 
 def _float_fault(original: Array, stored: Array) -> str | None:
-    if np.array_equal(original, stored):
+    if original.dtype == stored.dtype and np.array_equal(original, stored):
         return None
-    precision, values = precision_of(stored.dtype), as_float32(stored)
+    precision, values = precision_of(stored.dtype), computable(stored)
     sizes = np.abs(original)
     allowed = max(precision.eps, _FLOAT32_ROUNDINGS * FLOAT32.eps) * sizes
     if precision.is_narrow:
         allowed += _SMALLEST_FP16_CONSTANT
     else:  # As in a table of sines, whose small values have the error of the large ones.
         allowed += _FLOAT32_ROUNDINGS * FLOAT32.eps * np.median(sizes)
+    is_near = (np.abs(values - original) <= allowed) & np.isfinite(original)
+    if is_near.all():
+        return None
     is_mask = masks_agree(original, values) | masks_agree(values, original)
     is_mask |= np.isneginf(original) & (values <= -SMALLEST_STAND_IN)
     is_same = (original == values) | (np.isnan(original) & np.isnan(values))
-    wrong = ~(is_same | is_mask | ((np.abs(values - original) <= allowed) & np.isfinite(original)))
+    wrong = ~(is_same | is_mask | is_near)
     if not wrong.any():
         return None
     peak, limit = float(sizes[wrong].max()), float(np.abs(values[wrong]).min())
@@ -85,7 +88,7 @@ def _float_fault(original: Array, stored: Array) -> str | None:
         return overflow(stored.dtype.name, peak, precision.largest)
     if is_capped and precision.is_narrow and limit >= 1e3:
         return f"is clamped to {limit:.5g} from {peak:.5g}, which {stored.dtype.name} can hold"
-    return _described(original, values, wrong)
+    return _describe_errors(original, values, wrong)
 
 
 def overflow(type_name: str, peak: float, limit: float) -> str:
@@ -93,37 +96,48 @@ def overflow(type_name: str, peak: float, limit: float) -> str:
 
 
 def _code_fault(original: Array, values: Array, grid: Grid) -> str | None:
-    if not np.isfinite(original).all():
-        return None  # No grid holds an infinite mask. What that does shows in the node's result.
-    blocks = list(_blocks(original, values, grid))
-    if not all((np.abs(_steps_off(*block)) <= _NEAREST).all() for block in blocks):
+    is_nearest, is_exceeded = True, False
+    for part, rounded, own_grid in _far_weights(original, values, grid):
+        if not np.isfinite(part).all():
+            return None  # No grid holds an infinite mask. What that does shows in the result.
+        is_nearest &= bool((np.abs(_steps_off(part, rounded, own_grid)) <= _NEAREST).all())
+        is_exceeded |= own_grid.is_exceeded(part)
+    if not is_nearest:
         steps = _steps_off(original, values, grid)
         if (wrong := _wrong_codes(steps, original, values, grid)) is not None:
-            return _swapped(original, values, grid) or _described(original, values, wrong)
+            return _swapped_nibbles(original, values, grid) or _describe_errors(
+                original, values, wrong
+            )
     # The codes suit the scale. Does its range hold the weights?
-    is_exceeded = any(own_grid.is_exceeded(part) for part, _, own_grid in blocks)
     return grid.saturation(original) if is_exceeded else None
 
 
-def _blocks(original: Array, values: Array, grid: Grid) -> Iterator[tuple[Array, Array, Grid]]:
-    """A few rows at a time, since a table of embeddings takes gigabytes of temporaries."""
-    if original.size <= _BLOCK:
-        yield original, values, grid
-        return
-    rows = max(1, _BLOCK * len(original) // original.size)
+def _far_weights(original: Array, values: Array, grid: Grid) -> Iterator[tuple[Array, Array, Grid]]:
+    """The weights that have moved further than to the nearest code, with their values and grid.
+
+    They are few, and no other can be clipped or wrong. The search takes a few rows at a time,
+    which stay in the cache.
+    """
+    original, values = np.atleast_1d(original, values)
+    rows = max(1, _BLOCK * len(original) // max(original.size, 1))
     for start in range(0, len(original), rows):
         part = slice(start, start + rows)
-        yield original[part], values[part], grid.rearranged(itemgetter(part), values.shape)
+        before, after = original[part], values[part]
+        own_grid = grid.rearranged(itemgetter(part), values.shape)
+        step = 0 if is_float(grid.codes) else np.abs(own_grid.scale)
+        far = ~(np.abs(after - before) < _NEAREST * step)
+        if far.any():
+            yield before[far], after[far], own_grid.rearranged(itemgetter(far), far.shape)
 
 
 def _steps_off(original: Array, values: Array, grid: Grid) -> Array:
-    """Each weight's signed error in steps, apart from clipping."""
+    """Each weight's signed error in steps of the grid, not counting what clipping causes."""
     error = values - np.clip(original, grid.low, grid.high)
     return np.asarray(np.where(error == 0, 0, error / (2 * grid.rounding(original))))
 
 
 def _wrong_codes(steps: Array, original: Array, values: Array, grid: Grid) -> Array | None:
-    """Where the codes are wrong, unless a method that chooses them freely accounts for them."""
+    """Where the codes are wrong; None if a method such as GPTQ could have chosen them."""
     steps = np.nan_to_num(steps, nan=1e9, posinf=1e9, neginf=-1e9).astype(np.float64)
     wrong = ~(np.abs(steps) <= _NEAREST)
     if steps.ndim < 2 or steps.size < 64:
@@ -153,25 +167,29 @@ def _share_in_scales(steps: Array, original: Array, grid: Grid) -> float:
     return float(removed / np.sum(steps**2) - len(scales) / steps.size)
 
 
-def _too_coarse(original: Array, grid: Grid) -> str | None:
-    """Some step is far larger than even one scale for the whole tensor would need."""
+def _scale_too_large(original: Array, grid: Grid) -> str | None:
+    """The end of a sentence, if a step is far larger than one scale for all weights would need."""
     if is_float(grid.codes) or original.size < 8 or grid.levels > 256:
         return None
-    largest = max(float(original.max()), -float(original.min()))
+    largest = _largest_size(original)
     fair = 2 * largest / grid.levels
-    coarse = np.abs(grid.scale) * _LEAST_SHARE > fair
-    if not largest or not coarse.any():
+    times = _largest_size(grid.scale) / fair if largest else 0
+    if not times * _LEAST_SHARE > 1:
         return None
+    coarse = np.abs(grid.scale) * _LEAST_SHARE > fair
     # A quantiser gives a channel that is all but zero any scale that it likes.
     if not (coarse & (np.abs(original) > fair)).any():
         return None
     where = "" if coarse.all() else " in some channels"
-    times = float(np.abs(grid.scale).max()) / fair
     return f"has a scale about {times:.0f} times too large{where}: it reaches {largest:.3g}"
 
 
-def _swapped(original: Array, values: Array, grid: Grid) -> str | None:
-    """Two 4-bit codes share a byte, and which comes first is a convention."""
+def _largest_size(values: Array) -> float:
+    return max(float(values.max()), -float(values.min()))
+
+
+def _swapped_nibbles(original: Array, values: Array, grid: Grid) -> str | None:
+    """The end of a sentence, if the two 4-bit codes of each byte have changed places."""
     for axis, length in enumerate(values.shape):
         if grid.levels == 16 and length % 2 == 0:
             restored = values.take(np.arange(length) ^ 1, axis)
@@ -180,7 +198,7 @@ def _swapped(original: Array, values: Array, grid: Grid) -> str | None:
     return None
 
 
-def _described(original: Array, values: Array, wrong: Array) -> str:
+def _describe_errors(original: Array, values: Array, wrong: Array) -> str:
     if original.size == 1:
         return f"is {values.item():.6g} in place of {original.item():.6g}"
     if not values.any():
@@ -192,10 +210,10 @@ def _described(original: Array, values: Array, wrong: Array) -> str:
         return f"is {gain:.3g} times the original, as with a wrong scale"
     count = f"{np.count_nonzero(wrong):,} of {wrong.size:,} elements"
     state = "wrong" if values[wrong].any() else "zero"
-    return f"is {state} in {count}{_lines(wrong)}, {off:.1%} off in all"
+    return f"is {state} in {count}{_wrong_lines(wrong)}, {off:.1%} off in all"
 
 
-def _lines(wrong: Array) -> str:
+def _wrong_lines(wrong: Array) -> str:
     """Such as " (rows 544 to 575)", if few rows or few columns hold the wrong elements."""
     if wrong.ndim < 2:
         return ""

@@ -8,22 +8,26 @@ from dataclasses import replace
 
 from tracediff.core.graph import Node
 from tracediff.core.report import Report, TensorResult, Verdict
+from tracediff.sources.converted.families import quantises
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE
 from tracediff.sources.converted.source import ConvertedSource
-from tracediff.sources.converted.tensors import quantises
 from tracediff.workflows.conversion.effect import Effects
 
-# The elements that all measurements together may pass over: some thirty runs of half of a
-# model with 135 million weights. However large the model is, a few nodes are measured.
+# Measuring a node means running the rest of the model. All measurements together may read and write
+# this many elements: some thirty runs of half of a model with 135 million weights.
 _BUDGET = 4e9
+# Where all nodes together do not move the outputs noticeably, none is likely to stand out.
+_BUDGET_IF_FAINT = _BUDGET / 10
+# How many nodes are measured however large the model is, and however small.
 _FEWEST_MEASURED = 8
 _MOST_MEASURED = 64
-# A node stands out if it moves an output this much, and this many times as much as is typical.
+# A node should stay in float32 if its effect is this large, and this many times the median node's.
 _NOTICEABLE = 0.01
 _TIMES_TYPICAL = 2
 
 
 def add_advice(report: Report, source: ConvertedSource) -> None:
+    """Fill in the report's `ranking` and `keep_float32`."""
     report.ranking, typical = _rank(report, source)
     kept = _keep_float32(report, source, typical) if _is_rounded(source) else []
     report.keep_float32 = list(dict.fromkeys(node.name for node in kept if node.name))
@@ -35,6 +39,7 @@ def add_advice(report: Report, source: ConvertedSource) -> None:
 
 
 def _is_rounded(source: ConvertedSource) -> bool:
+    """Whether the model has narrow floats or codes, and is not just optimised or exported anew."""
     converted = source.converted
     names = (*converted.trace.header.tensors, *converted.model.weights)
     is_narrowed = any(converted.info(name).dtype in ("float16", "bfloat16") for name in names)
@@ -42,20 +47,19 @@ def _is_rounded(source: ConvertedSource) -> bool:
 
 
 def _rank(report: Report, source: ConvertedSource) -> tuple[list[TensorResult], float]:
-    """One tensor of each lossy node, by its effect on the outputs, and the typical effect.
+    """One tensor for each node that adds an error, by its effect; and the median effect.
 
-    Nodes are measured in the order of their own errors while the budget lasts. The rest follow
-    in that order, with no effect given.
+    Nodes are measured from the largest own error down, while the budget lasts. The rest follow in
+    that order, with no effect given. For the median, theirs is estimated from their own error.
     """
     effects, losses = Effects(source.pairs), source.pairs.losses
     measured: list[TensorResult] = []
     rest: list[TensorResult] = []
-    spent = 0
-    for tensor in _lossy(report, source):
+    is_faint = not report.causes and effects.of_whole_conversion() < _NOTICEABLE
+    spent, budget = 0, _BUDGET_IF_FAINT if is_faint else _BUDGET
+    for tensor in _tensors_with_errors(report, source):
         spent += effects.cost(tensor.name)
-        if len(measured) < _FEWEST_MEASURED or (
-            spent <= _BUDGET and len(measured) < _MOST_MEASURED
-        ):
+        if len(measured) < _FEWEST_MEASURED or (spent <= budget and len(measured) < _MOST_MEASURED):
             measured.append(replace(tensor, effect=effects.measure(tensor.name)))
         else:
             rest.append(tensor)
@@ -69,8 +73,8 @@ def _rank(report: Report, source: ConvertedSource) -> tuple[list[TensorResult], 
     return measured + rest, statistics.median_low(known + guessed)
 
 
-def _lossy(report: Report, source: ConvertedSource) -> list[TensorResult]:
-    """The worst tensor of each node that adds an error, under that node, the causes first."""
+def _tensors_with_errors(report: Report, source: ConvertedSource) -> list[TensorResult]:
+    """The worst tensor of each node that adds an error: the causes, then from the largest error."""
     losses, causes = source.pairs.losses, {cause.name for cause in report.causes}
 
     def adds_error(tensor: TensorResult) -> bool:
@@ -91,7 +95,7 @@ def _lossy(report: Report, source: ConvertedSource) -> list[TensorResult]:
     worst: dict[tuple[int, bytes], TensorResult] = {}
     for tensor in tensors:
         fault = source.faults.get(tensor.name)
-        node = fault.node if fault else source.worker(tensor.name)
+        node = fault.node if fault else source.computing_node(tensor.name)
         region = source.original.region(tensor.name, source.pairs)
         ranked = replace(
             tensor,
@@ -122,7 +126,10 @@ def _is_converted(node: Node, source: ConvertedSource) -> bool:
 
 
 def _around_bad_ranges(source: ConvertedSource) -> Iterator[Node]:
-    """A tensor stays in float32 only if both its maker and its readers do."""
+    """The nodes that make or read a tensor which does not fit its range.
+
+    A converter leaves a tensor in float32 only if all of those nodes stay in float32.
+    """
     original, dtype = source.original, source.overflowed
     faulty = {fault.out_of_range for fault in source.faults.values()}
     if dtype is not None:

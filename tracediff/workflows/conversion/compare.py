@@ -14,10 +14,10 @@ from tracediff.core.errors import OperatorError, TracediffError
 from tracediff.core.report import Report
 from tracediff.models.model import Model
 from tracediff.reference.recording import record_trace
+from tracediff.sources.converted.converted_run import ConvertedRun
 from tracediff.sources.converted.feeds import converted_feeds, input_names
 from tracediff.sources.converted.run import RecordedRun
 from tracediff.sources.converted.source import ConvertedSource
-from tracediff.sources.converted.tensors import ConvertedRun
 from tracediff.sources.converted.validity import require_valid
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
@@ -56,7 +56,7 @@ def compare_conversion(
 def _recorded(
     model: Model, feeds: Mapping[str, Value], runtime: Backend | None
 ) -> Iterator[ConvertedRun]:
-    """The tensors go to a temporary trace as they are made, and are read back one by one."""
+    """The converted model's run. It goes into a temporary trace, so that memory stays small."""
     producer = (runtime.name, runtime_producer(runtime, model)) if runtime else None
     with tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder:
         try:
@@ -85,13 +85,12 @@ def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, s
 
 
 def _branch_notes(run: RecordedRun) -> list[str]:
-    """On the branches that no execution of their If took, the largest first."""
+    """Sentences on the branches that no execution of their If took, the largest first."""
     taken: dict[tuple[int, bytes], set[str]] = {}
     owners = {}
     for node in run.nodes:
         if node.op == "If" and not node.domain:
-            branch = "then_branch" if run[node.inputs[0]].item() else "else_branch"
-            taken.setdefault((node.position, node.definition), set()).add(branch)
+            taken.setdefault((node.position, node.definition), set()).add(run.taken_branch(node))
             owners[node.position, node.definition] = node
     untaken = [
         (len(attribute.g.node), attribute.name, node.label)
@@ -111,6 +110,7 @@ def _branch_notes(run: RecordedRun) -> list[str]:
 
 
 def _range_notes(source: ConvertedSource) -> list[str]:
+    """Sentences on doubtful scales, and on constants that underflow to no effect."""
     notes = source.ranges.doubts()[:_MOST_NOTES_OF_A_KIND]
     if any(fault.out_of_range in source.ranges.faults for fault in source.faults.values()):
         notes.append("Scales are judged on these inputs. Use some like the calibration's.")

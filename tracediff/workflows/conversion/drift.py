@@ -6,22 +6,23 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import log_softmax
 
-from tracediff.core.dtypes import Array, Value, is_floats
+from tracediff.core.dtypes import Array, Value, computable, is_floats
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.graph import Node
 from tracediff.core.report import Drift, Report
 from tracediff.core.scan import INCOMPARABLE, scan
-from tracediff.sources.converted.run import RANDOM, RecordedRun
+from tracediff.reference.ops.softmax import log_softmax
+from tracediff.sources.converted.closeness import HUGE_MASK
+from tracediff.sources.converted.families import PRODUCTS, family
+from tracediff.sources.converted.run import RecordedRun, in_type_of
 from tracediff.sources.converted.source import ConvertedSource
-from tracediff.sources.converted.tensors import PRODUCTS, as_float32, family, in_type_of
 
-# A last axis this long, after batch and position, is a vocabulary.
+# A projection's output of three axes is taken for logits if its last axis is this long.
 _SMALLEST_VOCABULARY = 8000
-# One of a few indices may well flip at a near tie.
+# An output with fewer indices never fails the run, since one may well flip at a near tie.
 _FEWEST_INDICES = 8
-# Shorter rows are too noisy to stand for a token.
+# Shorter rows are too noisy to be measured one by one, so the tensor counts as one row.
 _SHORTEST_ROW = 8
 _CACHE_WORDS = ("present", "past", "cache")
 
@@ -45,7 +46,10 @@ def is_logits(run: RecordedRun, name: str) -> bool:
 
 
 def compare_logits(expected: Array, actual: Array) -> tuple[float, float, float]:
-    """As means over the positions: top-1 agreement, KL, and the probability that has moved."""
+    """Top-1 agreement, KL divergence, and the share of the probability that has moved.
+
+    Each is a mean over the positions.
+    """
     rows = [logits.reshape(-1, logits.shape[-1]) for logits in (expected, actual)]
     totals = np.zeros(3)
     with np.errstate(all="ignore"):
@@ -61,9 +65,9 @@ def compare_logits(expected: Array, actual: Array) -> tuple[float, float, float]
 
 def row_errors(expected: Array, actual: Array) -> Array:
     """The relative error of each row, such as a token's, so that no massive one hides the rest."""
-    expected, actual = as_float32(expected), as_float32(actual)
+    expected, actual = computable(expected), computable(actual)
     is_long = expected.ndim and expected.shape[-1] >= _SHORTEST_ROW
-    is_counted = np.abs(expected) < 1e30
+    is_counted = np.abs(expected) < HUGE_MASK
     with np.errstate(all="ignore"):
         sizes, errors = (
             np.square(np.where(is_counted, values, 0), dtype=np.float64)
@@ -79,13 +83,16 @@ def row_errors(expected: Array, actual: Array) -> Array:
 
 
 def add_conversion_drift(report: Report, source: ConvertedSource) -> None:
-    """Give every output its drift, reached or not, and fail those that are more than half wrong."""
+    """Give every output its drift, and fail the run if one is more than half wrong.
+
+    That includes the outputs that the walk has not reached.
+    """
     origins = {drift.output: drift for drift in report.drift}
-    choosers, random = _choosers(source), _random_tensors(source.original)
+    index_sources, random = _index_sources(source), source.original.random
     report.is_conversion, report.drift = True, []
     ruined = []
     for name in filter(source.pairs.__contains__, ordered_outputs(source.original)):
-        drift, wrong = _measure(source, name, choosers.get(name))
+        drift, wrong = _measure(source, name, index_sources.get(name))
         if origin := origins.get(name):
             drift = replace(drift, began_at=origin.began_at, began_with=origin.began_with)
         report.drift.append(drift)
@@ -101,15 +108,17 @@ def add_conversion_drift(report: Report, source: ConvertedSource) -> None:
         )
 
 
-def _measure(source: ConvertedSource, name: str, chooser: str | None) -> tuple[Drift, str | None]:
+def _measure(
+    source: ConvertedSource, name: str, index_source: str | None
+) -> tuple[Drift, str | None]:
     """An output's drift, and how it is more than half wrong if it is."""
     expected = source.original[name]
-    actual = in_type_of(source.pairs.shown(name), expected)
+    actual = in_type_of(source.pairs.judged(name), expected)
     form = form_difference(expected, actual)
     found = INCOMPARABLE if form else scan(as_array(expected), as_array(actual))
     drift = Drift(name, found.difference)
-    if chooser or _holds_indices(expected):
-        agreement, count = _agreement(source, chooser or name)
+    if index_source or _holds_indices(expected):
+        agreement, count = _index_agreement(source, index_source or name)
         is_wrong = agreement < 0.5 and count >= _FEWEST_INDICES
         wrong = f"only {agreement:.0%} of its indices agree" if is_wrong else None
         return replace(drift, agreement=agreement), wrong
@@ -133,33 +142,27 @@ def _holds_indices(value: Value) -> bool:
     return isinstance(value, np.ndarray) and not is_floats(value) and value.dtype.kind in "iub"
 
 
-def _choosers(source: ConvertedSource) -> dict[str, str]:
-    """For what is picked out by TopK's or NonMaxSuppression's indices, those indices.
+def _index_sources(source: ConvertedSource) -> dict[str, str]:
+    """For each tensor that a TopK's or a NonMaxSuppression's indices select, those indices.
 
-    Two near-equal scores that change places reorder such a tensor, and L2 says nothing of it.
+    Two near-equal scores that change places reorder such a tensor, so L2 says nothing about it.
     """
-    choosers: dict[str, str] = {}
+    index_sources: dict[str, str] = {}
     for node in source.original.nodes:
         indices = node.outputs[-1]
         if node.op in ("TopK", "NonMaxSuppression") and indices in source.pairs:
-            choosers[indices] = indices
+            index_sources[indices] = indices
         elif family(node) not in PRODUCTS:
-            for chooser in [choosers[name] for name in node.reads if name in choosers][:1]:
-                choosers |= dict.fromkeys(node.outputs, chooser)
-    return choosers
+            for index_source in [
+                index_sources[name] for name in node.reads if name in index_sources
+            ][:1]:
+                index_sources |= dict.fromkeys(node.outputs, index_source)
+    return index_sources
 
 
-def _random_tensors(run: RecordedRun) -> set[str]:
-    random: set[str] = set()
-    for node in run.nodes:
-        if node.op.startswith(RANDOM) or not random.isdisjoint(node.reads):
-            random.update(node.outputs)
-    return random
-
-
-def _agreement(source: ConvertedSource, name: str) -> tuple[float, int]:
+def _index_agreement(source: ConvertedSource, name: str) -> tuple[float, int]:
     """The share of the indices that both models give, and their number."""
-    expected, actual = source.original[name], source.pairs.shown(name)
+    expected, actual = source.original[name], source.pairs.judged(name)
     node = source.original.producers.get(name)
     if not isinstance(actual, np.ndarray) or expected.ndim != actual.ndim:
         return 0.0, _FEWEST_INDICES
@@ -173,7 +176,7 @@ def _agreement(source: ConvertedSource, name: str) -> tuple[float, int]:
 
 
 def _choices(indices: Array, node: Node | None) -> set[tuple[int, ...]]:
-    """Without their order: for TopK each index with its row's number, and else each row."""
+    """The indices as a set: for TopK each index with the place of its row, and else each row."""
     if node and node.op == "TopK":
         rows = np.moveaxis(indices, node.attributes.get("axis", -1), -1)
         return {(*place[:-1], int(index)) for place, index in np.ndenumerate(rows)}

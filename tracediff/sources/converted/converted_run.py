@@ -10,48 +10,23 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, dtype_named
+from tracediff.core.dtypes import Value, computable, dtype_named
 from tracediff.core.graph import Node
+from tracediff.sources.converted.families import COPYING, MOVING
 from tracediff.sources.converted.grid import Grid
 from tracediff.sources.converted.packing import (
     INTEGER_PRODUCTS,
-    Rounded,
+    RoundedConstant,
     operand_grid,
     output_grid,
     packed_weight,
 )
-from tracediff.sources.converted.run import RecordedRun, is_reals
-
-COPYING = ("Cast", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-# Operators that quantisers let work on codes, since they only select and move elements.
-MOVING = frozenset((
-    "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity",
-    "MaxPool", "NhwcMaxPool", "Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split",
-    "Squeeze", "Tile", "Transpose", "Unsqueeze",
-))  # fmt: skip
-# An operator keeps its name inside that of its other forms: FusedConv, QGemm, MatMulNBits.
-_FAMILIES = {
-    "Gemm": "MatMul", "MatMul": "MatMul", "ConvTranspose": "ConvTranspose", "Conv": "Conv",
-    "LSTM": "LSTM", "GatherBlockQuantized": "Gather", "MaxPool": "MaxPool",
-    "QAttention": "Attention",
-}  # fmt: skip
-PRODUCTS = ("MatMul", "Conv", "ConvTranspose")
-
-
-def family(node: Node) -> str:
-    """The same for an operator and for its quantised and fused forms."""
-    found = (name for part, name in _FAMILIES.items() if part in node.op)
-    return next(found, node.op.removeprefix("QLinear"))
-
-
-def quantises(op: str) -> bool:
-    """Whether an operator makes or reads codes."""
-    is_prefixed = op.startswith("Q") and op[1:2].isupper()
-    return is_prefixed or any(part in op for part in ("uantize", "Integer", "NBits", "Bnb4"))
+from tracediff.sources.converted.run import RecordedRun
 
 
 class ConvertedRun(RecordedRun):
     def copied_from(self, name: str) -> str | None:
+        """The tensor that `name` is a direct copy of, if it is a copy."""
         node = self.producers.get(name)
         if node is None or node.op not in COPYING or name != node.outputs[0]:
             return None
@@ -67,13 +42,13 @@ class ConvertedRun(RecordedRun):
         return chain
 
     def copies(self, name: str) -> Iterator[str]:
-        """The direct copies that are rounded in a fixed way."""
+        """The direct copies of a tensor, but for those whose scale is chosen as the model runs."""
         for node in self.readers(name):
             if node.op != "DynamicQuantizeLinear" and self.copied_from(node.outputs[0]) == name:
                 yield node.outputs[0]
 
-    def carried(self, name: str) -> str:
-        """The copy that the rest of the model works on, if no node reads the tensor itself."""
+    def passed_on(self, name: str) -> str:
+        """The copy that later nodes work on: the tensor itself if any of them reads that."""
         while name not in self.outputs and (copies := list(self.copies(name))):
             # The owner of a body counts as a reader of whatever the body reads.
             if len(copies) < sum(name in node.inputs for node in self.readers(name)):
@@ -118,8 +93,12 @@ class ConvertedRun(RecordedRun):
         """The last codes in a chain of copies, and their grid."""
         return next(((name, grid) for name in chain if (grid := self.grid_of(name))), None)
 
-    def worker(self, name: str) -> Node | None:
-        """The node that computes a tensor, past the scaling and bias of an integer product."""
+    def computing_node(self, name: str) -> Node | None:
+        """The node that computes a tensor.
+
+        An integer product is followed by a Cast, a Mul and perhaps an Add, and counts for all of
+        them.
+        """
         node = step = self.producers.get(name)
         for op in ("Add", "Mul", "Cast"):
             if step and step.op == op:
@@ -128,7 +107,7 @@ class ConvertedRun(RecordedRun):
             return node
         return step if node.op == "Mul" or (node.op, step.op) == ("Add", "ConvInteger") else node
 
-    def weight(self, node: Node, position: int) -> Rounded | None:
+    def weight(self, node: Node, position: int) -> RoundedConstant | None:
         """A constant operand as the floats that it stands for, if it stands for any."""
         name = node.inputs[position]
         if packed := packed_weight(self, node, position):
@@ -137,13 +116,13 @@ class ConvertedRun(RecordedRun):
             grid = operand_grid(self, node, position)
             if grid is None and node.op in MOVING and position == 0:
                 grid = self._grid_as_read(name)
-            return Rounded(grid.dequantize(self[name]), grid) if grid else None
+            return RoundedConstant(grid.dequantize(self[name]), grid) if grid else None
         return self._restored(name) if self.holds_reals(name) else None
 
-    def _restored(self, name: str) -> Rounded:
-        """A float constant that nodes may have restored from a narrower one."""
+    def _restored(self, name: str) -> RoundedConstant:
+        """A float constant, with the narrow type or the grid that nodes have restored it from."""
         values, grid = self[name], None
-        for step in self.lineage(name):
+        for step in self.back_to_stored(name):
             node = self.producers.get(step)
             if node and node.op == "Cast" and self.holds_reals(node.inputs[0]):
                 before = dtype_named(self.info(node.inputs[0]).dtype)
@@ -153,10 +132,10 @@ class ConvertedRun(RecordedRun):
                 if grid and step not in self.chain(name):
                     grid = self._moved_grid(grid, step, name)
                 break
-        return Rounded(values, grid)
+        return RoundedConstant(values, grid)
 
     def _dequantising_grid(self, node: Node) -> Grid | None:
-        """That of a DequantizeLinear, or of one written out as Cast, perhaps Sub, and Mul."""
+        """The grid of a DequantizeLinear, also if it is written out as Cast, Sub and Mul."""
         if node.op == "DequantizeLinear":
             return operand_grid(self, node, 0)
         step, zero = self.producers.get(node.inputs[0]) if node.op == "Mul" else None, np.zeros(())
@@ -169,28 +148,18 @@ class ConvertedRun(RecordedRun):
 
     def _moved_grid(self, grid: Grid, start: str, end: str) -> Grid:
         """The grid of `start`, moved as its elements are on their way to `end`."""
-        lineage = list(self.lineage(end))
-        nodes = [self.producers[name] for name in reversed(lineage[: lineage.index(start)])]
+        back_to_stored = list(self.back_to_stored(end))
+        nodes = [
+            self.producers[name] for name in reversed(back_to_stored[: back_to_stored.index(start)])
+        ]
         return grid.rearranged(
-            lambda values: as_float32(self.rerun(nodes, {start: values})[end]),
+            lambda values: computable(self.rerun(nodes, {start: values})[end]),
             self.info(start).shape,
         )
 
-    def lineage(self, name: str) -> Iterator[str]:
+    def back_to_stored(self, name: str) -> Iterator[str]:
         """A constant, then its node's first input, and so on back to the one that is stored."""
         yield name
         while (node := self.producers.get(name)) and node.reads:
             name = node.reads[0]
             yield name
-
-
-def as_float32(value: Array) -> Array:
-    return value if value.dtype == np.float64 else value.astype(np.float32, copy=False)
-
-
-def in_type_of(value: Value, original: Value) -> Value:
-    """Floats in the original's float type; anything else as it is."""
-    if is_reals(value) and is_reals(original):
-        with np.errstate(over="ignore"):
-            return value.astype(original.dtype, copy=False)
-    return value

@@ -11,24 +11,28 @@ import numpy as np
 from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.sources.converted.closeness import dissimilarity, is_distinctive
+from tracediff.sources.converted.families import COPYING, MOVING, PRODUCTS, family
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE, QUANTISED_DISTANCE, Pairs
-from tracediff.sources.converted.run import RecordedRun, is_reals
-from tracediff.sources.converted.tensors import COPYING, MOVING, PRODUCTS, family, in_type_of
+from tracediff.sources.converted.run import RecordedRun, in_type_of, is_reals
 
-# Of the names that both models use, this share must have one shape and operator in both.
+# Names are trusted if this share of those that both models use have the same shape and operator in
+# both. Counters such as `val_183` in two exports fall short of that.
 _TRUSTWORTHY = 0.9
 # How many converted tensors are looked at for a partner.
 _MOST_SEARCHED = 200
-# How many of the original's nodes are replayed from a suspect, and within how many they must lie.
+# To confirm a suspect, this many of the original's tensors are replayed from it, within this many
+# nodes.
 _MOST_FOLLOWED = 16
 _HORIZON = 400
-# How many weights a twin may take, as a multiple of the original's. Blocks may be padded.
+# A twin may read this many times the original's weights, since blocks may be padded.
 _MOST_WEIGHTS = 1.25
-# A runtime's rounding may change how much these give.
+# Operators whose output's size depends on values, so that rounding may change it.
 _SIZED_BY_VALUES = ("NonMaxSuppression", "NonZero", "Unique", "Compress")
 
 
-class Search:
+class PartnerSearch:
+    """Answers Pairing's questions about the converted model's tensors."""
+
     def __init__(self, pairs: Pairs) -> None:
         self._pairs, self._original, self._converted = pairs, pairs.original, pairs.converted
         self._by_node_name = {(n.scope, n.name, n.op): n for n in pairs.converted.nodes if n.name}
@@ -39,10 +43,10 @@ class Search:
         operators = {node.op for node in original.nodes}
 
         def agrees(name: str, node: Node) -> bool:
-            worker = converted.worker(self.root(name, node)) or node
+            computing = converted.computing_node(self.root(name, node)) or node
             # A new operator, or a product, may have several of the original's fused into it.
-            is_fused = worker.op not in operators or family(worker) in PRODUCTS
-            is_alike = is_fused or family(worker) == family(node)
+            is_fused = computing.op not in operators or family(computing) in PRODUCTS
+            is_alike = is_fused or family(computing) == family(node)
             return is_alike and original.info(name).shape == converted.info(name).shape
 
         shared = original.data & original.producers.keys() & converted.producers.keys()
@@ -50,7 +54,7 @@ class Search:
         return agreeing >= _TRUSTWORTHY * len(shared)
 
     def named(self, name: str) -> str | None:
-        """The root of the tensor that has this name, or whose node has its node's."""
+        """The root of the converted tensor that has this name, or whose node has the same name."""
         node = self._original.producers[name]
         names = [name, f"{name}_quantized"]
         if same := self._by_node_name.get((node.scope, node.name, node.op)):
@@ -59,7 +63,10 @@ class Search:
         return own and self.root(own, node)
 
     def root(self, own_name: str, node: Node | None) -> str:
-        """A copy is a tensor of its own if the original makes it too."""
+        """The tensor that `own_name` is a copy of. `node` makes its partner in the original.
+
+        If that node is itself a Cast or a quantiser, the copy is a tensor of its own.
+        """
         chain = self._converted.chain(own_name, self._pairs.roots)
         if node and node.op in COPYING:
             makers = (self._converted.producers.get(name) for name in chain)
@@ -77,7 +84,7 @@ class Search:
             yield from self._after(self._pairs[latest].root, node.op)
 
     def _after(self, root: str, op: str | None) -> Iterator[str]:
-        """A copy counts only if `op` makes it."""
+        """The unpaired tensors computed from `root`. A copy counts only if `op` makes it."""
         converted, roots = self._converted, self._pairs.roots
         waiting, seen = deque([root]), set[str]()
         while waiting and len(seen) < _MOST_SEARCHED:
@@ -90,10 +97,11 @@ class Search:
                             yield made
 
     def is_twin(self, name: str, root: str, sources: frozenset[str]) -> bool:
-        node, worker = self._original.producers[name], self._converted.worker(root)
-        if worker is None or family(worker) != family(node):
+        """Whether `root` is made by the same kind of node as `name`, from the same `sources`."""
+        node, computing = self._original.producers[name], self._converted.computing_node(root)
+        if computing is None or family(computing) != family(node):
             return False
-        if root in worker.outputs and worker.outputs.index(root) != node.outputs.index(name):
+        if root in computing.outputs and computing.outputs.index(root) != node.outputs.index(name):
             return False
         if self.sources_of(root) != sources:
             return False
@@ -115,10 +123,11 @@ class Search:
         return any(
             family(reader) == family(node)
             and sum(map(converted.data.__contains__, reader.reads)) == 1
-            for reader in converted.readers(converted.carried(root))
+            for reader in converted.readers(converted.passed_on(root))
         )
 
     def has_form(self, root: str, value: Value, name: str | None = None) -> bool:
+        """Whether `root` has a shape and a type that could stand for `value`."""
         converted = self._converted
         info = converted.info(root)
         if not isinstance(value, np.ndarray) or not info.is_tensor:
@@ -136,7 +145,7 @@ class Search:
         converted = self._converted
         if not is_reals(replayed):
             return dissimilarity(replayed, converted[root])
-        return dissimilarity(replayed, converted.floats(converted.carried(root)))
+        return dissimilarity(replayed, converted.floats(converted.passed_on(root)))
 
     def is_exact(self, root: str, replayed: Value) -> bool:
         if isinstance(replayed, np.ndarray) and not is_reals(replayed):
@@ -144,9 +153,9 @@ class Search:
         return self.distance(root, replayed) <= self._pairs.float_distance(root)
 
     def is_near(self, name: str, root: str, sources: frozenset[str], is_twin: bool) -> bool:
-        """Whether quantising explains a moderate distance, as both do the same work.
+        """Whether quantising explains a moderate distance, as both come of the same work.
 
-        That need not be a twin: a quantiser splits a Gemm's bias off, so that it ends in an Add.
+        `root` need not be a twin: a quantiser splits a Gemm's bias off, so that it ends in an Add.
         """
         original, pairs = self._original, self._pairs
         ours = [node for node in original.region(name, pairs) if node.outputs[0] in original.data]
@@ -156,10 +165,10 @@ class Search:
         is_alike = products[0] == products[1] and sources <= self.sources_of(root)
         return bool(is_twin or is_weighted) and is_alike and pairs.is_quantised(root)
 
-    def is_borne_out(self, name: str, root: str) -> bool:
-        """Whether the original, going on from `root`, soon computes another converted tensor."""
+    def is_confirmed_later(self, name: str, root: str) -> bool:
+        """Whether the original, run on from `root`, soon gives another converted tensor."""
         original, converted, pairs = self._original, self._converted, self._pairs
-        values = {name: in_type_of(converted.floats(converted.carried(root)), original[name])}
+        values = {name: in_type_of(converted.floats(converted.passed_on(root)), original[name])}
         later = list(self._after(root, None))
         # Moving elements, or adding a zero, would agree with too many tensors to prove anything.
         computed: set[str] = set()
@@ -188,20 +197,20 @@ class Search:
         apart = self.distance(root, value) if self.has_form(root, value) else np.inf
         if apart > QUANTISED_DISTANCE:
             return False
-        worker = self._converted.worker(root)
-        is_alike = worker is not None and family(worker) == family(node)
+        computing = self._converted.computing_node(root)
+        is_alike = computing is not None and family(computing) == family(node)
         is_exact = apart <= self._pairs.float_distance(root)
         return is_exact or (is_alike and self._pairs.is_quantised(root))
 
 
 def _is_same(converted: Node, original: Node) -> bool:
-    """An inserted Cast is told from the original's only by its name."""
+    """Whether two nodes are one. Only its name tells the original's Cast from an inserted one."""
     is_named = bool(original.name) and converted.name == original.name
     return converted.op == original.op and (is_named or original.op != "Cast")
 
 
 def _weight_count(run: RecordedRun, nodes: list[Node]) -> int:
-    """The elements of the largest constant that each product reads."""
+    """The number of weights that the products among `nodes` read."""
     return sum(
         max(
             (math.prod(run.info(name).shape) for name in node.reads if name in run.constants),
