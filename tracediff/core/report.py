@@ -152,7 +152,7 @@ class BackendFault:
 
     # refused, crashed, hung or wrong.
     kind: str
-    # alone, fused, untouched, repeated, second shape or second run. docs/runtimes.md has them.
+    # alone, fused, untouched, repeated, second shape or second run. docs/reports.md has them.
     when: str
     # Empty if no node could be found.
     nodes: tuple[Node, ...]
