@@ -23,6 +23,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def with_onnxruntime(request):
+    """Every test in these folders needs it."""
+    if {"probe", "runtimes"} & set(request.path.relative_to(Path(__file__).parent).parts):
+        pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture(autouse=True)
 def with_faulty_runtimes(monkeypatch):
     """A command names them as modules of the tests."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)

@@ -11,7 +11,7 @@ from benchmarks.accuracy.faults import FAULTS
 from benchmarks.accuracy.rows import ROWS, RUNTIMES, Row
 from benchmarks.accuracy.trials import JUDGES, Score, Trials
 from benchmarks.accuracy.zoo import old_zoo, plain_zoo, recent_zoo
-from tracediff.backends.registry import find_runtime
+from tracediff.backends.runtime import Runtime
 
 
 def main() -> int:
@@ -57,7 +57,7 @@ def run_trials(
     random: np.random.Generator,
     arguments: argparse.Namespace,
 ) -> Trials | None:
-    with find_runtime(row.runtimes[name]) as backend, find_runtime("onnxruntime") as judge:
+    with Runtime(row.runtimes[name]) as backend, Runtime("onnxruntime") as judge:
         trials = Trials(trace, row, backend, judge, score)
         if full:
             trials.bugs |= full.bugs

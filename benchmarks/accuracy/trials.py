@@ -16,8 +16,9 @@ from tracediff.backends.backend import Backend
 from tracediff.backends.expose import exposed_outputs, run_exposed
 from tracediff.backends.failure import BackendFailure
 from tracediff.core.graph import Node
-from tracediff.models.cut import cut_model
+from tracediff.models.cut import cut_graph, cut_inputs, cut_weights
 from tracediff.models.model import Model
+from tracediff.models.splice import with_weights
 
 # These rules say which planted faults count. They are simpler than tracediff's bounds, and
 # independent of them. In float32, a fault counts if it moves some element by this share of the
@@ -246,8 +247,9 @@ class Trials:
         reads = {read for node in nodes for read in node.reads}
         own = {read: tensors[read].astype(trace[read].dtype) for read in reads if read in tensors}
         values = ChainMap(own, trace)
-        alone = Model.from_proto(cut_model(trace.model, nodes, values, {name: trace[name]}))
-        feeds = {value.name: values[value.name] for value in alone.inputs}
+        feeds = {read: values[read] for read in cut_inputs(trace.model, nodes)}
+        graph = cut_graph(trace.model, nodes, feeds, {name: trace[name]})
+        alone = with_weights(graph, cut_weights(trace.model, nodes), "the nodes")
         return _differs(
             run_exposed(self._judge, alone, feeds)[name], tensors[name], share, rounding
         )

@@ -10,7 +10,7 @@ import numpy as np
 import tracediff
 from benchmarks.accuracy.planting import Site, with_faults
 from tracediff.backends.expose import run_exposed, tensor_names
-from tracediff.backends.registry import find_runtime
+from tracediff.backends.runtime import Runtime
 from tracediff.models.model import Model
 
 
@@ -20,7 +20,7 @@ def main(model_path: str, folder: Path, for_polygraphy: bool) -> None:
     np.savez(folder / "inputs.npz", **feeds)
 
     def dump(name: str, variant: Model) -> dict[str, np.ndarray]:
-        tensors = run_exposed(find_runtime("tract"), variant, feeds, tensor_names(model))
+        tensors = run_exposed(Runtime("tract"), variant, feeds, tensor_names(model))
         (folder / name).mkdir()
         for tensor, value in tensors.items():
             np.save(folder / name / f"{quote(tensor, safe='')}.npy", value)

@@ -7,11 +7,6 @@ from tests.support.models import small_cnn
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
-@pytest.fixture(autouse=True)
-def with_onnxruntime():
-    pytest.importorskip("onnxruntime")
-
-
 @pytest.fixture
 def cnn():
     """The trace of the small CNN, which is also saved as cnn.onnx with an open batch size."""

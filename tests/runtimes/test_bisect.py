@@ -13,8 +13,8 @@ from tests.runtimes import faulty
 from tests.support.backend import run_onnxruntime
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
-from tracediff.backends.registry import find_runtime
-from tracediff.models.cut import cut_model
+from tracediff.backends.runtime import Runtime
+from tracediff.backends.subgraph import Cutter
 from tracediff.verdict.options import Options
 from tracediff.workflows.live.bisect import bisect_backend
 
@@ -25,9 +25,7 @@ def bisect(nodes, pattern, outputs=None):
     feeds = {"x": normal(4, 8)}
     trace = tracediff.record(make_model(nodes, feeds, outputs), inputs=feeds, path="t.h5")
     faulty.loaded.clear()
-    return bisect_backend(
-        trace, find_runtime(partial(faulty.bad_fusion, pattern=pattern)), Options()
-    )
+    return bisect_backend(trace, Runtime(partial(faulty.bad_fusion, pattern=pattern)), Options())
 
 
 def chain(ops, start="x", prefix="t"):
@@ -120,7 +118,7 @@ def test_a_cut_brings_its_functions_and_what_its_branches_capture():
     nodes, weights = [*chain(["Sin"]), choice], {"w": normal(3)}
     model = make_model(nodes, feeds, weights=weights, domains=["own"], functions=functions)
     trace = tracediff.record(model, inputs=feeds, path="t.h5")
-    cut = cut_model(trace.model, trace.model.nodes[1:], trace, {"y": trace["y"]})
+    cut = onnx.load_from_string(bytes(Cutter(trace).cut(trace.model.nodes[1:]).model.data))
     onnx.checker.check_model(cut, full_check=True)
     assert [each.name for each in cut.functions] == ["Inner", "Outer"]
     given = {value.name: np.array(trace[value.name]) for value in cut.graph.input}

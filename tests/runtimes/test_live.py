@@ -1,7 +1,9 @@
 import importlib.util
 import json
+import shlex
 import shutil
 import sys
+import tomllib
 from functools import partial
 from pathlib import Path
 from unittest.mock import MagicMock
@@ -160,7 +162,7 @@ def test_a_plug_in_is_found_in_the_current_folder_and_by_entry_point(cnn):
     [
         ("trakt", "no runtime 'trakt'. Choose from onnxruntime, tract"),
         ("no_such_module:load", "cannot import the runtime"),
-        ("os:sep", "is no function"),
+        ("os:sep", "is not a function"),
         ("onnxruntime,provider=NoSuchProvider", "has no NoSuchProvider"),
         ("onnxruntime,optimize=max", "none, basic, extended, all"),
         ("onnxruntime,level=1", "settings are: provider, optimize"),
@@ -175,10 +177,14 @@ def test_a_bad_runtime_is_an_error_that_says_why(cnn, spec, message):
         tracediff.compare(cnn, runtime=spec)
 
 
-def test_a_missing_extra_gives_the_install_command(cnn, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tract", None)
-    with pytest.raises(TracediffError, match=r'pip install "\.\[tract\]"'):
-        tracediff.compare(cnn, runtime="tract")
+@pytest.mark.parametrize("runtime", BUILT_INS)
+def test_a_missing_runtime_names_the_packages_of_its_extra(runtime, monkeypatch):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    monkeypatch.setitem(sys.modules, BUILT_INS[runtime].package, None)
+    with pytest.raises(TracediffError, match="is not installed") as raised:
+        tracediff.compare("unread.h5", runtime=runtime)
+    packages = shlex.split(str(raised.value).partition("pip install")[2])
+    assert packages == project["optional-dependencies"][BUILT_INS[runtime].extra]
 
 
 def test_a_tensor_given_as_none_is_missing(cnn):

@@ -7,7 +7,7 @@ import tracediff
 from benchmarks.accuracy.rows import ROWS
 from benchmarks.accuracy.trials import Score, Trials
 from benchmarks.accuracy.zoo import old_zoo, plain_zoo, recent_zoo
-from tracediff.backends.registry import find_runtime
+from tracediff.backends.runtime import Runtime
 
 
 def scored(build, row, runtime, counts):
@@ -15,7 +15,7 @@ def scored(build, row, runtime, counts):
     pytest.importorskip(runtime)
     score, random = Score(), np.random.default_rng(0)
     trace = row.expected(tracediff.record(build()))
-    with find_runtime(row.runtimes[runtime]) as backend, find_runtime("onnxruntime") as judge:
+    with Runtime(row.runtimes[runtime]) as backend, Runtime("onnxruntime") as judge:
         trials = Trials(trace, row, backend, judge, score)
         trials.correct(runtime)
         for count in counts:

@@ -47,6 +47,9 @@ class Backend(ABC):
     ) -> AbstractContextManager[Session]:
         """Load `model`, with `exposed` as further graph outputs. Raises BackendFailure."""
 
+    def preload(self, model: Model) -> None:  # noqa: B027
+        """A hint that `load(model)` is likely to come next, so that it may begin meanwhile."""
+
     @abstractmethod
     def close(self) -> None:
         """End any process that is kept. The next load starts another."""

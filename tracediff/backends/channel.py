@@ -12,9 +12,9 @@ from typing import IO, Any
 
 from tracediff.core.files import write_error
 
-# Less than this goes down the pipe: a file costs more, and a descriptor for as long as it is used.
+# Fewer bytes than this go down the pipe. A file is slower for them, and holds a descriptor open.
 _SMALLEST_MAPPED = 2**20
-# As vector instructions like it.
+# Each array starts at a multiple of this, as vector instructions prefer.
 _ALIGNMENT = 64
 
 
@@ -53,5 +53,5 @@ def _write(views: list[memoryview], folder: str) -> tuple[str, list[tuple[int, i
                 places.append((file.tell(), len(view)))
                 file.writelines([view, bytes(-len(view) % _ALIGNMENT)])
     except OSError as error:
-        raise write_error(Path(folder), error) from error
+        raise write_error(Path(folder, "tracediff-tensors"), error) from error
     return file.name, places

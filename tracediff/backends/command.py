@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import shutil
 import subprocess
-import tempfile
 import time
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -22,9 +21,11 @@ from tracediff.backends.failure import (
     FailureKind,
     has_panicked,
     last_words,
+    with_last_words,
     without_backtraces,
 )
 from tracediff.backends.hangs import Patience, size_of
+from tracediff.backends.model_files import ModelFiles, ScratchFolder
 from tracediff.backends.outputs import Outputs
 from tracediff.backends.written import files_at, watching
 from tracediff.core.dtypes import Value
@@ -46,20 +47,12 @@ from tracediff.trace.npy_folder import npy_files
 _LOG_LINES = 20
 
 
-class _Scratch:
-    """A temporary folder that lasts as long as this object, since files in it are read lazily."""
-
-    def __init__(self) -> None:
-        self.name = tempfile.mkdtemp(prefix="tracediff-")
-        weakref.finalize(self, shutil.rmtree, self.name, ignore_errors=True)
-
-
 @dataclass
 class CommandRun:
     """One process of a command. Its temporary files last as long as this object."""
 
     model: Model
-    scratch: _Scratch
+    scratch: ScratchFolder
     dump: Path
     # For a dump at a fixed path: the files that this run wrote.
     written: set[Path] | None
@@ -88,7 +81,7 @@ class Command(Backend):
             raise TracediffError('--exec has no command. Write it in quotes: --exec "cargo run".')
         self.name, self.layout = command, layout
         self._place, self._names = place, names
-        self._patience = Patience(timeout)
+        self._patience, self._files = Patience(timeout), ModelFiles()
         # How many steps it is told to make, if it is one that generates by itself.
         self.steps = 1
         # Set for good once its file names have collided.
@@ -143,12 +136,13 @@ class Command(Backend):
     def _execute(
         self, model: Model, feeds: Mapping[str, Value], keep: bool, numbered: bool
     ) -> CommandRun:
-        scratch = _Scratch()
-        folder, own_dump = Path(scratch.name, "model").absolute(), Path(scratch.name, "dump")
-        write_model_folder(folder, model, feeds, {})
+        scratch = ScratchFolder()
+        folder, own_dump = scratch.path / "model", scratch.path / "dump"
+        bare = copy.copy(model)
+        bare.weight_files = {}  # `weights_in` puts them there.
+        write_model_folder(folder, bare, feeds, {})
         arrays = {**(_numbered(model, feeds) if numbered else {}), **feeds}
         write_files(folder / DATA_SET, npy_files(arrays)[0], force=False)
-        given = set(files_at(folder))
         own_dump.mkdir()
         dump = self._place if keep and self._place else own_dump
         # A path with a suffix may be a file that the backend has yet to write.
@@ -165,8 +159,11 @@ class Command(Backend):
             "TRACEDIFF_DUMP": str(dump.absolute()),
             "TRACEDIFF_STEPS": str(self.steps),
         }
-        with watching(self._place) if self._place else nullcontext() as written:
-            failure = self._run_to_its_end(variables, size_of(model, feeds))
+        with self._files.weights_in(folder, model):
+            given = set(files_at(folder))
+            with watching(self._place) if self._place else nullcontext() as written:
+                failure = self._run_to_its_end(variables, size_of(model, feeds))
+        # What it wrote into the model's folder is part of its dump.
         for path in set(files_at(folder)) - given:
             if not (target := own_dump / path.relative_to(folder)).exists():
                 os.renames(path, target)
@@ -180,7 +177,7 @@ class Command(Backend):
         child = Child(
             self.name,
             shell=True,
-            # A backtrace would not be shown, and resolving one takes longer than a small run.
+            # A Rust backtrace would not be shown, and takes longer than a small run.
             env=os.environ | variables | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -189,7 +186,7 @@ class Command(Backend):
         try:
             watch = self._patience.watch(child.process.pid, size)
             while not hang and not child.has_ended(LOOK_EVERY):
-                hang = watch.verdict()
+                hang = watch.hang()
         finally:
             if child.process.returncode is None:
                 child.kill()
@@ -202,7 +199,7 @@ class Command(Backend):
         ending = hang or child.ending
         said = last_words(log)
         is_telling = has_panicked(log) or (said and kind == "refused")
-        words = said if is_telling else f"it {ending}" + (f": {said}" if said else "")
+        words = said if is_telling else with_last_words(ending, log)
         lines = without_backtraces(log).splitlines()[-_LOG_LINES:]
         sentence = f"The command {ending}{' and was killed' if hang else ''}."
         return BackendFailure(kind, words, "\n".join([sentence, *lines]))
@@ -254,7 +251,7 @@ def _set_aside(run: CommandRun) -> None:
     if run.written is None:
         return
     folder = run.dump.parent if run.dump.is_file() else run.dump
-    aside = Path(run.scratch.name, "kept")
+    aside = run.scratch.path / "kept"
     try:
         for path in run.written:
             target = aside / path.relative_to(folder)

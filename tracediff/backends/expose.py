@@ -12,11 +12,12 @@ from onnx import ValueInfoProto, helper, shape_inference
 from tracediff.backends.backend import Backend
 from tracediff.core.dtypes import Value, dtype_named
 from tracediff.core.errors import TracediffError
+from tracediff.models.cut import optional_names
 from tracediff.models.model import Model
-from tracediff.reference.evaluator import Reference, Visit
 from tracediff.trace.reader import Trace
 
 if TYPE_CHECKING:
+    from tracediff.reference.evaluator import Visit
     from tracediff.reference.recording import Producer
 
 # The sizes of their outputs depend on values, and so on a backend's rounding.
@@ -43,8 +44,7 @@ def exposed_outputs(
         for node in model.nodes:
             if node.op in _SIZED_BY_VALUES or not unsure.isdisjoint(node.reads):
                 unsure.update(node.outputs)
-        # An optional that has an element looks like that element.
-        optionals = {node.outputs[0] for node in model.nodes if node.op == "Optional"}
+        optionals = optional_names(model)
         for name in added:
             if name in trace and name not in optionals and (info := trace.info(name)).is_tensor:
                 element = helper.np_dtype_to_tensor_dtype(dtype_named(info.dtype))
@@ -55,6 +55,14 @@ def exposed_outputs(
             inferred = shape_inference.infer_shapes(model.proto).graph.value_info
             known = {value.name: value for value in inferred} | known
     return [known.get(name) or ValueInfoProto(name=name) for name in added]
+
+
+def with_open_sizes(value: ValueInfoProto) -> ValueInfoProto:
+    """An exposed output for a session that will run on several shapes."""
+    opened = ValueInfoProto.FromString(value.SerializeToString())
+    for size in opened.type.tensor_type.shape.dim:
+        size.Clear()
+    return opened
 
 
 def run_exposed(
@@ -74,6 +82,7 @@ def runtime_producer(runtime: Backend, model: Model, *, outputs_only: bool = Fal
     A trace has no gaps, so the reference computes an inner tensor that the runtime withholds,
     from the runtime's own inputs to that node.
     """
+    from tracediff.reference.evaluator import Reference
 
     def produce(feeds: Mapping[str, Value], visit: Visit) -> None:
         tensors = run_exposed(runtime, model, feeds, () if outputs_only else None)

@@ -58,6 +58,12 @@ def last_words(log: str) -> str:
     return one_line("\n".join([line for line in log.splitlines() if line.strip()][-_LAST_LINES:]))
 
 
+def with_last_words(ending: str, log: str) -> str:
+    """Such as "it exited with status 3: no such operator"."""
+    words = last_words(log)
+    return f"it {ending}: {words}" if words else f"it {ending}"
+
+
 def one_line(text: str) -> str:
     """Both ends of a long text are kept: runtimes give the node first and the root cause last."""
     words = " ".join(text.partition("Stack backtrace:")[0].split())

@@ -10,21 +10,20 @@ from tracediff.core.graph import Node, start_of_bodies
 from tracediff.models.model import Model
 from tracediff.models.nodes import captures
 from tracediff.models.rename import rename_reads
-from tracediff.reference.evaluator import Reference
-from tracediff.reference.functions import Functions
-from tracediff.reference.scopes import has_bodies
 from tracediff.trace.reader import Trace
 
-# Of a loop's iterations, those that fit in this many nodes are laid out.
+# A loop is unrolled up to this many nodes.
 _MOST_UNROLLED = 2000
 
 
 class FlatGraph:
     """`nodes` can be cut out as they are, under the names that their tensors have in the trace.
 
-    The branch that an If took and the body of a function are always laid out. A loop is laid out
-    only if it lies in a node of the main graph whose position is in `unrolled`, and nothing then
-    makes its outputs. `aliases` gives, for a tensor that is just another one handed on, that one.
+    An If is replaced by the branch that it took, and a call by its function's nodes, unless the
+    function imports another opset. A loop stays whole, unless the main graph's node that holds it
+    has its position in `unrolled`; no node then makes the loop's outputs.
+
+    `aliases` maps each tensor that only hands another one on, such as an If's output, to that one.
     """
 
     def __init__(self, trace: Trace, unrolled: Collection[int] = ()) -> None:
@@ -33,6 +32,10 @@ class FlatGraph:
         self.nodes: list[Node] = self._model.nodes
         if not any(node.scope for node in trace.nodes):
             return
+        # Importing the reference is slow, and a flat model that passes does not need it.
+        from tracediff.reference.evaluator import Reference
+        from tracediff.reference.functions import Functions
+
         self._reference = Reference(self._model)
         self._functions = Functions(self._model.proto.functions)
         self._unrolled = unrolled
@@ -77,7 +80,7 @@ class FlatGraph:
         proto = self._reference.definition(owner)
         if function := self._functions.called_by(proto):
             names = list(function.output)
-        elif has_bodies(owner.domain, owner.op) and owner.op == "If":
+        elif (owner.domain, owner.op) == ("", "If"):
             branch = next(each.g for each in proto.attribute if scope.endswith(f"/{each.name}/"))
             names = [value.name for value in branch.output]
         else:

@@ -16,6 +16,7 @@ from tracediff.backends.source import LiveSource
 from tracediff.backends.subgraph import Cutter
 from tracediff.core.dtypes import Value, is_floats
 from tracediff.core.errors import TracediffError
+from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.trace.reader import Trace
 
@@ -47,5 +48,4 @@ def _is_near(found: Value, right: Value) -> bool:
         return False
     if found.size != right.size or not is_floats(right):
         return np.array_equal(found.ravel(), right.ravel())
-    found, right = (array.astype(np.float64).ravel() for array in (found, right))
-    return bool(np.linalg.norm(found - right) <= _NEAR * np.linalg.norm(right))
+    return scan(right.ravel(), found.astype(np.float64).ravel()).relative <= _NEAR

@@ -85,7 +85,7 @@ class Watch:
         self._most_growth, self._least_memory = growth, math.inf
         self._worked_at = self._idle = self._busy = 0.0
 
-    def verdict(self) -> str | None:
+    def hang(self) -> str | None:
         """A description of the hang, if there is one. Call this about twice a second."""
         now = time.monotonic()
         processes = _family(self._pid)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from onnx import ValueInfoProto
 
 from tracediff.backends.backend import Backend, Session
+from tracediff.backends.expose import with_open_sizes
 from tracediff.backends.failure import BackendFailure
 from tracediff.backends.outputs import Outputs
 from tracediff.core.dtypes import Value
@@ -55,7 +56,7 @@ class KeptSessions(Backend):
         key = tuple(value.name for value in exposed)
         if key not in self._sessions and (self._takes_open_sizes or not exposed):
             try:
-                loading = self._backend.load(self._model, list(map(_with_open_sizes, exposed)))
+                loading = self._backend.load(self._model, list(map(with_open_sizes, exposed)))
                 self._sessions[key] = self._loaded.enter_context(loading)
             except BackendFailure as failure:
                 if not exposed:
@@ -78,10 +79,3 @@ class _WatchedSession(Session):
         if self._is_own:
             self._owner.latest = outputs
         return outputs
-
-
-def _with_open_sizes(value: ValueInfoProto) -> ValueInfoProto:
-    opened = ValueInfoProto.FromString(value.SerializeToString())
-    for size in opened.type.tensor_type.shape.dim:
-        size.Clear()
-    return opened

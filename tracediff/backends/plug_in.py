@@ -25,19 +25,21 @@ class BuiltIn(NamedTuple):
     extra: str
     # What Python imports the runtime as.
     package: str
+    # What pip installs for the extra.
+    requirements: str
     function: str = "load"
     warm_runs: int = 0
 
 
 BUILT_INS = {
-    "onnxruntime": BuiltIn("onnxruntime", "onnxruntime"),
-    "tract": BuiltIn("tract", "tract"),
-    "openvino": BuiltIn("openvino", "openvino"),
-    "tinygrad": BuiltIn("tinygrad", "tinygrad"),
+    "onnxruntime": BuiltIn("onnxruntime", "onnxruntime", "onnxruntime sympy"),
+    "tract": BuiltIn("tract", "tract", "tract>=0.23"),
+    "openvino": BuiltIn("openvino", "openvino", "openvino"),
+    "tinygrad": BuiltIn("tinygrad", "tinygrad", "tinygrad>=0.12"),
     # TinyJit runs plainly once, captures on the second run and replays from the third.
-    "tinygrad-jit": BuiltIn("tinygrad", "tinygrad", "load_jit", warm_runs=2),
-    "mnn": BuiltIn("mnn", "MNN"),
-    "opencv": BuiltIn("opencv", "cv2"),
+    "tinygrad-jit": BuiltIn("tinygrad", "tinygrad", "tinygrad>=0.12", "load_jit", warm_runs=2),
+    "mnn": BuiltIn("mnn", "MNN", "mnn>=3.6"),
+    "opencv": BuiltIn("opencv", "cv2", "opencv-python-headless>=5.1"),
 }
 
 
@@ -63,7 +65,7 @@ def load_function(spec: str) -> LoadFunction:
             "Check its name, and that it imports in Python from this folder."
         ) from error
     if not callable(load):
-        raise TracediffError(f"{name} is no function. Name a function `load(model_path) -> run`.")
+        raise TracediffError(f"{name} is not a function. Name one like `load(model_path) -> run`.")
     return partial(load, **_keywords(name, load, settings))
 
 
@@ -76,9 +78,10 @@ def turn_off_telemetry() -> None:
 
 def require_installed(built_in: BuiltIn) -> None:
     if util.find_spec(built_in.package) is None:
-        extra = built_in.extra
+        quoted = " ".join(f'"{requirement}"' for requirement in built_in.requirements.split())
         raise TracediffError(
-            f'{extra} is not installed. In tracediff\'s folder, run: pip install ".[{extra}]"'
+            f"{built_in.extra} is not installed. In tracediff's environment, run: "
+            f"pip install {quoted}"
         )
 
 

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.backends.backend import Backend, Session
 from tracediff.backends.failure import BackendFailure
 from tracediff.backends.hangs import Patience, size_of
 from tracediff.backends.host import Host, Timed
+from tracediff.backends.model_files import ModelFiles, original_file
 from tracediff.backends.outputs import Outputs
-from tracediff.backends.plug_in import LoadFunction
+from tracediff.backends.plug_in import (
+    BUILT_INS,
+    LoadFunction,
+    require_installed,
+    split_spec,
+    turn_off_telemetry,
+)
 from tracediff.backends.worker import Worker
 from tracediff.core.dtypes import Value
 from tracediff.sources.dumps.provenance import Provenance
@@ -23,7 +31,7 @@ if TYPE_CHECKING:
     from tracediff.models.model import Model
 
 _SESSION_NUMBERS = itertools.count()
-_VERBS = {
+_FAILED_TO = {
     "refused": "cannot {}",
     "crashed": "crashed as it tried to {}",
     "hung": "hung as it tried to {}",
@@ -31,84 +39,123 @@ _VERBS = {
 
 
 class Runtime(Backend):
-    """It lives in a worker process, which is kept for many models and replaced after a crash.
+    """A runtime in a worker process, which is kept for many models and replaced after a crash.
 
-    A `function` is called in this process instead, since it may close over anything here.
+    The worker starts at once and imports the runtime in the background, so a wrong name or
+    setting shows at the first load.
+
+    Args:
+        spec: The text after --runtime, or a `load` function. A function is called in this
+            process, since it may close over anything here.
+        timeout: The most seconds for one load or run.
+        is_timed: Whether its speed is being measured, so that nothing may be done to improve it.
     """
 
     provenance = Provenance.RUNTIME
 
     def __init__(
-        self,
-        name: str,
-        *,
-        function: LoadFunction | None = None,
-        timeout: float | None = None,
-        warm_runs: int = 0,
+        self, spec: str | LoadFunction, timeout: float | None = None, *, is_timed: bool = False
     ) -> None:
-        self.name, self.warm_runs = name, warm_runs
-        self._patience = Patience(timeout)
-        self._home = Host(name, function, is_shared=True) if function else Worker(name)
+        turn_off_telemetry()
+        self._patience, self._files = Patience(timeout), ModelFiles()
+        self._is_timed, self._is_built_in = is_timed, False
+        # The session that `preload` has begun to load.
+        self._preloading: RuntimeSession | None = None
+        self._home: Host | Worker
+        if callable(spec):
+            named = spec if hasattr(spec, "__qualname__") else type(spec)
+            self.name = f"{named.__module__}:{named.__qualname__}"
+            self._home = Host(self.name, spec, is_shared=True)
+            return
+        if built_in := BUILT_INS.get(split_spec(spec)[0]):
+            require_installed(built_in)
+            self.warm_runs, self._is_built_in = built_in.warm_runs, True
+        self.name, self._home = spec, Worker(spec, keeps_memory=not is_timed)
+
+    def preload(self, model: Model) -> None:
+        """Only for a built-in runtime, since a load that is not wanted after all is killed."""
+        if path := self._is_built_in and original_file(model):
+            self._preloading = self._start_loading(model, path)
 
     @contextmanager
     def load(
         self, model: Model, exposed: Sequence[ValueInfoProto] = ()
     ) -> Iterator[RuntimeSession]:
-        from onnx import GraphProto
-
-        from tracediff.models.splice import model_file
-
-        # Some runtimes read the file as late as a run.
-        with model_file(model, GraphProto(output=exposed)) as path:
-            if isinstance(self._home, Worker) and not self._home.is_alive:
-                self._home = Worker(self.name)
-            session = RuntimeSession(self.name, self._home, self._patience, model)
-            session.load(str(path.absolute()))
-            try:
+        if not exposed and self._preloading and self._preloading.model is model:
+            session, self._preloading = self._preloading, None
+            with session:
                 yield session
-            finally:
-                session.unload()
+            return
+        # Some runtimes read the file as late as a run.
+        with self._file(model, exposed) as path, self._start_loading(model, path) as session:
+            yield session
 
     def close(self) -> None:
+        self._preloading = None
         if isinstance(self._home, Worker):
             self._home.close()
 
+    def _file(
+        self, model: Model, exposed: Sequence[ValueInfoProto]
+    ) -> AbstractContextManager[Path]:
+        from onnx import GraphProto
+
+        # A plug-in may write to the file or beside it, so it gets a copy of a trace's model.
+        own = model.path or (self._is_built_in and original_file(model))
+        if own and not exposed:
+            return nullcontext(own)
+        return self._files.written(model, GraphProto(output=exposed))
+
+    def _start_loading(self, model: Model, path: Path) -> RuntimeSession:
+        if self._preloading:
+            self.close()
+        if isinstance(self._home, Worker) and not self._home.is_alive:
+            self._home = Worker(self.name, keeps_memory=not self._is_timed)
+        return RuntimeSession(self.name, self._home, self._patience, model, path)
+
 
 class RuntimeSession(Session):
-    def __init__(self, name: str, home: Host | Worker, patience: Patience, model: Model) -> None:
-        self._name, self._home, self._patience, self._model = name, home, patience, model
+    """A worker begins to load the model at once. `with` waits for that, and unloads at its end."""
+
+    def __init__(
+        self, name: str, home: Host | Worker, patience: Patience, model: Model, path: Path
+    ) -> None:
+        self._name, self._home, self._patience, self.model = name, home, patience, model
         self._number = next(_SESSION_NUMBERS)
         self.load_seconds = 0.0
+        self._request("load", str(path.absolute()))
 
-    def load(self, path: str) -> None:
-        self.load_seconds = self._call("load", size_of(self._model, {}), path)
+    def __enter__(self) -> RuntimeSession:
+        self.load_seconds = self._result(size_of(self.model, {}))
+        return self
 
-    def unload(self) -> None:
-        if isinstance(self._home, Worker):
-            self._home.unloaded.append(self._number)
-        else:
-            self._home.unload(self._number)
+    def __exit__(self, *exception: object) -> None:
+        self._home.unload(self._number)
 
     def run(self, feeds: Mapping[str, Value]) -> Outputs:
         return Outputs(self.timed(feeds).outputs[0])
 
     def timed(self, feeds: Mapping[str, Value], count: int = 1, in_flight: int = 1) -> Timed:
         """Run `count` times, from `in_flight` threads, by the clock of the runtime's process."""
-        size = size_of(self._model, feeds) * count
-        timed: Timed = self._call("run", size, dict(feeds), count, in_flight)
+        size = size_of(self.model, feeds) * count
+        self._request("run", dict(feeds), count, in_flight)
+        timed: Timed = self._result(size)
         self._patience.learn(self.load_seconds + timed.wall, size)
         return timed
 
-    def _call(self, action: str, size: int, *arguments: Any) -> Any:
+    def _request(self, method: str, *arguments: Any) -> None:
+        self._method, self._arguments = method, (self._number, *arguments)
+        if isinstance(self._home, Worker):
+            self._home.request(method, self._arguments)
+
+    def _result(self, size: int) -> Any:
+        """Of the last request. `size` stands for how long that may take."""
         home = self._home
         try:
             if isinstance(home, Host):
-                return getattr(home, action)(self._number, *arguments)
-            if not home.is_alive:
-                raise BackendFailure("crashed", "its process has ended")
-            watch = self._patience.watch(home.pid, size)
-            return home.call(watch, action, self._number, *arguments)
+                return getattr(home, self._method)(*self._arguments)
+            return home.reply(self._patience.watch(home.pid, size))
         except BackendFailure as failure:
-            what = _VERBS[failure.kind].format(action)
-            message = f"{self._name} {what} {self._model.name}: {failure.words}"
+            what = _FAILED_TO[failure.kind].format(self._method)
+            message = f"{self._name} {what} {self.model.name}: {failure.words}"
             raise BackendFailure(failure.kind, failure.words, message) from failure.__cause__

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from onnx import helper, numpy_helper
 
-from tracediff.core.dtypes import Value
+from tracediff.core.dtypes import Array, Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import Node
-from tracediff.models.cut import cut_inputs, cut_model
+from tracediff.models.cut import cut_graph, cut_inputs, cut_weights
 from tracediff.models.model import Model
+from tracediff.models.splice import with_weights
 from tracediff.trace.reader import Trace
-
-# Protobuf holds no more than 2 GiB in one message.
-_MOST_WEIGHT_BYTES = 2_000_000_000
 
 
 class CannotCut(TracediffError):
@@ -49,47 +46,28 @@ class Cutter:
         trace, model = self._trace, self._model
         expected = {name: trace[name] for name in outputs or self.loose_ends(nodes)}
         given = {name: trace[name] for name in cut_inputs(model, nodes)}
-        # A backend fuses only around what it knows to be constant, and may demand it of a shape.
+        # Constants, and tensors computed from shapes alone, become weights. A backend fuses only
+        # around what it knows to be constant, and may demand that a shape is.
         constants = {
             name: value
             for name, value in given.items()
             if name not in self._varying and isinstance(value, np.ndarray)
         }
-        self._check_size(nodes, constants.values())
-        try:
-            proto = cut_model(model, nodes, given, expected)
-        except TracediffError as error:
-            raise CannotCut(str(error)) from error
-        graph = proto.graph
-        for weight in graph.initializer:
-            if weight.name in trace.header.inputs:  # An input that overrode its default.
-                weight.CopyFrom(numpy_helper.from_array(trace[weight.name], weight.name))
-        for value in [value for value in graph.input if value.name in constants]:
-            graph.initializer.append(numpy_helper.from_array(constants[value.name], value.name))
-            graph.input.remove(value)
-        # Some backends infer no shapes, and rely on those that the model came with.
-        hidden = {name for node in nodes for name in node.outputs if name not in expected}
-        graph.value_info.extend(v for v in model.proto.graph.value_info if v.name in hidden)
+        weights = weights_as_run(trace, nodes) | constants
         feeds = {name: value for name, value in given.items() if name not in constants}
         # Many backends cannot run a model without inputs. A first operand is safe to feed as one.
-        first = next((node.inputs[0] for node in nodes if node.inputs), None)
-        for weight in [w for w in graph.initializer if w.name == first and not feeds]:
-            feeds[weight.name] = numpy_helper.to_array(weight)
-            graph.input.append(
-                helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
-            )
-            graph.initializer.remove(weight)
-        return Subgraph(nodes, Model.from_proto(proto, model.name), feeds, given, expected)
-
-    def _check_size(self, nodes: Sequence[Node], constants: Iterable[Value]) -> None:
-        weights = self._model.weights
-        read = {name for node in nodes for name in node.reads}
-        held = [*constants, *(weights[name] for name in read if name in weights)]
-        if sum(each.nbytes for each in held) > _MOST_WEIGHT_BYTES:
-            raise CannotCut(
-                f"the weights of {len(nodes):,} nodes, {nodes[0].label} to {nodes[-1].label}, "
-                "exceed the 2 GB that a subgraph can hold."
-            )
+        first = next((node.inputs[0] for node in nodes if node.inputs), "")
+        if not feeds and first in weights:
+            feeds[first] = weights.pop(first)
+        hidden = {name for node in nodes for name in node.outputs if name not in expected}
+        try:
+            proto = cut_graph(model, nodes, feeds, expected)
+            # Some backends infer no shapes, and rely on those that the model came with.
+            declared = model.proto.graph.value_info
+            proto.graph.value_info.extend(value for value in declared if value.name in hidden)
+            return Subgraph(nodes, with_weights(proto, weights, model.name), feeds, given, expected)
+        except TracediffError as error:
+            raise CannotCut(str(error)) from error
 
     @cached_property
     def _used(self) -> set[str]:
@@ -106,6 +84,12 @@ class Cutter:
             if node.op not in ("Shape", "Size") and varying.intersection(node.reads):
                 varying.update(node.outputs)
         return varying
+
+
+def weights_as_run(trace: Trace, nodes: Sequence[Node]) -> dict[str, Array]:
+    """The weights that the nodes read. An input of the run may have replaced one."""
+    weights = cut_weights(trace.model, nodes)
+    return weights | {name: trace[name] for name in weights if name in trace.header.inputs}
 
 
 def ancestors(nodes: Sequence[Node], names: Iterable[str]) -> list[Node]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import tempfile
 import threading
 import time
 
 from tracediff.backends.channel import receive, send
 from tracediff.backends.host import Host
-from tracediff.backends.plug_in import load_function
+from tracediff.backends.plug_in import BUILT_INS, load_function, split_spec
 from tracediff.core.errors import TracediffError
 
 
@@ -20,6 +21,9 @@ def serve(spec: str, folder: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    is_built_in = split_spec(spec)[0] in BUILT_INS
+    # What our own adapters write goes with `folder`, even if this process is killed.
+    tempfile.tempdir = folder if is_built_in else tempfile.gettempdir()
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     host: Host | TracediffError
     try:
@@ -32,6 +36,8 @@ def serve(spec: str, folder: str) -> None:
         try:
             unloaded, method, arguments = receive(requests)
         except EOFError:
+            if is_built_in:  # Nothing needs cleaning up, and freeing a model takes time.
+                os._exit(0)
             return
         try:
             if isinstance(host, TracediffError):

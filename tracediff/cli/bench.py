@@ -43,7 +43,7 @@ def bench(
 
     Exit status: 0 all results right, 1 a wrong result, 2 could not tell.
     """
-    from tracediff.backends.registry import find_runtime
+    from tracediff.backends.runtime import Runtime
     from tracediff.models.places.locate import locate_model
     from tracediff.reports.json_report import strict_json
     from tracediff.workflows.bench import Plan, bench_runtime
@@ -54,7 +54,7 @@ def bench(
         plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
         chosen = verdicts.chosen()
         options.register_operators(operators)
-        found_runtime = find_runtime(runtime)
+        found_runtime = Runtime(runtime, is_timed=True)
         wanted = given.chosen()
         located = locate_model(model, given.data_set)
         if wanted.steps:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
-from onnx import FunctionProto, NodeProto, TypeProto, helper, numpy_helper
+from onnx import FunctionProto, NodeProto, TypeProto, helper
 
-from tracediff.core.dtypes import Value, is_string
+from tracediff.core.dtypes import Array, Value, is_string
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import Node
 from tracediff.models.model import Model
@@ -25,12 +25,24 @@ def cut_inputs(model: Model, nodes: Sequence[Node]) -> list[str]:
     return [name for name in read if name not in made and name not in model.weights]
 
 
-def cut_model(
-    model: Model, nodes: Sequence[Node], values: Mapping[str, Value], outputs: Mapping[str, Value]
-) -> onnx.ModelProto:
-    """`nodes` of the main graph alone, with the weights, functions and opsets that they need.
+def cut_weights(model: Model, nodes: Sequence[Node]) -> dict[str, Array]:
+    """The weights that the nodes read."""
+    read = dict.fromkeys(name for node in nodes for name in node.reads)
+    return {name: model.weights[name] for name in read if name in model.weights}
 
-    Its inputs are `cut_inputs`, typed like `values`; its outputs are typed like `outputs`.
+
+def optional_names(model: Model) -> set[str]:
+    """The values of optional type. One that has an element looks like that element in a trace."""
+    names = {value.name for value in model.inputs if value.type.HasField("optional_type")}
+    return names.union(node.outputs[0] for node in model.nodes if node.op == "Optional")
+
+
+def cut_graph(
+    model: Model, nodes: Sequence[Node], inputs: Mapping[str, Value], outputs: Mapping[str, Value]
+) -> onnx.ModelProto:
+    """`nodes` alone, with the functions and opsets that they need. `with_weights` completes it.
+
+    The values of `inputs` and `outputs` only give their types and shapes.
     """
     nodes = sorted(nodes, key=lambda node: node.position)
     protos = [
@@ -42,20 +54,18 @@ def cut_model(
     functions = _needed_functions(model, protos)
     domains = {""} | {node.domain for node in all_nodes(protos)}
     domains.update(entry.domain for function in functions for entry in function.opset_import)
-    # An optional that has an element looks like that element.
-    optionals = {value.name for value in model.inputs if value.type.HasField("optional_type")}
-    optionals.update(node.outputs[0] for node in model.nodes if node.op == "Optional")
+    optionals = optional_names(model)
 
     def typed(name: str, value: Value) -> onnx.ValueInfoProto:
         if isinstance(value, np.ndarray | np.generic) and name not in optionals:
             return helper.make_value_info(name, _tensor_type(value, value.shape))
         return _declared(model, name, value)
 
-    cut = helper.make_model(
+    return helper.make_model(
         helper.make_graph(
             protos,
             f"part of {model.name}",
-            [typed(name, values[name]) for name in cut_inputs(model, nodes)],
+            [typed(name, value) for name, value in inputs.items()],
             [typed(name, value) for name, value in outputs.items()],
         ),
         producer_name="tracediff",
@@ -67,10 +77,6 @@ def cut_model(
         ],
         functions=functions,
     )
-    for name in dict.fromkeys(name for node in nodes for name in node.reads):
-        if name in model.weights:
-            cut.graph.initializer.add().CopyFrom(numpy_helper.from_array(model.weights[name], name))
-    return cut
 
 
 def _needed_functions(model: Model, protos: Sequence[NodeProto]) -> list[FunctionProto]:

@@ -26,6 +26,9 @@ class Model:
     and without the contents of large initializers, which `weights` gives.
     """
 
+    # For the model in a trace: the file that it was recorded from, whose stamp was `stamp` then.
+    recorded_from: Path | None = None
+
     def __init__(
         self, data: memoryview, name: str, locate: Callable[[str], Path], path: Path | None = None
     ) -> None:

@@ -1,35 +1,27 @@
-"""Changing a serialised model's inputs and outputs without parsing its weights."""
+"""Changing a serialised model without passing its weights through protobuf, which copies them."""
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto
+import numpy as np
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
-from tracediff.core.files import write_error
+from tracediff.core.dtypes import Array, is_extension, is_string
+from tracediff.core.errors import TracediffError
 from tracediff.models.model import Model
-from tracediff.models.storage.external import relative_location
 from tracediff.models.storage.wire import field_header, fields_of
 
+Bytes = bytes | memoryview
 
-def spliced(
-    model: memoryview, added: GraphProto, dropped: Container[int] = ()
-) -> Iterator[bytes | memoryview]:
+# Protobuf holds no more than 2 GiB in one message.
+_MOST_WEIGHT_BYTES = 2_000_000_000
+
+
+def spliced(model: memoryview, added: GraphProto, dropped: Container[int] = ()) -> Iterator[Bytes]:
     """The model's bytes, with the graph's fields numbered in `dropped` out and `added`'s in."""
-    extra = added.SerializeToString()
-    for number, field, graph in fields_of(model):
-        if number == ModelProto.GRAPH_FIELD_NUMBER:
-            # A second graph field would do for protobuf, but tinygrad's parser keeps only the last.
-            kept = [part for inner, part, _ in fields_of(graph) if inner not in dropped]
-            yield field_header(number, sum(map(len, kept)) + len(extra))
-            yield from (*kept, extra)
-            extra = b""
-        else:
-            yield field
+    return _with_graph_fields(model, [added.SerializeToString()], dropped)
 
 
 def spliced_model(model: Model, added: GraphProto, dropped: Container[int] = ()) -> Model:
@@ -39,21 +31,42 @@ def spliced_model(model: Model, added: GraphProto, dropped: Container[int] = ())
     return Model(data, model.name, model.weight_files.__getitem__)
 
 
-@contextmanager
-def model_file(model: Model, added: GraphProto, dropped: Container[int] = ()) -> Iterator[Path]:
-    """A file of the spliced model that lasts for the block: its own, if nothing changes."""
-    if model.path and not dropped and not added.ByteSize():
-        yield model.path
-        return
-    with tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "tracediff-model.onnx")
-        try:
-            with open(path, "wb") as file:
-                file.writelines(spliced(model.data, added, dropped))
-            for location, source in model.weight_files.items():
-                target = folder / relative_location(location)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)  # onnx and onnxruntime refuse links to weights.
-        except OSError as error:
-            raise write_error(path, error) from error
-        yield path
+def with_weights(proto: ModelProto, weights: Mapping[str, Array], name: str) -> Model:
+    """The model of `proto`, with `weights` as further initializers."""
+    if sum(weight.nbytes for weight in weights.values()) > _MOST_WEIGHT_BYTES:
+        raise TracediffError("its weights exceed the 2 GB that a model file holds.")
+    fields = [piece for item in weights.items() for piece in _initializer_field(*item)]
+    pieces = _with_graph_fields(memoryview(proto.SerializeToString()), fields)
+    data = memoryview(b"".join(pieces))
+    return Model(data, name, Path)  # It has no external weights to locate.
+
+
+def _with_graph_fields(
+    model: memoryview, added: Sequence[Bytes], dropped: Container[int] = ()
+) -> Iterator[Bytes]:
+    for number, field, graph in fields_of(model):
+        if number != ModelProto.GRAPH_FIELD_NUMBER:
+            yield field
+            continue
+        # A second graph field would do for protobuf, but tinygrad's parser keeps only the last.
+        kept = [graph]
+        if dropped:
+            kept = [part for inner, part, _ in fields_of(graph) if inner not in dropped]
+        yield from _field(number, [*kept, *added])
+        added = ()
+
+
+def _initializer_field(name: str, weight: Array) -> list[Bytes]:
+    tensor: list[Bytes]
+    if is_string(weight.dtype) or is_extension(weight.dtype):  # These are encoded or packed.
+        tensor = [numpy_helper.from_array(weight, name).SerializeToString()]
+    else:
+        element = helper.np_dtype_to_tensor_dtype(weight.dtype)
+        header = TensorProto(name=name, dims=weight.shape, data_type=element)
+        raw = _field(TensorProto.RAW_DATA_FIELD_NUMBER, [weight.ravel().view(np.uint8).data])
+        tensor = [header.SerializeToString(), *raw]
+    return _field(GraphProto.INITIALIZER_FIELD_NUMBER, tensor)
+
+
+def _field(number: int, payload: Sequence[Bytes]) -> list[Bytes]:
+    return [field_header(number, sum(map(len, payload))), *payload]

@@ -155,7 +155,9 @@ class Trace(Mapping[str, Value]):
             raise TracediffError(
                 f"{self.path} holds outputs only, and no model. Name the model with -m."
             )
-        return Model(self.model_bytes, self.name, lambda location: self.weight_files[location])
+        model = Model(self.model_bytes, self.name, lambda location: self.weight_files[location])
+        model.recorded_from, model.stamp = self.model_file, self.header.model_stamp
+        return model
 
     @property
     def model_bytes(self) -> memoryview:

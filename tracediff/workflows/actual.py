@@ -74,9 +74,9 @@ class Actual:
     def backend(self) -> Backend | None:
         """The runtime or the command, if there is one."""
         if self.runtime:
-            from tracediff.backends.registry import find_runtime
+            from tracediff.backends.runtime import Runtime
 
-            return find_runtime(self.runtime, self.timeout)
+            return Runtime(self.runtime, self.timeout)
         if self.command:
             from tracediff.backends.command import Command
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -18,9 +16,8 @@ from tracediff.backends.runtime import Runtime, RuntimeSession
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import Report
-from tracediff.reference.recording import record_trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.live.judge import LiveJudge
+from tracediff.workflows.live.judge import LiveJudge, scratch_trace
 from tracediff.workflows.live.repeat import Runs
 from tracediff.workflows.recording.batches import Batcher
 
@@ -96,8 +93,7 @@ def bench_runtime(
     for batch in plan.batches or [batcher.size]:
         feeds = batcher.feeds(batch)
         with (
-            tempfile.TemporaryDirectory(prefix="tracediff-") as folder,
-            record_trace(model, feeds, Path(folder, "expected.h5"), outputs_only=True) as trace,
+            scratch_trace(model, feeds, outputs_only=True) as trace,
             runtime.load(timed) as session,
         ):
             runs = Runs(LiveJudge(runtime, trace, options, model).for_outputs())

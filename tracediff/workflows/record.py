@@ -55,9 +55,9 @@ def record_model(
     producer = None
     if runtime:
         from tracediff.backends.expose import runtime_producer
-        from tracediff.backends.registry import find_runtime
+        from tracediff.backends.runtime import Runtime
 
-        found = find_runtime(runtime)
+        found = Runtime(runtime)
         producer = found.name, runtime_producer(found, model, outputs_only=outputs_only)
     with ExitStack() as cleanup:
         target = path

@@ -9,22 +9,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from google.protobuf.message import EncodeError
-from onnx import ModelProto, helper, numpy_helper
+from onnx import helper
 
 from tracediff.backends.flat import standing_alone
 from tracediff.backends.follows import follows_model
-from tracediff.backends.subgraph import CannotCut, Cutter, Subgraph
+from tracediff.backends.subgraph import CannotCut, Cutter, Subgraph, weights_as_run
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import FileContents, map_file, write_files
 from tracediff.core.graph import Node
 from tracediff.core.report import HANDOVER, BackendFault, Report, TensorResult
-from tracediff.models.cut import cut_inputs, cut_model
+from tracediff.models.cut import cut_graph, cut_inputs
 from tracediff.models.model import Model
 from tracediff.models.places.export import DATA_SET, write_model_folder
 from tracediff.models.places.folder import numbered
 from tracediff.models.places.locate import locate_model
+from tracediff.models.splice import with_weights
 from tracediff.reference.evaluator import Reference
 from tracediff.trace.reader import Trace
 from tracediff.verdict.case import Case
@@ -181,11 +181,7 @@ class _Staging:
     def _write(self, result: TensorResult, case: Case) -> Path | str:
         folder = self._folder / str(len(self._by_node))
         try:
-            proto, inputs = _cut(case)
-            proto.doc_string = f"{result.name}: {result.explanation or 'wrong'}"
-            model = Model.from_proto(proto)
-        except EncodeError:
-            return "its weights exceed the 2 GB that a model file holds. Dump more tensors"
+            model, inputs = _cut(case, f"{result.name}: {result.explanation or 'wrong'}")
         except TracediffError as error:
             return str(error).rstrip(".")
         # Run afresh: the verdict's replay carried on with what the backend dumped inside bodies.
@@ -193,7 +189,7 @@ class _Staging:
         return folder
 
 
-def _cut(case: Case) -> tuple[ModelProto, dict[str, Value]]:
+def _cut(case: Case, description: str) -> tuple[Model, dict[str, Value]]:
     """The cause's region as a model, and the backend's values of its inputs."""
     replay, backend = case.replay, case.replay.backend
     records = [replay.nodes[index] for index in (*replay.region(case.index), case.index)]
@@ -207,16 +203,14 @@ def _cut(case: Case) -> tuple[ModelProto, dict[str, Value]]:
     }
     outputs = dict(zip(case.run.node.outputs, case.run.outputs, strict=True))
     outputs.pop("", None)
-    proto = cut_model(backend.model, nodes, inputs, outputs)
-    for weight in proto.graph.initializer:
-        if weight.name in backend.trace:  # An input that overrode its default.
-            weight.CopyFrom(numpy_helper.from_array(backend.trace[weight.name], weight.name))
+    proto = cut_graph(backend.model, nodes, inputs, outputs)
+    proto.doc_string = description
     # A function may import other opsets than its model.
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     opsets |= {node.domain: replay.reference.opset(node) for node in records if node.definition}
     del proto.opset_import[:]
     proto.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
-    return proto, inputs
+    return with_weights(proto, weights_as_run(backend.trace, nodes), "model"), inputs
 
 
 def _folder_name(node: Node, taken: set[str]) -> str:

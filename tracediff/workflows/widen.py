@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from tracediff.backends.failure import BackendFailure
 from tracediff.backends.flat import FlatGraph
@@ -15,8 +13,7 @@ from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.core.report import TensorResult
 from tracediff.models.model import Model
-from tracediff.reference.recording import record_trace
-from tracediff.workflows.live.judge import LiveJudge
+from tracediff.workflows.live.judge import LiveJudge, scratch_trace
 
 
 def fails_on_backend(judge: LiveJudge, model: Model, feeds: Mapping[str, Value]) -> bool:
@@ -25,10 +22,7 @@ def fails_on_backend(judge: LiveJudge, model: Model, feeds: Mapping[str, Value])
         outputs = judge.backend.run(model, feeds)
     except BackendFailure as failure:
         return failure.kind != "refused"
-    with (
-        tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder,
-        record_trace(model, feeds, Path(folder, "repro.h5")) as trace,
-    ):
+    with scratch_trace(model, feeds) as trace:
         return bool(replace(judge, trace=trace)(outputs).causes)
 
 

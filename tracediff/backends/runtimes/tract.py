@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,10 @@ import numpy as np
 import tract
 from onnx import GraphProto
 
+from tracediff.backends.model_files import ModelFiles
 from tracediff.backends.plug_in import RunFunction
 from tracediff.core.dtypes import Array, Value
 from tracediff.models.model import Model
-from tracediff.models.splice import model_file
 
 
 def load(model_path: str) -> RunFunction:
@@ -21,14 +22,14 @@ def load(model_path: str) -> RunFunction:
     model = Model.load(Path(model_path))
     inputs, outputs = [value.name for value in model.inputs], model.outputs
 
-    # Symbolic sizes, of inner tensors and of outputs, clash with the inputs' fixed ones.
+    # Symbolic sizes of inner tensors and outputs clash with the inputs' fixed ones, so they go.
     annotated = (value.type.tensor_type.shape.dim for value in model.proto.graph.value_info)
     is_symbolic = any(dim.dim_param for dims in annotated for dim in dims)
-    dropped = [GraphProto.VALUE_INFO_FIELD_NUMBER] * is_symbolic
 
     @cache
     def compiled(facts: tuple[str, ...]) -> Any:
-        with model_file(model, GraphProto(), dropped) as path:
+        changed = ModelFiles().written(model, GraphProto(), [GraphProto.VALUE_INFO_FIELD_NUMBER])
+        with changed if is_symbolic else nullcontext(model_path) as path:
             graph = tract.onnx().load(path)
             for index, fact in enumerate(facts):
                 graph.set_input_fact(index, fact)

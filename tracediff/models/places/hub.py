@@ -41,7 +41,8 @@ def _download_first(repository: str, revision: str, files: tuple[str, ...]) -> t
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
         raise TracediffError(
-            'hf: models need huggingface_hub. In the tracediff checkout, run: pip install ".[hub]"'
+            "hf: models need huggingface_hub. In tracediff's environment, run: "
+            'pip install "huggingface_hub>=0.25"'
         ) from error
     for file in files:
         try:

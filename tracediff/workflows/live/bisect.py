@@ -19,7 +19,8 @@ from tracediff.core.graph import Node
 from tracediff.core.report import BackendFault, Report, TensorResult
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
-from tracediff.workflows.live.judge import LiveJudge, are_the_same, describe_wrong
+from tracediff.workflows.live.closeness import are_the_same
+from tracediff.workflows.live.judge import LiveJudge, describe_wrong
 
 # A set of nodes, as their places in the list that is searched, in order.
 Part = tuple[int, ...]
@@ -132,8 +133,8 @@ class _SubgraphSearch:
             for place, node in enumerate(self._nodes)
             if node.op != "Constant" or outputs.intersection(node.outputs)
         )
-        # All the nodes may be too large to cut out, and the model has shown the symptom already.
-        start = part
+        start, part = part, self._wrong_beginning(part) or part
+        # None will do: all the nodes may be too large to cut out, and the model has gone wrong.
         if part and self._is_wrong(part) is not False:
             while (smaller := self._shrink(part)) != part:
                 part = smaller
@@ -145,6 +146,15 @@ class _SubgraphSearch:
     @property
     def _is_spent(self) -> bool:
         return self._runs >= self._most_runs or time.process_time() > self._deadline
+
+    def _wrong_beginning(self, part: Part) -> Part | None:
+        """Some first nodes that go wrong. Finding them spares a replay of the whole model."""
+        count = _GROWTH
+        while 2 * count <= len(part):
+            if self._is_wrong(part[:count]):
+                return part[:count]
+            count = _GROWTH * (count + 1)  # As `_shortest` goes on, so that it finds these known.
+        return None
 
     def _shrink(self, part: Part) -> Part:
         """Find the last node that is needed, then each needed node from the first onwards."""

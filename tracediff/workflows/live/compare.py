@@ -21,10 +21,11 @@ from tracediff.models.model import Model
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
 from tracediff.workflows.live.bisect import Symptom, fault_of, search
+from tracediff.workflows.live.closeness import is_as_right, is_lost_in_drift
 from tracediff.workflows.live.faults import add_faults
-from tracediff.workflows.live.judge import LiveJudge, are_the_same, is_lost_in_drift
+from tracediff.workflows.live.judge import LiveJudge
 from tracediff.workflows.live.repeat import Runs
-from tracediff.workflows.live.second_shape import SecondRun, add_second_shape, run_second_shape
+from tracediff.workflows.live.second_shape import SecondRun, SecondShape, add_second_shape
 
 # Under `continue`, how many groups of nodes that fail only together are searched for.
 _MOST_SEARCHES = 8
@@ -154,13 +155,18 @@ class LiveComparison:
             else:
                 part = Cutter(trace).cut(graph.nodes, names)
                 model, feeds, added = part.model, part.feeds, []
+            inner = [name for name in names if name not in trace.outputs]
             with backend.load(model, added) as session:
                 backend.warm_up(session, feeds)
                 first = session.run(feeds)
-                inner = [name for name in names if name not in trace.outputs]
-                if not lacks_most(first, inner or names):
+                has_most = not lacks_most(first, inner or names)
+                if has_most and self._repeat > 1:
                     runs.add(first)
                     runs.add_runs(lambda: session.run(feeds), self._repeat - 1)
+            if has_most and self._repeat == 1:
+                if self._untouched is None:
+                    backend.preload(self._model)  # It loads while this run is judged.
+                runs.add(first)
         except BackendFailure as error:
             failure = error
         except CannotCut:
@@ -230,28 +236,33 @@ class LiveComparison:
         backend, model, feeds = self._backend, self._model, self._trace.inputs
         if isinstance(self._untouched, BackendFailure):
             raise self._untouched
+        second = SecondShape(model, feeds) if with_second_shape and self._can_vary_shape else None
         with backend.load(model) as session:
             backend.warm_up(session, feeds)
-            is_done = self._untouched is not None and not backend.keeps_state
-            runs.add(self._untouched if is_done and self._untouched else session.run(feeds))
+            earlier = None if backend.keeps_state else self._untouched
+            runs.add(earlier or session.run(feeds))
             runs.add_runs(lambda: session.run(feeds), self._repeat - 1)
-            # Steps already vary the shapes, and an extra run between two would disturb their state.
-            trace = self._trace
-            with_second_shape &= trace.run_number == trace.run_count - 1
-            with_second_shape &= trace.header.generation is None
-            # A JIT is captured for one shape.
-            if with_second_shape and not (runs.wrong or runs.failure or backend.warm_runs):
-                self._second = run_second_shape(session, model, feeds)
+            if second and not (runs.wrong or runs.failure):
+                self._second = second.run(session)
         return runs
+
+    @property
+    def _can_vary_shape(self) -> bool:
+        """Steps vary the shapes already, and a run between two of them would disturb their state.
+
+        A JIT is captured for one shape.
+        """
+        trace = self._trace
+        is_last = trace.run_number == trace.run_count - 1
+        return is_last and trace.header.generation is None and not self._backend.warm_runs
 
     def _add_untouched(self, exposed: _Exposed) -> None:
         report, judge = exposed.report, self._judge.for_outputs()
-
         lost: list[Outputs] = []
 
         def judge_unless_same(outputs: Outputs) -> Report:
             source = judge.source(outputs)
-            if are_the_same(source, exposed.source, self._trace.outputs):
+            if is_as_right(source, exposed.source, report, judge):
                 return report
             if is_lost_in_drift(source, report, self._trace):
                 lost.append(outputs)

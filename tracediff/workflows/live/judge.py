@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Mapping
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-
-import numpy as np
+from pathlib import Path
 
 from tracediff.backends.backend import Backend
 from tracediff.backends.outputs import Outputs
 from tracediff.backends.source import Edge, LiveSource
 from tracediff.core.dtypes import Value
-from tracediff.core.forms import as_array, form_difference
 from tracediff.core.report import Report, TensorResult
-from tracediff.core.scan import scan
-from tracediff.core.source import Source, Unjudgeable
+from tracediff.core.source import Source
 from tracediff.models.model import Model
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options, Selection
 from tracediff.workflows.judging import compare_tensors
 
-# Results this many eps apart are the same result, but for the order of a last few operations.
-_SAME = 8
-# A drift in relative L2 that no float type's rounding gives unless the model amplifies it, and by
-# how much the drifts of two right runs may differ.
-_CHAOTIC, _DRIFTS_VARY = 0.05, 2
-
 
 @dataclass
 class LiveJudge:
+    """Call it with a run's outputs to get the report on them. LiveSource has `fed` and `given`."""
+
     backend: Backend
     trace: Trace
     options: Options
-    # That of a golden trace.
+    # The model of a golden trace, which holds none.
     model: Model | None = None
-    # A source with many tensors, which has shown the conventions of a command's files.
+    # An earlier run with many tensors. The conventions that its files showed hold for later runs.
     earlier: Source | None = None
 
     def __call__(
@@ -76,49 +70,18 @@ class LiveJudge:
         )
 
 
-def are_the_same(
-    one: Mapping[str, Value], other: Mapping[str, Value], names: Iterable[str]
-) -> bool:
-    """Whether two runs gave the same values, so that one verdict must serve for both."""
-    try:
-        return all(
-            name in one and name in other and _same(one[name], other[name]) for name in names
-        )
-    except Unjudgeable:
-        return False
+@contextmanager
+def scratch_trace(
+    model: Model, feeds: Mapping[str, Value], outputs_only: bool = False
+) -> Iterator[Trace]:
+    """A trace that lasts for the block."""
+    from tracediff.reference.recording import record_trace  # It imports h5py.
 
-
-def is_lost_in_drift(untouched: Source, exposed: Report, trace: Trace) -> bool:
-    """Whether outputs are no further off than a run that is right node by node shows they can be.
-
-    Some models grow rounding without bound, as where the phase of a faint signal flips. Their
-    outputs then say nothing about a fusion, and a replay of the whole model would blame one.
-    """
-    drifts = {drift.output: drift.difference.relative for drift in exposed.drift}
-    if exposed.causes or not _CHAOTIC < max(drifts.values(), default=0.0) < math.inf:
-        return False
-    try:
-        for name in trace.outputs:
-            if name not in untouched or form_difference(trace[name], untouched[name]):
-                return False
-            off = scan(as_array(trace[name]), as_array(untouched[name])).relative
-            if not off <= _DRIFTS_VARY * drifts.get(name, 0.0):
-                return False
-    except Unjudgeable:
-        return False
-    return True
-
-
-def _same(one: Value, other: Value) -> bool:
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_same, one, other))
-    if not isinstance(one, np.ndarray) or not isinstance(other, np.ndarray):
-        return type(one) is type(other) and one == other
-    if (one.shape, one.dtype) != (other.shape, other.dtype):
-        return False
-    if one.dtype in (np.float32, np.float64):
-        return np.allclose(one, other, _SAME * np.finfo(one.dtype).eps, 0, equal_nan=True)
-    return np.array_equal(one, other)
+    with (
+        tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder,
+        record_trace(model, feeds, Path(folder, "trace.h5"), outputs_only=outputs_only) as trace,
+    ):
+        yield trace
 
 
 def describe_cause(cause: TensorResult) -> str:

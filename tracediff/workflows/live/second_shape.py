@@ -1,32 +1,37 @@
-"""Running a loaded model again on inputs of another shape, where the model leaves sizes open."""
+"""Running a loaded model again on inputs of another shape, where the model leaves sizes open.
+
+Open sizes of 16 or more are quartered, and smaller ones grow by one. Many backends compile for the
+first shape that they meet, and refuse that. Two sizes are then exchanged, which a backend that
+keeps stale shapes gets wrong in silence.
+"""
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from tracediff.backends.backend import Session
 from tracediff.backends.decoys import decoy_feeds
-from tracediff.backends.expose import exposed_outputs, tensor_names
+from tracediff.backends.expose import exposed_outputs, tensor_names, with_open_sizes
 from tracediff.backends.failure import BackendFailure
 from tracediff.backends.outputs import Outputs
-from tracediff.core.dtypes import Value, format_shape, is_floats
+from tracediff.core.dtypes import Value, format_shape
 from tracediff.core.errors import TracediffError
 from tracediff.core.report import BackendFault, Report, TensorResult
-from tracediff.core.source import Unjudgeable
 from tracediff.models.model import Model
-from tracediff.reference.evaluator import Reference
 from tracediff.workflows.live.bisect import fault_of, search
+from tracediff.workflows.live.closeness import (
+    are_plainly_right,
+    are_the_same,
+    is_as_right,
+    is_lost_in_drift,
+)
 from tracediff.workflows.live.faults import add_faults
-from tracediff.workflows.live.judge import LiveJudge, are_the_same, describe_cause, is_lost_in_drift
+from tracediff.workflows.live.judge import LiveJudge, describe_cause, scratch_trace
 
-# An output this near to the reference's, in eps of |expected| + its rms, needs no closer look.
-_PLAINLY_RIGHT = 64 * float(np.finfo(np.float32).eps)
 # Smaller sizes keep the reference quick, and a power of two keeps them divisible by strides.
 _SHRINK, _SMALLEST_SHRUNK = 4, 16
 
@@ -34,6 +39,7 @@ _SHRINK, _SMALLEST_SHRUNK = 4, 16
 _OpenAxes = dict[str, dict[int, str]]
 # By symbol.
 _Sizes = dict[str, int]
+_Values = dict[str, Value]
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class SecondRun:
 
     @property
     def is_plainly_right(self) -> bool:
-        return isinstance(self.result, Outputs) and _is_plainly_right(self.result, self.expected)
+        return isinstance(self.result, Outputs) and are_plainly_right(self.result, self.expected)
 
     @property
     def shapes(self) -> str:
@@ -57,38 +63,44 @@ class SecondRun:
         return listed + " and more" * (len(arrays) > 3)
 
 
-def run_second_shape(
-    session: Session, model: Model, feeds: Mapping[str, Value]
-) -> SecondRun | None:
-    """None if the model, as the reference runs it, takes none of the shapes that are tried."""
-    axes = _open_axes(model, feeds)
-    sizes = {s: feeds[name].shape[axis] for name in axes for axis, s in axes[name].items()}
-    leading = {symbols[0] for symbols in axes.values() if 0 in symbols}
+class SecondShape:
+    """Other inputs for a model. The reference runs on them at once, while the backend loads."""
 
-    def run(choices: Iterable[_Sizes]) -> SecondRun | None:
+    def __init__(self, model: Model, feeds: Mapping[str, Value]) -> None:
+        self._model, self._feeds = model, feeds
+        self._axes = axes = _open_axes(model, feeds)
+        self._sizes = {s: feeds[n].shape[axis] for n in axes for axis, s in axes[n].items()}
+        leading = {symbols[0] for symbols in axes.values() if 0 in symbols}
+        self._usual = self._first_valid(_other_sizes(self._sizes, leading))
+
+    def run(self, session: Session) -> SecondRun | None:
+        """None if the model, as the reference runs it, takes none of the shapes that are tried."""
+        first = _run(session, *self._usual) if self._usual else None
+        if first and first.is_refused and (other := self._first_valid(_same_count(self._sizes))):
+            again = _run(session, *other)
+            if not again.is_refused and not again.is_plainly_right:
+                return again
+        return first
+
+    def _first_valid(self, choices: Iterable[_Sizes]) -> tuple[_Values, _Values] | None:
+        """The inputs and the right outputs, for the first sizes that the reference can run."""
         for chosen in choices:
-            other = dict(feeds)
-            for name, symbols in axes.items():
-                other[name] = _resized(
-                    feeds[name], {axis: chosen[s] for axis, s in symbols.items()}
-                )
-            try:
-                expected = Reference(model).run(other)
-            except TracediffError:
-                continue
-            try:
-                return SecondRun(other, expected, session.run(other))
-            except BackendFailure as failure:
-                return SecondRun(other, expected, failure)
+            from tracediff.reference.evaluator import Reference  # Slow, and not always needed.
+
+            feeds = dict(self._feeds)
+            for name, symbols in self._axes.items():
+                sizes = {axis: chosen[symbol] for axis, symbol in symbols.items()}
+                feeds[name] = _resized(feeds[name], sizes)
+            with suppress(TracediffError):
+                return feeds, Reference(self._model).run(feeds)
         return None
 
-    first = run(_other_sizes(sizes, leading))
-    if first and first.is_refused:
-        # A backend that keeps the first run's shapes goes wrong in silence where the count fits.
-        again = run(_same_count(sizes))
-        if again and not again.is_refused and not again.is_plainly_right:
-            return again
-    return first
+
+def _run(session: Session, feeds: _Values, expected: _Values) -> SecondRun:
+    try:
+        return SecondRun(feeds, expected, session.run(feeds))
+    except BackendFailure as failure:
+        return SecondRun(feeds, expected, failure)
 
 
 def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
@@ -98,12 +110,7 @@ def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
         return
     faults: list[BackendFault] = []
     if not run.is_plainly_right:
-        from tracediff.reference.recording import record_trace  # It imports h5py.
-
-        with (
-            tempfile.TemporaryDirectory(prefix="tracediff-", ignore_cleanup_errors=True) as folder,
-            record_trace(judge.trace.model, run.feeds, Path(folder, "second.h5")) as trace,
-        ):
+        with scratch_trace(judge.trace.model, run.feeds) as trace:
             second = replace(judge.for_outputs(), trace=trace)
             explained = second.with_options(explain=judge.options.explain)
             faults = _faults(run, judge.trace.inputs, explained)
@@ -114,11 +121,9 @@ def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
 
 
 def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> list[BackendFault]:
+    """Do both runs again with tensors exposed, then see whether a fresh session goes wrong too."""
     backend, trace, model = judge.backend, judge.trace, judge.trace.model
-    exposed = exposed_outputs(model, tensor_names(model), trace)
-    for value in exposed:
-        for size in value.type.tensor_type.shape.dim:
-            size.Clear()
+    exposed = list(map(with_open_sizes, exposed_outputs(model, tensor_names(model), trace)))
     causes: list[TensorResult] = []
     with suppress(BackendFailure), backend.load(model, exposed) as session:
         session.run(first)
@@ -127,8 +132,8 @@ def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> lis
         causes = report.causes
         if not causes and isinstance(run.result, Outputs):
             untouched = judge.source(run.result)
-            is_same = are_the_same(untouched, source, model.outputs)
-            if is_same or is_lost_in_drift(untouched, report, trace):
+            is_right = is_as_right(untouched, source, report, judge)
+            if is_right or is_lost_in_drift(untouched, report, trace):
                 return []
     symptom = run.result if isinstance(run.result, BackendFailure) else judge(run.result)
     if not causes and isinstance(symptom, Report) and symptom.exit_status != 1:
@@ -154,29 +159,8 @@ def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> lis
     return [] if found.symptom is None else [replace(found.fault, when=when)]
 
 
-def _is_plainly_right(outputs: Outputs, expected: Mapping[str, Value]) -> bool:
-    try:
-        pairs = [(outputs.get(name), right) for name, right in expected.items()]
-    except Unjudgeable:
-        return False
-    for found, right in pairs:
-        if not isinstance(found, np.ndarray) or not isinstance(right, np.ndarray):
-            return False
-        if found.shape != right.shape or is_floats(found) != is_floats(right):
-            return False
-        if is_floats(right) and right.size:
-            rms = np.sqrt(np.mean(np.square(right, dtype=np.float64)))
-            if not np.isfinite(rms) or not np.allclose(
-                found, right, _PLAINLY_RIGHT, _PLAINLY_RIGHT * rms
-            ):
-                return False
-        elif not np.array_equal(found, right):
-            return False
-    return True
-
-
 def _other_sizes(sizes: _Sizes, leading: set[str]) -> Iterator[_Sizes]:
-    """The most changed first. Models call sizes open that are not."""
+    """All sizes changed, and then only some: models declare sizes open that really are fixed."""
     choices: list[Callable[[str], bool]] = [
         lambda symbol: True,
         # Not the colour channels, say.

@@ -16,7 +16,7 @@ from tracediff.models.feeds.request import InputRequest
 from tracediff.models.feeds.roles import axis_roles
 from tracediff.models.model import Model
 from tracediff.models.places.locate import Located
-from tracediff.models.splice import spliced
+from tracediff.models.splice import spliced_model
 from tracediff.reference.evaluator import Reference
 
 
@@ -103,8 +103,7 @@ def _with_open_batch(model: Model, names: Container[str]) -> Model:
         GraphProto.OUTPUT_FIELD_NUMBER,
         GraphProto.VALUE_INFO_FIELD_NUMBER,
     )
-    data = memoryview(b"".join(spliced(model.data, edges, shaped)))
-    return Model(data, model.name, model.weight_files.__getitem__)
+    return spliced_model(model, edges, shaped)
 
 
 def _batch_axes(model: Model) -> dict[str, int]:

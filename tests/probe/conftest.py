@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def with_onnxruntime():
-    pytest.importorskip("onnxruntime")
