@@ -6,4 +6,4 @@ from tracediff.explain import hypothesis
 @pytest.fixture(autouse=True)
 def no_guess_may_raise(monkeypatch):
     """For users such a guess is dropped, which would hide a bug in it."""
-    monkeypatch.setattr(hypothesis, "MISFITS", ())
+    monkeypatch.setattr(hypothesis, "GUESS_ERRORS", ())

@@ -11,6 +11,7 @@ from tests.explain.planting import Operator, floats, ints, only_cause
 from tests.support.backend import run_backend
 from tests.support.models import make_model, node, normal
 from tracediff.explain import Explainer
+from tracediff.explain.suspect import Suspect
 
 A, B = normal(6, 387), normal(387, 10, seed=1)
 IMAGE, KERNEL, BIAS = normal(2, 6, 9, 8), normal(4, 6, 3, 3, seed=1), normal(4, seed=2)
@@ -461,6 +462,30 @@ def test_a_fused_kernel_applies_its_steps_in_another_order():
         nodes, {"x": MATRIX}, "y", {"y": MATRIX.clip(0) + bias}, ["p"], weights={"b": bias}
     )
     assert cause.explanation == "in bias (Add): it is applied after act (Relu), not before"
+
+
+@pytest.mark.parametrize("width", [4, 8])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_channels_are_packed_in_blocks(batch, width):
+    def packed(y, x):
+        return y.reshape(batch, -1, width, 30).swapaxes(2, 3).reshape(y.shape)
+
+    explanation = Operator("Relu", normal(batch, 16, 5, 6)).hypothesis(packed)
+    assert explanation.endswith(f"its channels are packed {width} at a time")
+
+
+def test_a_large_product_is_run_whole_only_for_the_kind_that_its_excerpt_shows(monkeypatch):
+    a, b = normal(1100, 131), normal(131, 1024, seed=1)
+    run, whole_runs = Suspect.run, []
+
+    def counted(self, *changes):
+        whole_runs.extend([changes] * (len(self.inputs[0]) == len(a)))
+        return run(self, *changes)
+
+    monkeypatch.setattr(Suspect, "run", counted)
+    explanation = Operator("MatMul", a, b).hypothesis(lambda y, a, b: a[:, :128] @ b[:128])
+    assert explanation == "the last 3 of 131 terms are left out"
+    assert len(whole_runs) == 1
 
 
 def test_a_huge_tensor_is_explained_from_a_part_in_little_memory(monkeypatch):

@@ -15,61 +15,68 @@ from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import ROUNDING_FLOOR, Target
 from tracediff.explain.wording import shown
 
+# How often a trial change of the number is enlarged until it shows, and how many steps a fit takes.
 _MOST_WIDENINGS = 5
 _MOST_STEPS = 12
 _MOST_OPERANDS = 5
 _SAMPLE = 1 << 18
-# Two numbers fit any two elements.
+# The extra evidence for a factor with an offset, since two numbers fit any two elements.
 _LINE_BITS = 48
-# The cosine between the error and the effect of a number, below which it is not to blame.
+# A number is fitted only if the cosine between the error and its effect is above this.
 _LEAST_LIKENESS = 0.3
 _FLOAT32_DIGITS = 9
+# An added constant up to this size is called an epsilon.
 _LARGEST_EPSILON = 1e-3
 
+# Gives the cause's tensor for a value of the number.
 Variant = Callable[[float], Value]
 
 
-def fitted_settings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    for name, value in step.attributes.items():
+def fitted_settings(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """A float attribute or a scalar input has another value."""
+    for name, value in suspect.attributes.items():
         if isinstance(value, np.floating):
             text = f"behaves as {name}={{}}, not {shown(value)}"
-            yield from _fitted(target, partial(_with_attribute, step, name), float(value), text)
-    for position, operand in step.operands.items():
+            yield from _fitted(target, partial(_with_attribute, suspect, name), float(value), text)
+    for position, operand in suspect.operands.items():
         if operand.size != 1 or np.size(target.actual) == 1:
             continue
-        value, variant = operand.item(), partial(_with_scalar, step, position)
+        value, variant = operand.item(), partial(_with_scalar, suspect, position)
         is_real = is_float(operand.dtype)
         if not is_real and operand.dtype.kind not in "iu":
             continue
-        noun = f"input {step.formal_name(position)}"
+        noun = f"input {suspect.formal_name(position)}"
         if (
-            step.node.op in ELEMENTWISE
-            and len(step.formal_name(position)) == 1
-            and step.is_weight(position)
+            suspect.node.op in ELEMENTWISE
+            and len(suspect.formal_name(position)) == 1
+            and suspect.is_weight(position)
         ):
-            is_epsilon = step.node.op == "Add" and 0 < value <= _LARGEST_EPSILON
+            is_epsilon = suspect.node.op == "Add" and 0 < value <= _LARGEST_EPSILON
             noun = "its epsilon" if is_epsilon else "its constant"
         text = f"behaves as if {noun} were {{}}, not {shown(value)}"
         # An index, or a power of a negative base, has no gradient to follow.
-        if not is_real or (step.node.op == "Pow" and position):
+        if not is_real or (suspect.node.op == "Pow" and position):
             for other in (value - 1, value + 1, -value):
                 yield Hypothesis(text.replace("{}", shown(other)), partial(variant, other), noun)
         if is_real:
             yield from _fitted(target, variant, value, text, noun)
 
 
-def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    """A factor on a whole operand, as for a bias that is added twice, an epsilon or a clamp."""
-    for position, value in step.data_operands(_MOST_OPERANDS):
+def fitted_operands(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """An operand is scaled, has a constant added, or is clamped.
+
+    A bias that is added twice shows as a factor of 2.
+    """
+    for position, value in suspect.data_operands(_MOST_OPERANDS):
         if value.size == 1 or not is_float(value.dtype):
             continue
-        subject, x = step.subject(position), computable(value)
+        subject, x = suspect.subject(position), computable(value)
         sample = x.flat[:: x.size // _SAMPLE | 1]
         sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
         least = float(sizes.min(initial=1))
-        scaled = partial(_with_operand, step, position, partial(np.multiply, x))
+        scaled = partial(_with_operand, suspect, position, partial(np.multiply, x))
         yield from _fitted(target, scaled, 1, f"{subject} is multiplied by {{}}")
-        moved = partial(_with_operand, step, position, partial(np.add, x))
+        moved = partial(_with_operand, suspect, position, partial(np.add, x))
         yield from _fitted(target, moved, 0, f"{{}} is added to {subject}", stride=least / 8)
         clamps: dict[str, tuple[Callable[[float], Array], Array]] = {
             "±{}": (partial(_clamped, x), np.unique(sizes)[::-1]),
@@ -77,8 +84,8 @@ def fitted_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             "at least {}": (partial(np.maximum, x), np.unique(sample)),
         }
         for limit, (clamp, limits) in clamps.items():
-            clamped = partial(_with_operand, step, position, clamp)
-            if target.can_be_fitted and (start := _limit_that_bites(target, clamped, limits)):
+            clamped = partial(_with_operand, suspect, position, clamp)
+            if target.can_be_fitted and (start := _bracket_of_limit(target, clamped, limits)):
                 text = f"{subject} is clamped to {limit}"
                 yield from _fitted(target, clamped, float(limits[0]), text, start=start)
 
@@ -87,10 +94,13 @@ def _clamped(x: Array, limit: float) -> Array:
     return np.clip(x, -limit, limit)
 
 
-def _limit_that_bites(
+def _bracket_of_limit(
     target: Target, clamped: Variant, limits: Array
 ) -> tuple[float, float] | None:
-    """The two of these, from the loosest on, between which the error changes its sign."""
+    """The two neighbours among `limits` between which the backend's clamp lies.
+
+    `limits` go from the loosest to the tightest.
+    """
     error = target.gaps(target.expected)
     loose, tight = 0, limits.size - 1
     while error is not None and tight - loose > 1:
@@ -101,29 +111,31 @@ def _limit_that_bites(
 
 
 def _with_operand(
-    step: Suspect, position: int, operand: Callable[[float], Array], value: float
+    suspect: Suspect, position: int, operand: Callable[[float], Array], value: float
 ) -> Value:
-    return step.reading(position, partial(operand, value))()
+    return suspect.with_input(position, partial(operand, value))()
 
 
-def factor_or_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def factor_or_offset(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     right = target.expected
     text = "the output is off by a constant"
-    if np.unique(target.actual.flat[target.probes]).size == 1 < target.probes.size:
+    if target.distinct_values == 1 < target.probes.size:
         return  # A constant output is not a scaling, however small the factor.
     yield from _fitted(target, lambda factor: right * factor, 1, f"{text} factor of {{}}")
     yield from _fitted(target, lambda offset: right + offset, 0, f"{text} offset of {{}}")
 
 
-def inner_factor(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    right = step.outputs[0]
-    is_main = step.has_epilogue and step.node.op not in ELEMENTWISE
+def inner_factor(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right = suspect.outputs[0]
+    is_main = suspect.has_elementwise_tail and suspect.node.op not in ELEMENTWISE
     if is_main and isinstance(right, np.ndarray) and is_float(right.dtype):
         text = "its results are off by a constant factor of {}"
-        yield from _fitted(target, lambda factor: step.giving(lambda: right * factor)(), 1, text)
+        yield from _fitted(
+            target, lambda factor: suspect.with_output(lambda: right * factor)(), 1, text
+        )
 
 
-def factor_and_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def factor_and_offset(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     if not target.can_be_fitted:
         return
     right, given = (side.flat[target.probes] for side in (target.expected, target.actual))
@@ -136,13 +148,13 @@ def factor_and_offset(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         yield Hypothesis(text, line, is_fitted=True, choice_bits=_LINE_BITS)
 
 
-def _with_attribute(step: Suspect, name: str, value: float) -> Value:
-    return step.variant(attributes={name: value})()
+def _with_attribute(suspect: Suspect, name: str, value: float) -> Value:
+    return suspect.variant(attributes={name: value})()
 
 
-def _with_scalar(step: Suspect, position: int, value: float) -> Value:
-    operand = step.operands[position]
-    return step.variant({position: np.full(operand.shape, value).astype(operand.dtype)})()
+def _with_scalar(suspect: Suspect, position: int, value: float) -> Value:
+    operand = suspect.operands[position]
+    return suspect.variant({position: np.full(operand.shape, value).astype(operand.dtype)})()
 
 
 def _fitted(
@@ -154,7 +166,11 @@ def _fitted(
     stride: float = 0,
     start: tuple[float, float] | None = None,
 ) -> Iterator[Hypothesis]:
-    """`start` is two numbers to begin with. By default they are `right` and one that shows."""
+    """Fit a number whose right value is `right`, and put it in the place of {} in `text`.
+
+    The fit begins with the two numbers of `start`. By default those are `right` and one that is
+    `stride` from it, or as much further as it takes to show.
+    """
     if not target.can_be_fitted or not math.isfinite(right):
         return
     start = start or _first_step(target, variant, right, stride or abs(right) / 8 or 1e-3)
@@ -162,7 +178,7 @@ def _fitted(
     if not found or found[0] == right:
         return
     value, misfit = found
-    # Through a step, as in Sign, any of a range of numbers does as well, and none is the cause.
+    # If nearby numbers fit as well, as they do before a Sign, this one is not worth stating.
     nearby = (target.gaps(variant(value + (value - right) * share)) for share in (-0.25, 0.25))
     if all(gaps is not None and np.abs(gaps).max() <= ROUNDING_FLOOR for gaps in nearby):
         return
@@ -178,7 +194,7 @@ def _fitted(
 def _first_step(
     target: Target, variant: Variant, right: float, stride: float
 ) -> tuple[float, float] | None:
-    """None if the number's effect is nothing like the error."""
+    """Two numbers to begin a fit with; None if the number's effect is nothing like the error."""
     error = target.gaps(target.expected)
     if error is None:
         return None

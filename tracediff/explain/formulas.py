@@ -37,11 +37,12 @@ def _largest(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(x.max(axes, keepdims=True))
 
 
-def _divisor(step: Suspect) -> Any:
-    return step.attributes["alpha"] if step.node.op == "Celu" else 1
+def _divisor(suspect: Suspect) -> Any:
+    return suspect.attributes["alpha"] if suspect.node.op == "Celu" else 1
 
 
-def _cut(exact: Array, nearest: Array) -> Array:
+def _toward_zero(exact: Array, nearest: Array) -> Array:
+    """`nearest`, moved one step toward zero where it was rounded away from it."""
     return np.where(
         abs(computable(nearest)) > abs(exact), np.nextafter(nearest, nearest * 0), nearest
     )
@@ -51,7 +52,7 @@ _TIES = "only inputs at x.5 are wrong: they are rounded"
 _UNSHIFTED = "the maximum is not subtracted before exp, which overflows or underflows"
 _PLAIN_SOFTPLUS = "log(1 + exp(x)) with no log1p, which overflows, and loses very negative inputs"
 _Formulas = dict[str, dict[str, Callable[..., Any]]]
-# Each takes the operands, and computes in their type.
+# By operator, then by explanation: a function of the operands that computes in their type.
 _OF_OPERANDS: _Formulas = {
     "Erf": {
         "behaves as the tanh form of erf": _erf_by_tanh,
@@ -133,7 +134,7 @@ _OF_OPERANDS: _Formulas = {
         "rounds toward zero": np.trunc,
     },
 }
-# Each takes the first input and the axes that the operator works over.
+# Likewise, a function of the first input and of the axes that the operator works over.
 _OVER_AXES: _Formulas = {
     "Softmax": {
         _UNSHIFTED: _softmax,
@@ -154,24 +155,29 @@ _OVER_AXES: _Formulas = {
 }
 
 
-def other_formulas(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    op, operands = step.node.op, [computable(value) for value in step.operands.values()]
-    if not operands or len(operands) < len(step.inputs) or (op == "Clip" and len(operands) < 3):
+def other_formulas(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    op, operands = suspect.node.op, [computable(value) for value in suspect.operands.values()]
+    if not operands or len(operands) < len(suspect.inputs) or (op == "Clip" and len(operands) < 3):
         return
     if any(value.dtype.kind not in "fiub" for value in operands):
         return
     for text, formula in _OF_OPERANDS.get(op, {}).items():
-        yield Hypothesis(text, step.giving(partial(formula, *operands)), "formula")
-    x, right = operands[0], step.outputs[0]
+        yield Hypothesis(text, suspect.with_output(partial(formula, *operands)), "formula")
+    x, right = operands[0], suspect.outputs[0]
     if op in ("Elu", "Celu", "Selu"):
         text = (
             "the negative side is computed for every input, and its overflow leaks through as NaN"
         )
-        yield Hypothesis(text, step.giving(lambda: right + 0 * np.exp(x / _divisor(step))))
+        yield Hypothesis(
+            text, suspect.with_output(lambda: right + 0 * np.exp(x / _divisor(suspect)))
+        )
     if op == "LeakyRelu":
-        largest = partial(np.maximum, x, step.attributes["alpha"] * x)
-        yield Hypothesis("computed as max(x, alpha * x)", step.giving(largest))
+        largest = partial(np.maximum, x, suspect.attributes["alpha"] * x)
+        yield Hypothesis("computed as max(x, alpha * x)", suspect.with_output(largest))
     if op == "Cast" and is_float(right.dtype) and x.dtype.kind == "f":
-        yield Hypothesis("rounds toward zero, not to nearest", step.giving(partial(_cut, x, right)))
+        yield Hypothesis(
+            "rounds toward zero, not to nearest",
+            suspect.with_output(partial(_toward_zero, x, right)),
+        )
     for text, formula in _OVER_AXES.get(op, {}).items():
-        yield Hypothesis(text, step.giving(partial(formula, x, step.axes)), "formula")
+        yield Hypothesis(text, suspect.with_output(partial(formula, x, suspect.axes)), "formula")

@@ -27,22 +27,24 @@ _MAY_OVERFLOW = ("Add", "Sub", "Mul", "Neg", "Abs", "Sum", "ReduceSum", "ReduceP
 _MOST_PAIRED_PRODUCTS = 1 << 24
 
 
-def other_integer_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    right = step.outputs[0]
+def other_integer_types(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right = suspect.outputs[0]
     if not isinstance(right, np.ndarray) or not right.size:
         return
     integers = {
         at: value
-        for at, value in step.operands.items()
-        if value.dtype.kind in "iu" and not step.is_setting(at)
+        for at, value in suspect.operands.items()
+        if value.dtype.kind in "iu" and not suspect.is_setting(at)
     }
     if right.dtype.kind in "iu":
         for dtype in _NARROWER:
             if dtype.itemsize < right.itemsize and not _fits(right, dtype):
                 text = f"the result wraps around at {8 * dtype.itemsize} bits, as {dtype.name} does"
-                yield Hypothesis(text, step.giving(partial(right.astype, dtype)), "width")
+                yield Hypothesis(text, suspect.with_output(partial(right.astype, dtype)), "width")
                 text = f"the result saturates at the limits of {dtype.name}"
-                yield Hypothesis(text, step.giving(partial(_saturated, right, dtype)), "width")
+                yield Hypothesis(
+                    text, suspect.with_output(partial(_saturated, right, dtype)), "width"
+                )
     changes: dict[str, Callable[[Array], Array]] = {
         "wrap around at 32 bits, as int32 does": lambda x: x.astype(np.int32),
         "saturate at the limits of int32": lambda x: _saturated(x, np.dtype(np.int32)),
@@ -57,109 +59,119 @@ def other_integer_types(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         if right.dtype.kind in "iu" and not np.array_equal(
             change(right).astype(right.dtype), right
         ):
-            yield Hypothesis(f"the results {how}", step.giving(partial(change, right)), "width")
+            yield Hypothesis(
+                f"the results {how}", suspect.with_output(partial(change, right)), "width"
+            )
         changed = {at: change(value).astype(value.dtype) for at, value in integers.items()}
         if any((changed[at] != value).any() for at, value in integers.items()):
-            yield Hypothesis(f"the operands {how}", step.variant(changed), "width")
+            yield Hypothesis(f"the operands {how}", suspect.variant(changed), "width")
         if "pass" in how and integers:
             text = f"the operands and the result {how}"
-            yield Hypothesis(text, partial(_computed_in, step, integers, change), "width")
-    yield from _other_signedness(step, integers)
-    yield from _wrapped_steps(step)
-    if step.node.op == "MatMulInteger":
+            yield Hypothesis(text, partial(_computed_in, suspect, integers, change), "width")
+    yield from _other_signedness(suspect, integers)
+    yield from _wrapped_steps(suspect)
+    if suspect.node.op == "MatMulInteger":
         text = "each pair of products saturates at int16, as x86's vpmaddubsw does"
-        yield Hypothesis(text, partial(_saturating_pairs, step))
+        yield Hypothesis(text, partial(_saturating_pairs, suspect))
 
 
-def _wrapped_steps(step: Suspect) -> Iterator[Hypothesis]:
-    """A step on the way is held in the operand's own type, which is too narrow for it."""
-    x = step.operands.get(0)
+def _wrapped_steps(suspect: Suspect) -> Iterator[Hypothesis]:
+    """An intermediate result is held in the operand's own type, which is too narrow for it."""
+    x = suspect.operands.get(0)
     if x is None or x.dtype.kind not in "iu":
         return
-    zero = step.operands.get(2)
-    if "zero_point" in step.formal_name(2) and zero is not None and zero.size == 1:
+    zero = suspect.operands.get(2)
+    if "zero_point" in suspect.formal_name(2) and zero is not None and zero.size == 1:
         text = f"the zero point is subtracted in {x.dtype.name}, which wraps around"
-        yield Hypothesis(text, step.variant({0: x - zero.reshape(()), 2: np.zeros_like(zero)}))
-    if step.node.op == "ReduceMean" and step.axes:
-        sums = x.sum(step.axes, x.dtype)
+        yield Hypothesis(text, suspect.variant({0: x - zero.reshape(()), 2: np.zeros_like(zero)}))
+    if suspect.node.op == "ReduceMean" and suspect.axes:
+        sums = x.sum(suspect.axes, x.dtype)
         text = f"the sum wraps around in {x.dtype.name} before it is divided"
-        yield Hypothesis(text, step.giving(partial(np.divide, sums, x.size // sums.size)))
+        yield Hypothesis(text, suspect.with_output(partial(np.divide, sums, x.size // sums.size)))
 
 
-def _other_signedness(step: Suspect, integers: dict[int, Array]) -> Iterator[Hypothesis]:
+def _other_signedness(suspect: Suspect, integers: dict[int, Array]) -> Iterator[Hypothesis]:
     for dtype in dict.fromkeys(value.dtype for value in integers.values()):
         other = np.dtype(f"{'i' if dtype.kind == 'u' else 'u'}{dtype.itemsize}")
         alike = {at: value for at, value in integers.items() if value.dtype == dtype}
         if not all(_fits(value, other) for value in alike.values()):
             text = f"its {dtype.name} operands are read as {other.name}"
-            yield Hypothesis(text, partial(_computed_in, step, alike, partial(_as_type, other)))
+            yield Hypothesis(text, partial(_computed_in, suspect, alike, partial(_as_type, other)))
 
 
 def _as_type(dtype: np.dtype[Any], values: Array) -> Array:
     return values.astype(dtype)
 
 
-def _computed_in(step: Suspect, operands: dict[int, Array], change: Any) -> Value:
-    outputs = step.run({at: change(value) for at, value in operands.items()})
+def _computed_in(suspect: Suspect, operands: dict[int, Array], change: Any) -> Value:
+    outputs = suspect.run({at: change(value) for at, value in operands.items()})
     if outputs is None or not all(isinstance(value, np.ndarray) for value in outputs):
         return None
-    pairs = zip(outputs, step.outputs, strict=True)
-    return step.carried_on([value.astype(right.dtype) for value, right in pairs])
+    pairs = zip(outputs, suspect.outputs, strict=True)
+    return suspect.continued_from([value.astype(right.dtype) for value, right in pairs])
 
 
-def other_roundings(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def other_roundings(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     """The integer is taken from the exact result in another way."""
-    right = step.outputs[0]
-    if not isinstance(right, np.ndarray) or right.dtype.kind not in "iu" or 0 not in step.operands:
+    right = suspect.outputs[0]
+    if (
+        not isinstance(right, np.ndarray)
+        or right.dtype.kind not in "iu"
+        or 0 not in suspect.operands
+    ):
         return
-    exact, offset = _exact_result(step)
+    exact, offset = _exact_result(suspect)
     if exact is None:
         return
-    is_quantising = step.node.op == "QuantizeLinear"
+    is_quantising = suspect.node.op == "QuantizeLinear"
     own = "to nearest" if is_quantising else "toward zero"
     usual, limits = _ROUNDINGS[own](exact) + offset, np.iinfo(right.dtype)
     if not _fits(usual, right.dtype):
         name = right.dtype.name
         text = f"the result saturates at the limits of {name}, where it should wrap around"
-        yield Hypothesis(text, step.giving(partial(_saturated, usual, right.dtype)), "width")
+        yield Hypothesis(
+            text, suspect.with_output(partial(_saturated, usual, right.dtype)), "width"
+        )
         text = f"the result wraps around in {name}, where it should saturate"
-        yield Hypothesis(text, step.giving(partial(usual.astype, np.int64)), "width")
+        yield Hypothesis(text, suspect.with_output(partial(usual.astype, np.int64)), "width")
     for how, rounding in _ROUNDINGS.items():
         if how != own and (exact % 1).any():
             rounded = partial(_saturated, rounding(exact) + offset, right.dtype)
             text = f"rounds {how}, not {own}{' with ties to even' * is_quantising}"
-            yield Hypothesis(text, step.giving(rounded), "rounding")
+            yield Hypothesis(text, suspect.with_output(rounded), "rounding")
     if is_quantising:
         text = "the zero point is added before the rounding, which moves ties"
         rounded = partial(_saturated, np.rint(exact + offset), right.dtype)
-        yield Hypothesis(text, step.giving(rounded), "rounding")
+        yield Hypothesis(text, suspect.with_output(rounded), "rounding")
         text = f"the result is clamped at {limits.min + 1}, not {limits.min}"
-        yield Hypothesis(text, step.giving(partial(np.maximum, right, limits.min + 1)), "width")
+        yield Hypothesis(
+            text, suspect.with_output(partial(np.maximum, right, limits.min + 1)), "width"
+        )
 
 
-def _exact_result(step: Suspect) -> tuple[Array | None, Any]:
-    """Before its rounding, and what is added after that."""
-    op, x = step.node.op, computable(step.operands[0])
+def _exact_result(suspect: Suspect) -> tuple[Array | None, Any]:
+    """The result before it is rounded, and the zero point that is added afterwards."""
+    op, x = suspect.node.op, computable(suspect.operands[0])
     if x.dtype.kind not in "fiu":
         return None, 0
     if op in ("Cast", "CastLike"):
         return x.astype(np.float64), 0
-    if op == "QuantizeLinear" and not step.attributes.get("block_size"):
-        axis = step.attributes.get("axis", 1) % max(x.ndim, 1)
+    if op == "QuantizeLinear" and not suspect.attributes.get("block_size"):
+        axis = suspect.attributes.get("axis", 1) % max(x.ndim, 1)
         scale, zero = (
             value.reshape(-1, *[1] * (x.ndim - 1 - axis)) if value.size > 1 else value.reshape(())
-            for value in (computable(step.operands.get(at, np.zeros(()))) for at in (1, 2))
+            for value in (computable(suspect.operands.get(at, np.zeros(()))) for at in (1, 2))
         )
         return (x / scale).astype(np.float64), zero
     if op.startswith("QLinear") or op == "QGemm":
         # The result takes its zero point's type, so a wider one shows it before the clamp.
-        at = max(at for at in step.operands if "zero_point" in step.formal_name(at))
-        outputs = step.run({at: step.operands[at].astype(np.int32)})
+        at = max(at for at in suspect.operands if "zero_point" in suspect.formal_name(at))
+        outputs = suspect.run({at: suspect.operands[at].astype(np.int32)})
         return outputs[0].astype(np.float64) if outputs else None, 0
     if op not in _MAY_HAVE_FRACTIONS + _MAY_OVERFLOW:
         return None, 0
-    data = {at: value for at, value in step.operands.items() if not step.is_setting(at)}
-    outputs = step.run({at: value.astype(np.float64) for at, value in data.items()})
+    data = {at: value for at, value in suspect.operands.items() if not suspect.is_setting(at)}
+    outputs = suspect.run({at: value.astype(np.float64) for at, value in data.items()})
     return outputs[0] if outputs else None, 0
 
 
@@ -175,11 +187,11 @@ def _saturated(values: Array, dtype: np.dtype[Any]) -> Array:
     return np.where(values >= limits.max, limits.max, inside)
 
 
-def _saturating_pairs(step: Suspect) -> Value:
-    a, b = (step.inputs[at].astype(np.int32) for at in range(2))
-    if min(a.ndim, b.ndim) < 2 or step.outputs[0].size * a.shape[-1] > _MOST_PAIRED_PRODUCTS:
+def _saturating_pairs(suspect: Suspect) -> Value:
+    a, b = (suspect.inputs[at].astype(np.int32) for at in range(2))
+    if min(a.ndim, b.ndim) < 2 or suspect.outputs[0].size * a.shape[-1] > _MOST_PAIRED_PRODUCTS:
         return None
     products = a[..., :, None, :] * b.mT[..., None, :, :]
     pairs = np.add.reduceat(products, np.arange(0, a.shape[-1], 2), -1)
     lost = (pairs - _saturated(pairs, np.dtype(np.int16))).sum(-1)
-    return step.giving(lambda: step.outputs[0] - lost)()
+    return suspect.with_output(lambda: suspect.outputs[0] - lost)()

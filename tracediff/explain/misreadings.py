@@ -14,61 +14,76 @@ from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.operators import ELEMENTWISE, RECURRENT
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
-from tracediff.explain.wording import axis_noun, axis_remark, listed, stretch, verb
+from tracediff.explain.wording import (
+    axes_in_words,
+    axis_noun,
+    axis_remark,
+    listed,
+    range_in_words,
+    verb,
+)
+from tracediff.explain.zones import wrong_along
 from tracediff.verdict.rules import rule_for
 
 _MOST_OPERANDS = 6
+# How many nodes before the suspect may have been skipped.
 _FARTHEST_BACK = 3
 _MOST_PARTS = 16
 _BORROWING_BITS = 10
+# The order of the gates in ONNX's weights.
 _GATES = {"LSTM": "iofc", "GRU": "zrh"}
 _GROUP_COUNTS = ("group", "num_groups", "num_heads", "kv_num_heads")
+# Wrong ways to read an operand, each in words and as a function that gives what is read.
 _Readings = Iterator[tuple[str, Callable[[], Array]]]
 
 
-def misindexed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    operands = [(at, value) for at, value in step.data_operands(_MOST_OPERANDS) if value.size > 1]
-    groups = [step.attributes[name] for name in _GROUP_COUNTS if step.attributes.get(name, 1) > 1]
+def misindexed_operands(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    operands = [
+        (at, value) for at, value in suspect.data_operands(_MOST_OPERANDS) if value.size > 1
+    ]
+    groups = [
+        suspect.attributes[name] for name in _GROUP_COUNTS if suspect.attributes.get(name, 1) > 1
+    ]
     # Small operands first: they are the ones that are broadcast, and quick to change.
     operands.sort(key=lambda operand: operand[1].size)
     for readings in (_broadcasts, partial(_repeats, groups), _pitches, _panels, _shifts):
         for position, value in operands:
-            for how, reading in readings(step, value):
-                text = f"{step.subject(position)} {how}"
-                yield Hypothesis(text, step.reading(position, reading), "misread")
+            for how, reading in readings(suspect, value):
+                text = f"{suspect.subject(position)} {how}"
+                yield Hypothesis(text, suspect.with_input(position, reading), "misread")
 
 
-def borrowed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def borrowed_operands(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     """Where a few channels, samples or groups are wrong, they may have read another's operands."""
-    if target.residual is None or np.shape(step.outputs[0]) != target.actual.shape:
+    if target.errors is None or np.shape(suspect.outputs[0]) != target.actual.shape:
         return
     if not target.is_varied:
         return
-    wrong, operands = target.residual.wrong, step.data_operands(_MOST_OPERANDS)
+    wrong, operands = target.errors.wrong, suspect.data_operands(_MOST_OPERANDS)
     for axis, length in enumerate(wrong.shape):
-        hit = np.flatnonzero(np.moveaxis(wrong, axis, 0).reshape(length, -1).any(1))
+        hit = np.flatnonzero(wrong_along(wrong, axis))
         first, end = int(hit[0]), int(hit[-1]) + 1
         if end - first == length or hit.size < end - first:
             continue
-        which = stretch(hit, length, axis_noun(step.node.op, axis, wrong.ndim))
-        remark = axis_remark(step.node.op, axis, wrong.ndim)
+        which = range_in_words(hit, length, axis_noun(suspect.node.op, axis, wrong.ndim))
+        remark = axis_remark(suspect.node.op, axis, wrong.ndim)
         start = f"only {which} {verb(hit.size)} wrong{remark}; there, "
         # A grouped operator's input has a share for each group, but not for each channel.
         lengths = dict.fromkeys([length, *(size for _, x in operands for size in x.shape)])
-        for size in lengths if step.attributes.get("group", 1) > 1 else [length]:
+        for size in lengths if suspect.attributes.get("group", 1) > 1 else [length]:
             if size > 1 and first * size % length == end * size % length == 0:
                 own = np.arange(first * size // length, end * size // length)
-                for how, output in _borrowings(step, operands, size, own):
+                for how, output in _borrowings(suspect, operands, size, own):
                     yield Hypothesis(how, output, choice_bits=_BORROWING_BITS, where=start)
 
 
 def _borrowings(
-    step: Suspect, operands: list[tuple[int, Array]], size: int, own: Array
+    suspect: Suspect, operands: list[tuple[int, Array]], size: int, own: Array
 ) -> Iterator[tuple[str, Callable[[], Value]]]:
-    """`own` are the right indices, along any axis of this size."""
+    """Other indices that may have been read in the place of `own`, along any axis of this size."""
     axes = [(at, k) for at, value in operands for k, n in enumerate(value.shape) if n == size]
     # One index often serves all the operands that have a value for each channel.
-    vectors = [(at, k) for at, k in axes if step.operands[at].size == size]
+    vectors = [(at, k) for at, k in axes if suspect.operands[at].size == size]
     leading = [(at, k) for at, k in axes if at and not k]
     sets = [*([one] for one in axes), *(group for group in (vectors, leading) if len(group) > 1)]
     starts = [own[0] - own.size, 0, own[0] - 1, own[0] + 1, own[-1] + 1]
@@ -79,15 +94,15 @@ def _borrowings(
     def output(chosen: list[tuple[int, int]], other: Array) -> Value:
         indices = np.arange(size)
         indices[own] = other
-        return step.variant({at: step.operands[at].take(indices, k) for at, k in chosen})()
+        return suspect.variant({at: suspect.operands[at].take(indices, k) for at, k in chosen})()
 
     for other, chosen in product(others, sets):
         if other[0] >= 0 and other[-1] < size and (other != own).any():
             (position, axis), *more = chosen
-            subject = step.subject(position)
+            subject = suspect.subject(position)
             if more:
-                subject = "inputs " + ", ".join(step.formal_name(at) for at, _ in chosen)
-            along = f" along axis {axis}" * (not more and step.operands[position].ndim > 1)
+                subject = "inputs " + ", ".join(suspect.formal_name(at) for at, _ in chosen)
+            along = f" along axis {axis}" * (not more and suspect.operands[position].ndim > 1)
             places = f"at {listed(other)} in place of {listed(own)}"
             yield (
                 f"{subject} {verb(len(chosen))} read{along} {places}",
@@ -95,15 +110,15 @@ def _borrowings(
             )
 
 
-def _broadcasts(step: Suspect, value: Array) -> _Readings:
-    output = step.outputs[0]
-    if step.node.op not in (*ELEMENTWISE, "Gemm") or value.size >= np.size(output):
+def _broadcasts(suspect: Suspect, value: Array) -> _Readings:
+    output = suspect.outputs[0]
+    if suspect.node.op not in (*ELEMENTWISE, "Gemm") or value.size >= np.size(output):
         return
     own = np.squeeze(value).shape
     for axes in combinations(range(output.ndim), len(own)):
         if own == tuple(output.shape[axis] for axis in axes):
             shape = [length if axis in axes else 1 for axis, length in enumerate(output.shape)]
-            along = f"ax{'is' if len(axes) == 1 else 'es'} {listed(np.array(axes))}"
+            along = axes_in_words(axes)
             yield f"is broadcast as if it lay along {along}", partial(value.reshape, shape)
     yield "is not broadcast, but repeated end to end", partial(np.resize, value, output.shape)
     if output.size % value.size == 0:
@@ -113,8 +128,8 @@ def _broadcasts(step: Suspect, value: Array) -> _Readings:
         )
 
 
-def _repeats(groups: list[int], step: Suspect, value: Array) -> _Readings:
-    """One part's share of the operand is used for the other parts too."""
+def _repeats(groups: list[int], suspect: Suspect, value: Array) -> _Readings:
+    """One part of the operand, such as the first group's, is read for the other parts too."""
     if np.count_nonzero(np.array(value.shape) > 1) > 1:
         yield "is read at its first element only", partial(np.full_like, value, value.flat[0])
     for axis, length in enumerate(value.shape):
@@ -137,28 +152,28 @@ def _repeats(groups: list[int], step: Suspect, value: Array) -> _Readings:
             yield how, partial(value.take, indices, axis)
 
 
-def _pitches(step: Suspect, value: Array) -> _Readings:
-    """Rows are often stored padded to a vector's width, and both sides must agree on that."""
+def _pitches(suspect: Suspect, value: Array) -> _Readings:
+    """Rows are often padded to a vector's width, and the writer and the reader may disagree."""
     if value.ndim < 2 or value.size == value.shape[-1] or value.dtype.kind == "O":
         return
     length = value.shape[-1]
     for pitch in dict.fromkeys(length + (-length % width or 1) for width in (1, 4, 8, 16)):
         how = f"is read as if its rows of {length} lay {pitch} elements apart"
-        yield how, partial(_repitched, value, length, pitch)
+        yield how, partial(_with_other_pitch, value, length, pitch)
         how = f"has its rows of {length} padded to {pitch}, but is read as if they were not"
-        yield how, partial(_repitched, value, pitch, length)
+        yield how, partial(_with_other_pitch, value, pitch, length)
 
 
-def _repitched(value: Array, stored: int, read: int) -> Array:
+def _with_other_pitch(value: Array, stored: int, read: int) -> Array:
     rows = value.reshape(-1, value.shape[-1])
     memory = np.pad(rows, [(0, 1), (0, stored - rows.shape[1])])  # Zeros lie past the end.
     places = np.arange(len(rows))[:, None] * read + np.arange(rows.shape[1])
     return memory.take(places, mode="clip").reshape(value.shape)
 
 
-def _panels(step: Suspect, value: Array) -> _Readings:
+def _panels(suspect: Suspect, value: Array) -> _Readings:
     """Products pack an operand into panels of a few columns, which the kernel must match."""
-    if not rule_for(step.node).is_product or value.ndim != 2:
+    if not rule_for(suspect.node).is_product or value.ndim != 2:
         return
     widths = [n for n in dict.fromkeys((4, 8, 16, value.shape[1])) if value.shape[1] % n == 0]
     for packed, read in permutations(widths, 2):
@@ -171,7 +186,7 @@ def _repacked(matrix: Array, packed: int, read: int) -> Array:
     return memory.reshape(-1, len(matrix), read).swapaxes(0, 1).reshape(matrix.shape)
 
 
-def _shifts(step: Suspect, value: Array) -> _Readings:
+def _shifts(suspect: Suspect, value: Array) -> _Readings:
     for shift, way in (1, "late"), (-1, "early"):
         for axis, length in enumerate(value.shape):
             along = f" along axis {axis}" * (value.ndim > 1)
@@ -188,7 +203,7 @@ def _shifts(step: Suspect, value: Array) -> _Readings:
 
 
 def _shifted(value: Array, axis: int | None, shift: int, end: str) -> Array:
-    """`end` says what is read past the end."""
+    """The operand, read `shift` places off. `end` says what is read past its end."""
     indices = np.arange(value.size if axis is None else value.shape[axis]) + shift
     moved = value.take(indices, axis, mode="wrap" if end == "wrap" else "clip")
     if end == "zero":
@@ -196,12 +211,12 @@ def _shifted(value: Array, axis: int | None, shift: int, end: str) -> Array:
     return moved.reshape(value.shape)
 
 
-def changed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    operands = step.data_operands(_MOST_OPERANDS)
+def changed_operands(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    operands = suspect.data_operands(_MOST_OPERANDS)
     for position, value in operands:
-        subject, x = step.subject(position), computable(value)
+        subject, x = suspect.subject(position), computable(value)
         changes: dict[str, Callable[[], Array]] = {}
-        if x.dtype.kind in "fiu" and len(step.operands) > 1:
+        if x.dtype.kind in "fiu" and len(suspect.operands) > 1:
             changes["is taken as zeros"] = partial(np.zeros_like, x)
         if x.dtype.kind in "fi":
             changes["is negated"] = partial(np.negative, x)
@@ -217,67 +232,70 @@ def changed_operands(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         if x.dtype.kind == "b":
             changes["is inverted"] = partial(np.logical_not, x)
         for how, change in changes.items():
-            yield Hypothesis(f"{subject} {how}", step.reading(position, change), "misread")
+            yield Hypothesis(f"{subject} {how}", suspect.with_input(position, change), "misread")
     for (position, value), (other, stand_in) in permutations(operands, 2):
         if (value.shape, value.dtype) == (stand_in.shape, stand_in.dtype):
-            text = f"{step.subject(other)} is read in place of {step.subject(position)}"
-            yield Hypothesis(text, step.variant({position: stand_in}), "misread")
+            text = f"{suspect.subject(other)} is read in place of {suspect.subject(position)}"
+            yield Hypothesis(text, suspect.variant({position: stand_in}), "misread")
             if is_float(value.dtype) and len(operands) > 2:
-                text = f"{step.subject(position)} is multiplied by {step.subject(other)}"
-                scaled = step.reading(position, partial(np.multiply, value, stand_in))
+                text = f"{suspect.subject(position)} is multiplied by {suspect.subject(other)}"
+                scaled = suspect.with_input(position, partial(np.multiply, value, stand_in))
                 yield Hypothesis(text, scaled, "misread")
-    if 0 in step.operands and not form_difference(step.operands[0], step.outputs[0]):
-        yield Hypothesis("the operator is applied twice", step.variant({0: step.outputs[0]}))
+    if 0 in suspect.operands and not form_difference(suspect.operands[0], suspect.outputs[0]):
+        yield Hypothesis("the operator is applied twice", suspect.variant({0: suspect.outputs[0]}))
 
 
-def earlier_tensors(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    """An optimiser drops nodes, and a kernel that ignores strides reads what lies under a view."""
-    for position, value in step.data_operands(_MOST_OPERANDS):
+def earlier_tensors(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """An input is read from before the nodes that make it.
+
+    An optimiser may have dropped those, or a kernel may ignore the strides of a view.
+    """
+    for position, value in suspect.data_operands(_MOST_OPERANDS):
         skipped = []
-        for node, earlier in step.forerunners(position, _FARTHEST_BACK):
+        for node, earlier in suspect.earlier_nodes(position, _FARTHEST_BACK):
             skipped.append(f"{node.label} ({node.op})")
             if not isinstance(earlier, np.ndarray) or earlier.size != value.size:
                 continue
-            is_cast = step.node.op == "Cast" or is_float(earlier.dtype) == is_float(value.dtype)
+            is_cast = suspect.node.op == "Cast" or is_float(earlier.dtype) == is_float(value.dtype)
             if not is_cast or "O" in (earlier.dtype.kind, value.dtype.kind):
                 continue
-            text = f"reads {node.inputs[0]} in place of {step.node.inputs[position]}"
+            text = f"reads {node.inputs[0]} in place of {suspect.node.inputs[position]}"
             text += f", as if {' and '.join(skipped)} had been skipped"
-            own = earlier if step.node.op == "Cast" else earlier.astype(value.dtype)
+            own = earlier if suspect.node.op == "Cast" else earlier.astype(value.dtype)
             for shape in dict.fromkeys((value.shape, earlier.shape)):
-                yield Hypothesis(text, step.variant({position: own.reshape(shape)}), "contents")
+                yield Hypothesis(text, suspect.variant({position: own.reshape(shape)}), "contents")
 
 
-def misread_recurrences(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    gates = _GATES.get(step.node.op, "")
+def misread_recurrences(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    gates = _GATES.get(suspect.node.op, "")
     for order in list(permutations(range(len(gates))))[1:]:
         taken_as = "".join(gates[order.index(place)] for place in range(len(gates)))
         text = f"the weights' gates are taken to lie in the order {taken_as}, not {gates}"
-        yield Hypothesis(text, partial(_with_gates, step, order))
-    if step.node.op in RECURRENT and step.outputs[0] is not None:
+        yield Hypothesis(text, partial(_with_gates, suspect, order))
+    if suspect.node.op in RECURRENT and suspect.outputs[0] is not None:
         text = "the sequence is run through in the other direction"
-        yield Hypothesis(text, partial(_flipped_in_time, step, {}))
-        if 4 in step.operands:
+        yield Hypothesis(text, partial(_flipped_in_time, suspect, {}))
+        if 4 in suspect.operands:
             text = "each sequence is reversed together with its padding, not within its length"
-            yield Hypothesis(text, partial(_flipped_in_time, step, {"direction": "forward"}))
-    if step.node.op in RECURRENT and (bias := step.operands.get(3)) is not None:
+            yield Hypothesis(text, partial(_flipped_in_time, suspect, {"direction": "forward"}))
+    if suspect.node.op in RECURRENT and (bias := suspect.operands.get(3)) is not None:
         for half, name in enumerate(("input", "recurrent")):
             kept = np.arange(bias.shape[1]) * 2 // bias.shape[1] != half
             yield Hypothesis(
-                f"the {name} half of the bias is left out", step.variant({3: bias * kept})
+                f"the {name} half of the bias is left out", suspect.variant({3: bias * kept})
             )
 
 
-def _flipped_in_time(step: Suspect, attributes: dict[str, str]) -> Value:
-    time = step.attributes.get("layout", 0)
-    outputs = step.run({0: np.flip(step.inputs[0], time)}, attributes)
-    return outputs and step.carried_on([np.flip(outputs[0], time), *outputs[1:]])
+def _flipped_in_time(suspect: Suspect, attributes: dict[str, str]) -> Value:
+    time = suspect.attributes.get("layout", 0)
+    outputs = suspect.run({0: np.flip(suspect.inputs[0], time)}, attributes)
+    return outputs and suspect.continued_from([np.flip(outputs[0], time), *outputs[1:]])
 
 
-def _with_gates(step: Suspect, order: tuple[int, ...]) -> Value:
+def _with_gates(suspect: Suspect, order: tuple[int, ...]) -> Value:
     changed = {}
-    for position in step.operands.keys() & {1, 2, 3}:
-        value = step.operands[position]
+    for position in suspect.operands.keys() & {1, 2, 3}:
+        value = suspect.operands[position]
         gates = value.reshape(len(value), 2 if position == 3 else 1, len(order), -1)
         changed[position] = gates[:, :, order].reshape(value.shape)
-    return step.variant(changed)()
+    return suspect.variant(changed)()

@@ -8,27 +8,43 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable, format_shape
-from tracediff.explain.apparent import Apparent, as_dumped, worked_back
+from tracediff.explain.held_output import HeldOutput, as_dumped, worked_back
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.suspect import Suspect, known_inputs
 from tracediff.explain.target import Target
-from tracediff.explain.wording import axis_noun, axis_remark, listed, stretch, verb
+from tracediff.explain.wording import (
+    axes_in_words,
+    axis_noun,
+    axis_remark,
+    listed,
+    range_in_words,
+    verb,
+)
+from tracediff.explain.zones import wrong_along
 from tracediff.verdict.residual import distance
 
+# In elements: the largest input that values are looked up in, and the longest axis whose slices are
+# matched.
 _LARGEST_SOURCE = 1 << 21
 _LONGEST_AXIS = 2048
+# How many elements of each slice are compared, to match it with a right one.
 _FINGERPRINT = 16
 _SAMPLE = 1024
 _FEWEST_FOUND = 3
+# The place of a value that was not found, or was found more than once.
 _UNKNOWN = -1
+# How many partial layouts are looked at.
+_MOST_TILINGS = 64
+# A layout's axes from the outermost in, each as its stride in the right output and its length.
+_Axes = list[tuple[int, int]]
 
 
-def moved_inputs(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def moved_inputs(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     if not isinstance(target.case.actual, np.ndarray) or not target.actual.ndim:
         return
     if target.actual.dtype != target.expected.dtype or not target.is_varied:
@@ -36,18 +52,22 @@ def moved_inputs(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     exact = as_dumped(target)._replace(slack=np.zeros((), target.actual.dtype))
     for name, value in list(known_inputs(target.case).items())[:2]:
         yield from _read_elsewhere(
-            "the input" if name in step.node.inputs[:1] else name, value, exact
+            "the input" if name in suspect.node.inputs[:1] else name, value, exact
         )
 
 
-def moved_before_epilogue(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    if target.is_varied and (held := worked_back(step, target)):
-        reads = (_read_elsewhere(step.subject(at), x, held) for at, x in step.data_operands(1))
-        for hypothesis in chain(*reads, _stored_elsewhere(step.node.op, held)):
-            yield hypothesis._replace(output=step.giving(hypothesis.output))
+def moved_inside_region(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """As `moved_inputs` and `moved_results`, for a node whose output was not dumped."""
+    if target.is_varied and (held := worked_back(suspect, target)):
+        reads = (
+            _read_elsewhere(suspect.subject(at), x, held) for at, x in suspect.data_operands(1)
+        )
+        for hypothesis in chain(*reads, _stored_elsewhere(suspect.node.op, held)):
+            yield hypothesis._replace(output=suspect.with_output(hypothesis.output))
 
 
-def _read_elsewhere(subject: str, value: Array, held: Apparent) -> Iterator[Hypothesis]:
+def _read_elsewhere(subject: str, value: Array, held: HeldOutput) -> Iterator[Hypothesis]:
+    """Hypotheses from the places in an input where the output's values are found."""
     source = computable(value)
     if not 1 < source.size <= _LARGEST_SOURCE or source.dtype != held.right.dtype:
         return
@@ -69,8 +89,11 @@ def _places_in(source: Array, order: Array, values: Array, slack: Array | int) -
     return np.where(end - first == 1, order.take(first, mode="clip"), _UNKNOWN)
 
 
-def _tables(places: Array, shape: tuple[int, ...]) -> list[Array] | None:
-    """For each axis of the source, its index, if that varies along one axis of the output."""
+def _index_tables(places: Array, shape: tuple[int, ...]) -> list[Array] | None:
+    """For each axis of the source, the index that is read, as a table along one output axis.
+
+    None if an index varies along several axes.
+    """
     is_known, tables = places != _UNKNOWN, []
     for axis, index in enumerate(np.unravel_index(np.maximum(places, 0), shape)):
         index = np.where(is_known, index, _UNKNOWN)
@@ -86,9 +109,10 @@ def _tables(places: Array, shape: tuple[int, ...]) -> list[Array] | None:
 
 
 def _by_axis(
-    subject: str, source: Array, taken: Array, right: Array, held: Apparent
+    subject: str, source: Array, taken: Array, right: Array, held: HeldOutput
 ) -> Iterator[Hypothesis]:
-    tables, right_tables = _tables(taken, source.shape), _tables(right, source.shape)
+    """The places in words, axis by axis. `taken` are the backend's, and `right` the right ones."""
+    tables, right_tables = _index_tables(taken, source.shape), _index_tables(right, source.shape)
     if tables is None or right_tables is None:
         return
     phrases = []
@@ -96,8 +120,8 @@ def _by_axis(
         if table.shape == own.shape:
             table = tables[axis] = np.where(table == _UNKNOWN, own, table)
         if not np.array_equal(table.ravel(), own.ravel()):
-            given, wanted = _lists(table.ravel(), own.ravel())
-            rule = _rule(table.ravel(), own.ravel())
+            given, wanted = _index_lists(table.ravel(), own.ravel())
+            rule = _index_rule(table.ravel(), own.ravel())
             phrases.append(f"along axis {axis} at {given} in place of {wanted}{rule}")
     gathered = np.broadcast_to(source[tuple(tables)], taken.shape)
     if taken.shape == right.shape:  # What no element was found for, such as padding, stays.
@@ -107,8 +131,8 @@ def _by_axis(
         yield Hypothesis(f"{subject} is read {', and '.join(phrases)}", gathered.view, "moves")
 
 
-def _rule(given: Array, wanted: Array) -> str:
-    """How one list of indices follows from the other, if it wraps or stops short."""
+def _index_rule(given: Array, wanted: Array) -> str:
+    """A remark if the given indices are the wanted ones wrapped or clamped; otherwise empty."""
     if given.size != wanted.size or min(given.min(), wanted.min()) == _UNKNOWN:
         return ""
     if np.unique(wanted[given != wanted]).size < _FEWEST_FOUND or not given.any():
@@ -119,7 +143,7 @@ def _rule(given: Array, wanted: Array) -> str:
     return f" (the index wraps at {period})" if np.array_equal(given, wanted % period) else ""
 
 
-def _lists(given: Array, wanted: Array) -> list[str]:
+def _index_lists(given: Array, wanted: Array) -> list[str]:
     """Both in words, from shortly before their first difference."""
     shared = min(given.size, wanted.size)
     first = int(np.argmax(np.append(given[:shared] != wanted[:shared], True)))
@@ -131,7 +155,7 @@ def _lists(given: Array, wanted: Array) -> list[str]:
 
 
 def _by_offset(
-    subject: str, source: Array, taken: Array, right: Array, held: Apparent
+    subject: str, source: Array, taken: Array, right: Array, held: HeldOutput
 ) -> Iterator[Hypothesis]:
     if held.wrong is None:
         return
@@ -150,7 +174,7 @@ def _off_by(offset: int) -> str:
 
 
 def _strides(places: Array) -> tuple[str, Array] | None:
-    """The strides and start that give these flat indices, in words, and all the indices."""
+    """The strides and start that give these flat indices, in words, and every index by them."""
     known = np.flatnonzero(places != _UNKNOWN)
     known = known[:: known.size // 1000 | 1]
     if known.size < 2 * (places.ndim + 1):
@@ -171,7 +195,7 @@ def _by_strides(subject: str, source: Array, taken: Array, right: Array) -> Iter
         yield Hypothesis(text, partial(source.take, found[1], mode="wrap"), "moves")
 
 
-def moved_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def moved_results(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     expected, actual = target.expected, target.actual
     if not isinstance(target.case.actual, np.ndarray) or expected.ndim != actual.ndim:
         return
@@ -180,21 +204,21 @@ def moved_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
     resized = [axis for axis in range(actual.ndim) if actual.shape[axis] != expected.shape[axis]]
     if resized and all(actual.shape[axis] < expected.shape[axis] for axis in resized):
         for end, cut in ("end", slice), ("start", lambda size: slice(-size, None)):
-            axes = f"ax{'is' if len(resized) == 1 else 'es'} {listed(np.array(resized))}"
+            axes = axes_in_words(resized)
             text = f"the results are right, but some are missing at the {end} of {axes}"
             yield Hypothesis(text, expected[tuple(map(cut, actual.shape))].view, "moves")
     if target.is_varied:
-        yield from _stored_elsewhere(step.node.op, as_dumped(target))
+        yield from _stored_elsewhere(suspect.node.op, as_dumped(target))
 
 
-def _stored_elsewhere(op: str, held: Apparent) -> Iterator[Hypothesis]:
+def _stored_elsewhere(op: str, held: HeldOutput) -> Iterator[Hypothesis]:
     # Slices of zeros and ones are much alike.
     if np.unique(held.values.flat[held.probes]).size < _FEWEST_FOUND:
         return
     lengths = list(zip(held.right.shape, held.values.shape, strict=True))
     resized = [axis for axis, (right, given) in enumerate(lengths) if right != given]
     if held.right.size == held.values.size:
-        yield from _regrouped(held)
+        yield from _other_tiling(held)
     for axis, pair in enumerate(lengths):
         if resized in ([], [axis]) and min(pair) and 1 < max(pair) <= _LONGEST_AXIS:
             yield from _moved_slices(op, axis, held)
@@ -202,46 +226,61 @@ def _stored_elsewhere(op: str, held: Apparent) -> Iterator[Hypothesis]:
         yield from _rolled(held)
 
 
-def _regrouped(held: Apparent) -> Iterator[Hypothesis]:
+def _other_tiling(held: HeldOutput) -> Iterator[Hypothesis]:
     """Any tiled, packed or column-major layout is a reshape and a transpose of the right one.
 
-    Its axes are found from the innermost out: each takes the stride that holds for longest.
+    Its axes are found from the innermost out, and the stride that holds for longest is tried first.
+    A wrong one may hold by chance, as among a Relu's zeros, so the search goes back on a dead end.
     """
     right, values, slack = (side.ravel() for side in (held.right, held.values, held.slack))
     small = [n for n in range(1, math.isqrt(right.size) + 1) if right.size % n == 0]
     divisors = sorted({*small, *(right.size // n for n in small)})
-    places, axes = np.zeros(1, int), list[tuple[int, int]]()
 
-    def longest(stride: int) -> int:
-        best, most = 1, math.gcd(right.size // stride, right.size // places.size)
+    def lengths_that_hold(places: Array, stride: int) -> Iterator[int]:
+        known, most = 1, math.gcd(right.size // stride, right.size // places.size)
         for length in (n for n in divisors[1:] if most % n == 0):
             # The places that this length adds; of many, a sample.
-            count = (length - best) * places.size
-            new = best * places.size + np.arange(0, count, count // _SAMPLE | 1)
+            count = (length - known) * places.size
+            new = known * places.size + np.arange(0, count, count // _SAMPLE | 1)
             more = stride * (new // places.size) + places[new % places.size]
             if more.max() >= right.size or np.any(distance(right[more], values[new]) > slack[new]):
-                break
-            best = length
-        return best
+                return
+            yield (known := length)
 
-    while places.size < right.size:
+    def tilings(places: Array, axes: _Axes) -> Iterator[tuple[Array, _Axes]]:
+        """The inner axes so far, and then every way to add outer ones, depth first."""
+        yield places, axes
         free = [n for n in divisors if not any(at <= n < at * count for at, count in axes)]
-        length, stride = max((longest(stride), stride) for stride in free)
-        if length == 1:
-            return
-        places = (stride * np.arange(length)[:, None] + places).ravel()
-        axes.insert(0, (stride, length))
-    if places.max() >= right.size:
-        return
+        found = [
+            (length, stride) for stride in free for length in lengths_that_hold(places, stride)
+        ]
+        for length, stride in sorted(found, reverse=True):
+            longer = (stride * np.arange(length)[:, None] + places).ravel()
+            yield from tilings(longer, [(stride, length), *axes])
+
+    tried = islice(tilings(np.zeros(1, int), []), _MOST_TILINGS)
+    places, axes = next((each for each in tried if each[0].size == right.size), (None, []))
     ordered = sorted(axes, reverse=True)
-    if ordered != axes and np.unique(places).size == places.size:
-        text = "the output is in another layout: the right one reshaped to "
-        text += f"{format_shape(length for _, length in ordered)} and transposed by "
-        text += format_shape(map(ordered.index, axes))
+    if places is not None and ordered != axes and _is_permutation(places):
+        lengths, order = [length for _, length in ordered], list(map(ordered.index, axes))
+        text = _tiling_in_words(lengths, order, held.right.shape)
         yield Hypothesis(text, partial(right.take, places.reshape(held.values.shape)), "moves")
 
 
-def _moved_slices(op: str, axis: int, held: Apparent) -> Iterator[Hypothesis]:
+def _is_permutation(places: Array) -> bool:
+    return bool(places.max() < places.size and np.bincount(places).max() == 1)
+
+
+def _tiling_in_words(lengths: list[int], order: list[int], shape: tuple[int, ...]) -> str:
+    width, plane = lengths[-2:]
+    is_blocked = len(shape) > 2 and plane == math.prod(shape[2:]) and shape[1] % width == 0
+    if is_blocked and order == [0, 2, 1]:
+        return f"the output is in a blocked layout: its channels are packed {width} at a time"
+    how = f"reshaped to {format_shape(lengths)} and transposed by {format_shape(order)}"
+    return f"the output is in another layout: the right one {how}"
+
+
+def _moved_slices(op: str, axis: int, held: HeldOutput) -> Iterator[Hypothesis]:
     """Each slice along the axis is matched with the right slice that is most like it."""
     # Lines along the axis that pass through wrong elements.
     probes = held.probes[:: held.probes.size // _FINGERPRINT + 1]
@@ -259,19 +298,20 @@ def _moved_slices(op: str, axis: int, held: Apparent) -> Iterator[Hypothesis]:
     noun, remark = axis_noun(op, axis, rank), axis_remark(op, axis, rank)
     text = "the output holds the right results' {0}s {1} in place of {2}{3}"
     if held.wrong is None:
-        text = text.format(noun, *_lists(table, own), remark)
+        text = text.format(noun, *_index_lists(table, own), remark)
     else:
-        hit = np.moveaxis(held.wrong, axis, 0).reshape(own.size, -1).any(1)
+        hit = wrong_along(held.wrong, axis)
         table = np.where(hit, table, own)
-        text = text.format(noun, *_lists(table, own), remark)
-        sources, which = np.unique(table[hit]), stretch(own[hit], own.size, noun)
+        text = text.format(noun, *_index_lists(table, own), remark)
+        sources, which = np.unique(table[hit]), range_in_words(own[hit], own.size, noun)
         if which and sources.size == 1:
             copies = "a copy" if hit.sum() == 1 else "copies"
             text = f"{which} {verb(hit.sum())} {copies} of the right {noun} {sources[0]}{remark}"
     yield Hypothesis(text, partial(held.right.take, table, axis), "moves")
 
 
-def _rolled(held: Apparent) -> Iterator[Hypothesis]:
+def _rolled(held: HeldOutput) -> Iterator[Hypothesis]:
+    """The right results, all shifted in memory by the same number of elements."""
     place = held.probes[np.argmin(held.slack.flat[held.probes])]
     gaps = distance(held.right.ravel(), held.values.ravel()[place : place + 1])
     for source in np.argpartition(gaps, min(3, gaps.size - 1))[:3]:

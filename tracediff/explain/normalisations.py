@@ -16,7 +16,7 @@ from tracediff.explain.wording import shown
 
 _UNCENTRED = ("RMSNormalization", "SimplifiedLayerNormalization")
 _BY_CHANNEL = ("InstanceNormalization", "GroupNormalization", "BatchNormalization")
-# Each takes the variance and the epsilon.
+# Other ways to get the divisor from the variance and the epsilon.
 _DEVIATIONS: dict[str, Callable[[Array, float], Array]] = {
     "epsilon is added outside the square root": lambda v, epsilon: np.sqrt(v) + epsilon,
     "the square root of the variance is not taken": lambda v, epsilon: v + epsilon,
@@ -26,44 +26,45 @@ _DEVIATIONS: dict[str, Callable[[Array, float], Array]] = {
 class Normalisation:
     """The input as rows that each have one mean and one variance."""
 
-    def __init__(self, step: Suspect, x: Array) -> None:
-        self.step, op = step, step.node.op
-        self.epsilon = step.attributes.get("epsilon", np.float32(1e-5))
+    def __init__(self, suspect: Suspect, x: Array) -> None:
+        self.suspect, op = suspect, suspect.node.op
+        self.epsilon = suspect.attributes.get("epsilon", np.float32(1e-5))
         self.is_centred = op not in _UNCENTRED
         if op in _BY_CHANNEL:
-            count = len(x) * step.attributes.get("num_groups", x.shape[1])
+            count = len(x) * suspect.attributes.get("num_groups", x.shape[1])
         else:
-            count = math.prod(x.shape[: step.attributes.get("axis", -1)])
+            count = math.prod(x.shape[: suspect.attributes.get("axis", -1)])
         self.rows = computable(x).reshape(count, -1)
         self.mean = self.rows.mean(1, keepdims=True) * self.is_centred
         self.variance = np.square(self.rows - self.mean).mean(1, keepdims=True)
         self.is_given = op == "BatchNormalization"
         if self.is_given:
             self.mean, self.variance = (
-                np.tile(computable(step.inputs[at]), len(x)).reshape(-1, 1) for at in (3, 4)
+                np.tile(computable(suspect.inputs[at]), len(x)).reshape(-1, 1) for at in (3, 4)
             )
 
     @classmethod
-    def of(cls, step: Suspect) -> Normalisation | None:
-        x, op = step.operands.get(0), step.node.op
+    def of(cls, suspect: Suspect) -> Normalisation | None:
+        x, op = suspect.operands.get(0), suspect.node.op
         if x is None or x.ndim < 1 + (op in _BY_CHANNEL):
             return None
-        return cls(step, x) if op in ("LayerNormalization", *_UNCENTRED, *_BY_CHANNEL) else None
+        return cls(suspect, x) if op in ("LayerNormalization", *_UNCENTRED, *_BY_CHANNEL) else None
 
     def output(self, mean: Array | float, variance: Array, deviation: Array | None = None) -> Value:
-        x = self.step.operands[0]
+        """The cause's tensor, if the node normalised with these statistics."""
+        x = self.suspect.operands[0]
         deviation = np.sqrt(variance + self.epsilon) if deviation is None else deviation
-        scale, bias = (computable(self.step.operands.get(at, np.zeros(1, "f"))) for at in (1, 2))
-        if self.step.node.op in _BY_CHANNEL:
+        scale, bias = (computable(self.suspect.operands.get(at, np.zeros(1, "f"))) for at in (1, 2))
+        if self.suspect.node.op in _BY_CHANNEL:
             scale, bias = (
                 np.repeat(v, x.shape[1] // v.size).reshape(-1, *[1] * (x.ndim - 2))
                 for v in (scale, bias)
             )
         standard = ((self.rows - mean) / deviation).reshape(x.shape)
-        return self.step.giving(lambda: standard * scale + bias)()
+        return self.suspect.with_output(lambda: standard * scale + bias)()
 
     def weighted_forms(self) -> dict[str, Callable[[Array], Value]]:
-        """The output for weights of the terms, by the sums that have them."""
+        """For each sum that may miscount its terms, the output as a function of their weights."""
 
         def output(in_mean: bool, in_variance: bool, recounts: bool, weights: Array) -> Value:
             shares = weights / (weights.sum() if recounts else weights.size)
@@ -84,8 +85,8 @@ class Normalisation:
         return {remark: partial(output, *flags) for remark, flags in forms.items()}
 
 
-def other_statistics(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    if (norm := Normalisation.of(step)) is None:
+def other_statistics(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if (norm := Normalisation.of(suspect)) is None:
         return
     rows, mean, variance, count = norm.rows, norm.mean, norm.variance, norm.rows.shape[1]
     own_mean, own_variance = rows.mean(1, keepdims=True), rows.var(1, keepdims=True)
@@ -106,13 +107,13 @@ def other_statistics(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         unbiased = variance * count / np.float32(count - 1)
         forms["the variance is divided by n - 1, not n"] = mean, unbiased
         forms["the sum of squares is not divided by n"] = mean, variance * count
-    x = rows.reshape(step.operands[0].shape)
+    x = rows.reshape(suspect.operands[0].shape)
     for part, size in ("row", 1), ("sample", max(len(rows) // len(x), 1)):
         text = f"the first {part}'s mean and variance are used for every {part}"
         forms[text] = np.resize(mean[:size], mean.shape), np.resize(variance[:size], mean.shape)
     everything = tuple(range(x.ndim))
     others = [*(everything[first:] for first in everything), (0, *everything[2:]), everything[1:2]]
-    for axes in dict.fromkeys(others) if norm.is_centred and not step.is_heavy else ():
+    for axes in dict.fromkeys(others) if norm.is_centred and not suspect.is_heavy else ():
         over = (
             np.broadcast_to(f(x, axes, keepdims=True), x.shape).reshape(rows.shape)
             for f in (np.mean, np.var)

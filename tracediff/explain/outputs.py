@@ -22,14 +22,15 @@ from tracediff.explain.wording import shape_difference
 from tracediff.verdict.replay import Replay
 
 _HIGHEST_RANK = 5
+# An integer output of fewer elements may equal another tensor by chance.
 _FEWEST = 8
 _MOST_NEIGHBOURS = 48
 # How much nearer than to its own right value the output must be to a later tensor's.
 _NEARER = 10
 
 
-def other_layouts(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    right, actual = step.outputs[target.case.output], target.case.actual
+def other_layouts(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    right, actual = suspect.outputs[target.case.output], target.case.actual
     if not _are_tensors(right, actual) or right.size != actual.size:
         return
     if form_difference(right.ravel(), actual.ravel()):
@@ -72,25 +73,16 @@ def _layouts(right: Array, shape: tuple[int, ...]) -> Iterator[tuple[str, Array]
             yield f"the output is reversed along axis {axis}", np.flip(right, axis)
 
 
-def blocked_layouts(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    right = target.expected
-    for width in (4, 8, 16) if target.has_right_form and right.ndim > 2 else ():
-        if right.shape[1] % width == 0:
-            blocks = right.reshape(len(right), right.shape[1] // width, width, -1).swapaxes(2, 3)
-            text = f"the output is in a blocked layout: its channels are packed {width} at a time"
-            yield Hypothesis(text, partial(blocks.reshape, right.shape))
-
-
 class Neighbours:
-    """The tensors whose buffer an output could be confused with."""
+    """The tensors of the output's size that are made near it, whose buffer it may hold."""
 
     def __init__(self, replay: Replay) -> None:
         self.replay = replay
 
-    def contents(self, step: Suspect, target: Target) -> Iterator[Hypothesis]:
+    def contents(self, suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
         case, backend = target.case, self.replay.backend
-        own = step.node.outputs[case.output]
-        probed = target.actual.flat[target.probes]
+        own = suspect.node.outputs[case.output]
+        probed = target.probed
         # Many tensors hold one value throughout, or the same few sizes.
         is_distinctive = (probed != probed[0]).any() and (target.is_float or probed.size >= _FEWEST)
         if not isinstance(case.actual, np.ndarray) or not is_distinctive or target.is_part:
@@ -107,12 +99,10 @@ class Neighbours:
     def _dumped(self, name: str, right: Value, is_later: bool, target: Target) -> Value:
         if is_later:
             # It may just be a copy of the wrong output, unless that is near its right value too.
-            if target.residual is None or (right := _shaped(right, target)) is None:
+            if target.errors is None or (right := _shaped(right, target)) is None:
                 return None
             sides = (computable(right), target.expected)
-            other, own = (
-                scan(side.flat[target.probes], target.actual.flat[target.probes]) for side in sides
-            )
+            other, own = (scan(side.flat[target.probes], target.probed) for side in sides)
             if not other.error_square * _NEARER**2 < own.error_square:
                 return None
         try:

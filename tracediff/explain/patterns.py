@@ -10,33 +10,46 @@ from tracediff.core.dtypes import BFLOAT16, Array, computable
 from tracediff.core.forms import as_array
 from tracediff.core.precision import FP16, precision_of
 from tracediff.core.scan import scan, typical_size
-from tracediff.explain.narrow import first_value, past
+from tracediff.explain.narrow import first_value, fits_in, past_largest
 from tracediff.explain.operators import ELEMENTWISE, FUNCTIONS
 from tracediff.explain.suspect import known_inputs, undumped_nodes
 from tracediff.explain.target import Target
-from tracediff.explain.wording import axis_noun, axis_remark, shape_difference, shown, stretch, verb
-from tracediff.explain.zones import NATURAL, Zone, by_place
+from tracediff.explain.wording import (
+    axis_noun,
+    axis_remark,
+    range_in_words,
+    shape_difference,
+    shown,
+    verb,
+)
+from tracediff.explain.zones import BITS_IF_NATURAL, Zone, by_place
 from tracediff.verdict.case import Case, Explanation
 from tracediff.verdict.residual import Residual, distance
 
 _FEWEST_ELEMENTS = 8
 _SAMPLE = 4093
+# Wrong elements stand out if their errors are this many times those of the right ones.
 _CONTRAST = 4
+# In units of the tolerance. Values with smaller errors sort much as the right ones do anyway.
+_CLEARLY_WRONG = 100
+# A result that is computed in a narrow type throughout is off by at most this many of its eps.
 _FEW_EPS = 8
 _MOST_EXAMPLES = 3
+# A slice of zeros was never written if this share of it is wrong.
 _LEAST_BLANKED = 0.9
-# An approximation is off at many inputs, and by little.
+# An approximation is wrong in at least this share of the elements, and good to this many bits.
 _LEAST_SHARE = 0.5
 _FEWEST_BITS = 5
 _APPROXIMATED = FUNCTIONS | {"Softmax", "LogSoftmax"}
 
 
 def pattern(target: Target) -> Explanation | None:
+    """Where the wrong elements lie and what they hold, or else how precise they are."""
     parts: list[str | None]
-    if target.residual is None:
+    if target.errors is None:
         parts = [_extra_results(target) or other_shape(target.case)]
     elif target.has_right_form:
-        where = _where(target.zones, target.residual.wrong) if _stand_out(target) else None
+        where = _where(target.zones, target.errors.wrong) if _errors_stand_out(target) else None
         how = _examples(target) or _reordered(target) or _by_slice(target) or _values(target, where)
         parts = [_first_non_finite(target), where, how or _blank_part(target)]
     else:
@@ -47,23 +60,23 @@ def pattern(target: Target) -> Explanation | None:
     return Explanation(text, is_reproduced=False, is_rounding=True) if text else None
 
 
-def with_symptom(found: Explanation, target: Target) -> Explanation:
-    """A new NaN or Inf is what the user saw, so it is named before the hypothesis."""
+def with_nan_or_inf(found: Explanation, target: Target) -> Explanation:
+    """The explanation, after words on a new NaN or Inf, since that is what the user saw."""
     if (
         not target.has_right_form
         or found.text.startswith("only ")
         or "first overflow" in found.text
     ):
         return found
-    assert target.residual is not None
+    assert target.errors is not None
     if not (symptom := _first_non_finite(target)):
         return found
-    where = _where(target.zones, target.residual.wrong)
+    where = _where(target.zones, target.errors.wrong)
     return found._replace(text="; ".join(filter(None, [symptom, where, found.text])))
 
 
 def pattern_of_huge(case: Case, residual: Residual) -> Explanation | None:
-    """From the places of the wrong elements alone."""
+    """Only where the wrong elements lie, which takes little memory to find."""
     zones = sorted(by_place(case, residual.wrong), key=lambda zone: zone.vagueness)
     text = _where(zones, residual.wrong)
     return Explanation(text, is_reproduced=False) if text else None
@@ -83,7 +96,7 @@ def _first_non_finite(target: Target) -> str | None:
         return None
     for precision in (FP16, case.bound.precision):
         if np.all(np.abs(expected[infinite]) > precision.largest):
-            return f"first overflow: {first_value(expected, infinite)} {past(precision)}"
+            return f"first overflow: {first_value(expected, infinite)} {past_largest(precision)}"
     return "first Inf"
 
 
@@ -91,19 +104,19 @@ def _where(zones: list[Zone], wrong: Array) -> str | None:
     count = int(np.count_nonzero(wrong))
     if count == wrong.size:
         return None
-    best = next((zone for zone in zones if zone.is_telling(count)), None)
-    if count == 1 and not (best and best.needed_bits == NATURAL):
+    best = next((zone for zone in zones if zone.is_beyond_chance(count)), None)
+    if count == 1 and not (best and best.needed_bits == BITS_IF_NATURAL):
         return "only one element is wrong" if wrong.size >= _FEWEST_ELEMENTS else None
     return best.text if best else None
 
 
-def _stand_out(target: Target) -> bool:
+def _errors_stand_out(target: Target) -> bool:
     """Whether the wrong elements stand apart, and are not just the worst of a general error."""
-    assert target.residual is not None
+    assert target.errors is not None
     if not target.is_float:
         return True
-    wrong = target.residual.wrong
-    shares = np.fmax(distance(target.expected, target.actual) / target.residual.allowed, 0)
+    wrong = target.errors.wrong
+    shares = np.fmax(distance(target.expected, target.actual) / target.errors.allowed, 0)
     others = shares[~wrong & (shares <= 1)]
     usual = np.quantile(others[:: others.size // _SAMPLE | 1], 0.9) if others.size else 0
     return bool(np.mean(shares[wrong] > _CONTRAST * usual) >= 0.5)
@@ -140,6 +153,7 @@ def _examples(target: Target) -> str | None:
 
 
 def _reordered(target: Target) -> str | None:
+    """Words for an output that has the right values in another order."""
     expected, actual, run = target.expected, target.actual, target.case.run
     if expected.dtype.kind not in "fiu" or not actual.ndim:
         return None
@@ -151,17 +165,21 @@ def _reordered(target: Target) -> str | None:
     if np.unique(actual.flat[target.probes]).size < 2 or actual.size < 4:
         return None
     slack = target.tolerance[target.wrong].max()
+    if target.is_float and not np.median(target.error[target.wrong]) > _CLEARLY_WRONG:
+        return None
+    extremes = (np.array([side.min(), side.max()]) for side in (expected, actual))
+    if not np.all(distance(*extremes) <= slack):  # That spares most of the sorting.
+        return None
     for axis in (*range(actual.ndim), None):
         if np.all(distance(np.sort(expected, axis), np.sort(actual, axis)) <= slack):
             along = "" if axis is None or actual.ndim == 1 else f" along axis {axis}"
-            is_clear = np.median(target.error[target.wrong]) > 100 or not target.is_float
-            return f"the values are the right ones, in another order{along}" if is_clear else None
+            return f"the values are the right ones, in another order{along}"
     return None
 
 
 def _by_slice(target: Target) -> str | None:
     """One factor or offset for each row or channel points at a divisor, a scale or a bias."""
-    assert target.residual is not None
+    assert target.errors is not None
     right, given, rank = target.expected, target.actual, target.actual.ndim
     if right.dtype.kind != "f" or np.median(target.error[target.wrong]) < 10:
         return None
@@ -177,7 +195,7 @@ def _by_slice(target: Target) -> str | None:
     if rank > 3:
         groups["channel of each sample"] = tuple(range(2, rank))
     for noun, axes in groups.items():
-        hit = target.residual.wrong.any(axes, keepdims=True)
+        hit = target.errors.wrong.any(axes, keepdims=True)
         if not axes or target.wrong.size < _CONTRAST * np.count_nonzero(hit):
             continue
         offsets = (given - right).mean(axes, np.float64, keepdims=True)
@@ -185,6 +203,8 @@ def _by_slice(target: Target) -> str | None:
         factors = np.where(hit, factors / (right * right).sum(axes, np.float64, keepdims=True), 1)
         for kind, sizes in ("an offset", offsets), ("a factor", factors):
             fitted = right + sizes if sizes is offsets else right * sizes
+            if not target.may_be(fitted):
+                continue
             misfit = target.in_units(distance(fitted, given).ravel()).max()
             if misfit <= 1 and np.isfinite(sizes[hit]).all():
                 low, high = (f"{size:.4g}" for size in (sizes[hit].min(), sizes[hit].max()))
@@ -194,6 +214,7 @@ def _by_slice(target: Target) -> str | None:
 
 
 def _values(target: Target, where: str | None) -> str | None:
+    """Words for wrong elements that all have one value, or are all off by the same amount."""
     if target.actual.dtype.kind not in "fiu" or (target.wrong.size < 2 and not where):
         return None
     right, given = target.expected.flat[target.wrong], target.actual.flat[target.wrong]
@@ -211,13 +232,13 @@ def _values(target: Target, where: str | None) -> str | None:
 
 def _blank_part(target: Target) -> str | None:
     """A part that was never written, in an output that is wrong elsewhere too."""
-    assert target.residual is not None
-    actual, wrong, op = target.actual, target.residual.wrong, target.case.run.node.op
+    assert target.errors is not None
+    actual, wrong, op = target.actual, target.errors.wrong, target.case.run.node.op
     for axis, length in enumerate(actual.shape if actual.dtype.kind == "f" else ()):
         others = tuple(set(range(actual.ndim)) - {axis})
         blank = np.flatnonzero(~actual.any(others) & (wrong.mean(others) > _LEAST_BLANKED))
         if blank.size * actual.size >= _FEWEST_ELEMENTS * length and (
-            which := stretch(blank, length, axis_noun(op, axis, actual.ndim))
+            which := range_in_words(blank, length, axis_noun(op, axis, actual.ndim))
         ):
             return f"{which} {verb(blank.size)} all zeros{axis_remark(op, axis, actual.ndim)}"
     return None
@@ -248,22 +269,19 @@ def _extra_results(target: Target) -> str | None:
 
 
 def _narrow_values(target: Target) -> str | None:
-    """For an operator that works in a narrow type throughout, which no replay matches."""
+    """Words for an operator that works in a narrow type throughout, which no replay matches."""
     if target.actual.dtype != np.float32 or target.actual.size < _FEWEST_ELEMENTS:
         return None
     for name, dtype in ("bf16", BFLOAT16), ("fp16", np.dtype(np.float16)):
-        if _fits(target.actual, dtype) and not _fits(target.expected, dtype):
+        if fits_in(dtype, target.actual) and not fits_in(dtype, target.expected):
             if scan(target.expected, target.actual).peak > _FEW_EPS * precision_of(dtype).eps:
                 return None
             return f"lower precision: every value is one that {name} holds, a few roundings off"
     return None
 
 
-def _fits(values: Array, dtype: np.dtype) -> bool:
-    return np.array_equal(values.astype(dtype).astype(values.dtype), values)
-
-
 def _good_bits(target: Target) -> str | None:
+    """Words on how many bits of an approximated function are right."""
     case, right = target.case, target.expected
     nodes = (case.run.node, *undumped_nodes(case))
     ops = {node.op for node in nodes} - {"Constant"}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tracediff.core.errors import OperatorError
 from tracediff.explain import (
-    awkward,
     fitting,
     formulas,
     integers,
@@ -21,12 +20,13 @@ from tracediff.explain import (
     outputs,
     settings,
     siblings,
+    special_values,
     sums,
     values,
     windows,
 )
 from tracediff.explain.definitions import defining_nodes
-from tracediff.explain.hypothesis import Budget, Hypothesis, OutOfTime, dropping_misfits
+from tracediff.explain.hypothesis import Budget, Hypothesis, OutOfTime, ignoring_failed_guesses
 from tracediff.explain.suspect import Suspect, SuspectRegion, undumped_nodes
 from tracediff.explain.target import ROUNDING_FLOOR, Extent, Fit, Target
 from tracediff.verdict.case import Case, Explanation
@@ -34,9 +34,13 @@ from tracediff.verdict.replay import Replay
 
 # Hypotheses whose misfits are within this factor cannot be told apart.
 _ALIKE = 1.5
+# A second hypothesis that fits as well is stated too, since these inputs cannot tell them apart.
 _MOST_STATED = 2
-# A broad kind has some dozens of hypotheses for a node.
+# A broad kind has some dozens of hypotheses for a node, so each needs this much more evidence.
 _BROAD_BITS = 6
+# The share of a cause's time that an excerpt of it may take.
+_SHARE_FOR_LEAD = 1 / 3
+# The kinds that are also tried on each step of an operator's formula.
 _IN_DEFINITIONS = (
     operands.skipped_node,
     settings.other_settings,
@@ -46,8 +50,11 @@ _IN_DEFINITIONS = (
 
 
 class Cost(Enum):
-    # Runs no operator.
+    """When a kind of hypothesis is worth trying."""
+
+    # Always tried, and first, since it runs no operator.
     CHEAP = auto()
+    # Tried even after another has fitted, as it may fit as well, unless the node is slow to run.
     PLAIN = auto()
     # Not tried once something simpler has explained the cause.
     FALLBACK = auto()
@@ -58,15 +65,15 @@ class Cost(Enum):
 class HypothesisKind(NamedTuple):
     hypotheses: Callable[[Suspect, Target], Iterator[Hypothesis]]
     cost: Cost = Cost.PLAIN
-    # Whether it is about one node of a region, rather than the region's output.
+    # Whether it is about one node of a region, and is tried on each; or about the region's output.
     names_node: bool = True
 
 
 class _Found(NamedTuple):
-    # The kind's place in the order of preference, and the node's from the region's end.
+    # The kind's place in the order of preference, and the node's place from the region's end.
     rank: tuple[int, int]
     hypothesis: Hypothesis
-    # In a region or a formula, the node that it is about.
+    # In a region or a formula, words such as "in conv1 (Conv)".
     place: str
     text: str
     fit: Fit
@@ -91,10 +98,10 @@ class Search:
             HypothesisKind(normalisations.other_statistics, Cost.FALLBACK),
             HypothesisKind(operands.reordered_weights),
             HypothesisKind(outputs.other_layouts, Cost.CHEAP, names_node=False),
-            HypothesisKind(awkward.other_end_of_ties, Cost.FALLBACK),
-            HypothesisKind(awkward.skipped_nan, Cost.FALLBACK),
-            HypothesisKind(awkward.misread_negative_indices, Cost.FALLBACK),
-            HypothesisKind(awkward.repeated_indices, Cost.FALLBACK),
+            HypothesisKind(special_values.other_end_of_ties, Cost.FALLBACK),
+            HypothesisKind(special_values.skipped_nan, Cost.FALLBACK),
+            HypothesisKind(special_values.misread_negative_indices, Cost.FALLBACK),
+            HypothesisKind(special_values.repeated_indices, Cost.FALLBACK),
             HypothesisKind(integers.other_roundings, Cost.FALLBACK),
             HypothesisKind(integers.other_integer_types, Cost.FALLBACK),
             HypothesisKind(settings.other_sizes, Cost.FALLBACK),
@@ -114,7 +121,6 @@ class Search:
             HypothesisKind(sums.miscounted_terms, Cost.BROAD),
             HypothesisKind(outputs.Neighbours(replay).contents, Cost.FALLBACK, names_node=False),
             HypothesisKind(fitting.factor_and_offset, Cost.BROAD, names_node=False),
-            HypothesisKind(outputs.blocked_layouts, Cost.BROAD, names_node=False),
             HypothesisKind(moves.moved_inputs, Cost.BROAD, names_node=False),
             HypothesisKind(moves.moved_results, Cost.BROAD, names_node=False),
             HypothesisKind(misreadings.borrowed_operands, Cost.BROAD),
@@ -123,27 +129,38 @@ class Search:
             HypothesisKind(fitting.fitted_operands, Cost.BROAD),
             HypothesisKind(misreadings.misindexed_operands, Cost.BROAD),
             HypothesisKind(sums.misread_terms, Cost.BROAD),
-            HypothesisKind(moves.moved_before_epilogue, Cost.BROAD),
+            HypothesisKind(moves.moved_inside_region, Cost.BROAD),
         ]
+        # By a region's operators, the rank of the hypothesis that last explained such a region.
         self._last_success: dict[tuple[str, ...], tuple[int, int]] = {}
 
-    def explanation(self, target: Target, budget: Budget) -> Explanation | None:
+    def explanation(
+        self, target: Target, budget: Budget, lead: Target | None = None
+    ) -> Explanation | None:
+        """The simplest hypothesis that fits, with any that fits as well.
+
+        For a node that is slow to run, the kind that last explained its operator goes first. If
+        none has yet, `lead`, a small part of the target, is searched to find one.
+        """
         found: list[_Found] = []
         ops: tuple[str, ...] = ()
         with suppress(OutOfTime, OperatorError):
             region = SuspectRegion.of(target.case, budget, alone=target.is_part)
-            ops = tuple(step.node.op for step in region.steps)
-            is_heavy = any(step.is_heavy for step in region.steps)
-            # Cheap nodes get the whole search, so that earlier causes do not change its result.
-            last = self._last_success.get(ops) if is_heavy else None
-            for rank in self._order(region, target, last):
+            ops = tuple(suspect.node.op for suspect in region.suspects)
+            is_heavy = any(suspect.is_heavy for suspect in region.suspects)
+            # Other nodes get the whole search, so that earlier causes do not change its result.
+            first = last = self._last_success.get(ops) if is_heavy else None
+            if lead and is_heavy and len(ops) == 1 and last is None:
+                self.explanation(lead, budget.share(_SHARE_FOR_LEAD))
+                first = self._last_success.pop(ops, None)
+            for rank in self._order(region, target, first):
                 if self._is_worth_trying(rank[0], found, is_heavy):
-                    with dropping_misfits():
-                        found.extend(self._try(rank, region, target, _place_in_region))
+                    with ignoring_failed_guesses():
+                        found.extend(self._try_kind(rank, region, target, _place_in_region))
                 if rank == last and found and found[-1].rank == last:
                     break
             if not any(entry.fit.extent is Extent.WHOLE for entry in found):
-                with dropping_misfits():
+                with ignoring_failed_guesses():
                     found.extend(self._in_definition(target, budget))
         if not found:
             return None
@@ -162,19 +179,19 @@ class Search:
         )
 
     def _in_definition(self, target: Target, budget: Budget) -> Iterator[_Found]:
-        """A slip in one step of the operator's formula, such as a mistyped constant."""
+        """A mistake in one step of the operator's formula, such as a mistyped constant."""
         if not (nodes := defining_nodes(target.case)):
             return
         region = SuspectRegion(target.case, budget, nodes)
         # If the unchanged definition fits, so does any change to it that has no effect.
         text = "behaves as the function that ONNX gives for it, which differs here from its formula"
-        unchanged = Hypothesis(text, region.steps[0].variant())
+        unchanged = Hypothesis(text, region.suspects[0].variant())
         if fit := target.fit(unchanged):
             yield _Found((0, 0), unchanged, "", text, fit)
             return
         for place, kind in enumerate(self._kinds):
-            for depth in range(len(region.steps) * (kind.hypotheses in _IN_DEFINITIONS)):
-                for entry in self._try((place, depth), region, target, _place_in_definition):
+            for depth in range(len(region.suspects) * (kind.hypotheses in _IN_DEFINITIONS)):
+                for entry in self._try_kind((place, depth), region, target, _place_in_definition):
                     if entry.fit.is_decisive:
                         yield entry
                         return
@@ -187,36 +204,37 @@ class Search:
         return not is_heavy and (cost is Cost.PLAIN or place <= min(decisive))
 
     def _order(
-        self, region: SuspectRegion, target: Target, last: tuple[int, int] | None
+        self, region: SuspectRegion, target: Target, first: tuple[int, int] | None
     ) -> list[tuple[int, int]]:
-        # Zeros follow from too many hypotheses to speak for any.
+        """The ranks to try: the cheap kinds, then `first`, then the rest from the simplest."""
+        # Too many hypotheses give all zeros, so only the first two kinds are tried on those.
         is_blank = target.actual.dtype.kind in "fiub" and not target.actual.any()
         ranks = [
             (place, depth)
             for place, kind in enumerate(self._kinds[: 2 if is_blank else None])
-            for depth in range(len(region.steps) if kind.names_node else 1)
+            for depth in range(len(region.suspects) if kind.names_node else 1)
         ]
         return sorted(
-            ranks, key=lambda rank: (self._kinds[rank[0]].cost is not Cost.CHEAP, rank != last)
+            ranks, key=lambda rank: (self._kinds[rank[0]].cost is not Cost.CHEAP, rank != first)
         )
 
-    def _try(
+    def _try_kind(
         self,
         rank: tuple[int, int],
         region: SuspectRegion,
         target: Target,
         name: Callable[[Suspect, Case], str],
     ) -> Iterator[_Found]:
-        kind, step = self._kinds[rank[0]], region.steps[rank[1]]
-        place = name(step, target.case) if kind.names_node else ""
+        kind, suspect = self._kinds[rank[0]], region.suspects[rank[1]]
+        place = name(suspect, target.case) if kind.names_node else ""
         settled = set()
-        for hypothesis in kind.hypotheses(step, target):
+        for hypothesis in kind.hypotheses(suspect, target):
             region.budget.check()
             hypothesis = hypothesis._replace(group=hypothesis.group or hypothesis.text)
             if kind.cost is Cost.BROAD and not hypothesis.choice_bits:
                 hypothesis = hypothesis._replace(choice_bits=_BROAD_BITS)
             fit = None
-            with dropping_misfits():
+            with ignoring_failed_guesses():
                 fit = None if hypothesis.group in settled else target.fit(hypothesis)
             if fit:
                 cut = ", and the result is cut to the right shape" * (fit.extent is Extent.CROPPED)
@@ -239,7 +257,7 @@ class Search:
         return list(groups.values())
 
     def _stated(self, equals: list[_Found]) -> list[_Found]:
-        """The first, and its rival if it has one."""
+        """The first, and the next that says something else, if there is one."""
         best, *others = equals
         rivals = [
             entry
@@ -251,10 +269,10 @@ class Search:
         return [best, *rivals][:_MOST_STATED]
 
 
-def _place_in_region(step: Suspect, case: Case) -> str:
+def _place_in_region(suspect: Suspect, case: Case) -> str:
     is_fused = any(node.op != "Constant" for node in undumped_nodes(case))
-    return f"in {step.node.label} ({step.node.op})" if is_fused else ""
+    return f"in {suspect.node.label} ({suspect.node.op})" if is_fused else ""
 
 
-def _place_in_definition(step: Suspect, case: Case) -> str:
-    return f"in the {step.node.op} of {case.run.node.op}'s formula"
+def _place_in_definition(suspect: Suspect, case: Case) -> str:
+    return f"in the {suspect.node.op} of {case.run.node.op}'s formula"

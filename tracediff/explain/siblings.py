@@ -8,14 +8,15 @@ import numpy as np
 from onnx.defs import OpSchema
 
 from tracediff.explain.hypothesis import Hypothesis
+from tracediff.explain.operators import LATEST_OPSET
 from tracediff.explain.suspect import Suspect
 from tracediff.explain.target import Target
 from tracediff.reference.schemas import find_schema
 from tracediff.verdict.rules import rule_for
 
-_LATEST_OPSET = 999
 _MOST_TRIPS = 1000
 _MOST_ELEMENTS = 1 << 22
+# Each line has operators that a backend may confuse with one another.
 _FAMILIES = [
     family.split()
     for family in (
@@ -47,70 +48,70 @@ _FAMILIES = [
 ]
 
 
-def other_control_flow(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    if step.node.op == "If":
-        condition = step.inputs[0]
+def other_control_flow(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if suspect.node.op == "If":
+        condition = suspect.inputs[0]
         taken, due = ("else", "then") if condition.all() else ("then", "else")
         text = f"takes the other branch: {taken}_branch, where the condition asks for {due}_branch"
-        yield Hypothesis(text, step.variant({0: np.asarray(~condition)}))
-    if step.node.op == "Loop" and (trips := step.inputs[0]) is not None:
+        yield Hypothesis(text, suspect.variant({0: np.asarray(~condition)}))
+    if suspect.node.op == "Loop" and (trips := suspect.inputs[0]) is not None:
         for other in {1, trips.item() - 1, trips.item() + 1} - {trips.item()}:
             if 0 <= other <= _MOST_TRIPS:
                 text = f"behaves as if its trip count were {other}, not {trips.item()}"
-                yield Hypothesis(text, step.variant({0: np.full_like(trips, other)}))
+                yield Hypothesis(text, suspect.variant({0: np.full_like(trips, other)}))
 
 
-def other_opsets(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    node = step.node
-    if step.schema is None or rule_for(node).is_product:
+def other_opsets(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    node = suspect.node
+    if suspect.schema is None or rule_for(node).is_product:
         return
-    versions, opset = [], _LATEST_OPSET
+    versions, opset = [], LATEST_OPSET
     while (schema := find_schema(node.domain, node.op, opset)) and schema.since_version <= opset:
-        if schema.since_version != step.schema.since_version and _takes(schema, step):
+        if schema.since_version != suspect.schema.since_version and _takes(schema, suspect):
             versions.append(schema)
         opset = schema.since_version - 1
-    for schema in sorted(versions, key=lambda schema: abs(schema.since_version - step.opset)):
+    for schema in sorted(versions, key=lambda schema: abs(schema.since_version - suspect.opset)):
         text, opset = f"follows opset {schema.since_version}", schema.since_version
-        yield Hypothesis(text, step.variant(opset=opset), "opset")
+        yield Hypothesis(text, suspect.variant(opset=opset), "opset")
         # A backend may have filled in the right defaults before it chose the wrong kernel.
-        if "axis" in step.attributes and "axis" not in node.attributes:
-            axis = {"axis": step.attributes["axis"]}
-            yield Hypothesis(text, step.variant(attributes=axis, opset=opset), "opset")
+        if "axis" in suspect.attributes and "axis" not in node.attributes:
+            axis = {"axis": suspect.attributes["axis"]}
+            yield Hypothesis(text, suspect.variant(attributes=axis, opset=opset), "opset")
     # Before opset 13, no value of `axis` picks a single axis other than the last.
-    if node.op in ("Softmax", "LogSoftmax", "Hardmax") and step.opset < 13:
-        for single in range(step.outputs[0].ndim):
-            variant = step.variant(attributes={"axis": single}, opset=13)
+    if node.op in ("Softmax", "LogSoftmax", "Hardmax") and suspect.opset < 13:
+        for single in range(suspect.outputs[0].ndim):
+            variant = suspect.variant(attributes={"axis": single}, opset=13)
             yield Hypothesis(f"behaves as axis={single} does in opset 13", variant, "opset")
 
 
-def other_operators(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    node = step.node
-    if node.domain or len(step.operands) < sum(map(bool, node.inputs)):
+def other_operators(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    node = suspect.node
+    if node.domain or len(suspect.operands) < sum(map(bool, node.inputs)):
         return
     related = (op for family in _FAMILIES if node.op in family for op in family if op != node.op)
     for op in dict.fromkeys(related):
-        if (schema := find_schema("", op, step.opset)) and not _may_grow(op, step):
+        if (schema := find_schema("", op, suspect.opset)) and not _may_grow(op, suspect):
             # Attributes such as alpha mean something else to each, so they may not carry over.
             shared = node.attributes.keys() & schema.attributes.keys()
-            opset = max(step.opset, schema.since_version)
+            opset = max(suspect.opset, schema.since_version)
             factors = shared & {"alpha", "beta", "gamma"}
             for kept in dict.fromkeys((frozenset(), frozenset(factors))):
                 foreign = dict.fromkeys(node.attributes.keys() - (shared - factors) - kept)
-                text = f"behaves as {op}" + f", with the same {' and '.join(sorted(kept))}" * bool(
-                    kept
-                )
-                yield Hypothesis(text, step.variant(None, foreign, op, opset))
+                same = f", with the same {' and '.join(sorted(kept))}" if kept else ""
+                text = f"behaves as {op}{same}"
+                yield Hypothesis(text, suspect.variant(None, foreign, op, opset))
 
 
-def _may_grow(op: str, step: Suspect) -> bool:
+def _may_grow(op: str, suspect: Suspect) -> bool:
     """Whether the other operator could give far more than the node does."""
     if op == "Gather":
-        return bool(step.inputs[0].size * step.inputs[1].size > _MOST_ELEMENTS)
-    if "MatMul" in (op, step.node.op):
-        return bool(step.inputs[0].shape != step.inputs[1].shape or step.is_heavy)
-    return op.startswith("Conv") and step.is_heavy
+        return bool(suspect.inputs[0].size * suspect.inputs[1].size > _MOST_ELEMENTS)
+    if "MatMul" in (op, suspect.node.op):
+        return bool(suspect.inputs[0].shape != suspect.inputs[1].shape or suspect.is_heavy)
+    return op.startswith("Conv") and suspect.is_heavy
 
 
-def _takes(schema: OpSchema, step: Suspect) -> bool:
-    is_known = step.node.attributes.keys() <= schema.attributes.keys()
-    return is_known and schema.min_input <= len(step.inputs) <= schema.max_input
+def _takes(schema: OpSchema, suspect: Suspect) -> bool:
+    """Whether a schema takes the node's attributes and its number of inputs."""
+    is_known = suspect.node.attributes.keys() <= schema.attributes.keys()
+    return is_known and schema.min_input <= len(suspect.inputs) <= schema.max_input

@@ -24,12 +24,15 @@ from tracediff.verdict.case import Case
 from tracediff.verdict.rules import rule_for
 
 _OPTIONS = OpSchema.FormalParameterOption
-# Past this, a region is not a fused kernel but a stretch of the model that went undumped.
+# A region of more nodes is no fused kernel, but an undumped stretch of the model. Only its last
+# node is a suspect.
 _LARGEST_REGION = 24
-# With operands of this size, a node is worth running only until the cause is explained.
+# A node whose operands have this many elements is *heavy*: it is run only until one hypothesis
+# fits.
 _HEAVY_PRODUCT = 1 << 17
 _HEAVY_OTHER = 1 << 22
-_MOST_GROWTH = 16
+# No hypothesis is run that would make a tensor this many times larger.
+MOST_GROWTH = 16
 # The inputs that say how to work, rather than what to work on.
 _SETTINGS = frozenset(
     """
@@ -37,7 +40,8 @@ _SETTINGS = frozenset(
     max_output_boxes_per_class total_sequence_length seqlens_k
     """.split()  # noqa: SIM905
 )
-# Changing an input of these could ask for any amount of memory or time, but for the first few.
+# Operators with inputs that give a size, and the position of the first such input. Changing one
+# could ask for any amount of memory.
 _SIZED_BY_INPUTS = {
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "MaxUnpool"), 1),
     **dict.fromkeys(("OneHot", "STFT", "Tile"), 1),
@@ -47,6 +51,11 @@ _SIZED_BY_INPUTS = {
 
 
 class Suspect:
+    """One node that may be at fault, with the values that it read and should have made.
+
+    `variant`, `with_input` and `with_output` each give a Hypothesis its `output`.
+    """
+
     def __init__(self, region: SuspectRegion, node: Node, values: Mapping[str, Value]) -> None:
         self._region, self._reference = region, region.case.replay.reference
         self.node = node
@@ -78,13 +87,13 @@ class Suspect:
 
     @property
     def is_last(self) -> bool:
-        return self is self._region.steps[0]
+        return self is self._region.suspects[0]
 
     @property
-    def has_epilogue(self) -> bool:
+    def has_elementwise_tail(self) -> bool:
         """Whether other nodes of the region follow it, and all of them are elementwise."""
-        later = self._region.steps[: self._region.steps.index(self)]
-        return bool(later) and all(step.node.op in ELEMENTWISE for step in later)
+        later = self._region.suspects[: self._region.suspects.index(self)]
+        return bool(later) and all(suspect.node.op in ELEMENTWISE for suspect in later)
 
     @property
     def is_heavy(self) -> bool:
@@ -98,17 +107,21 @@ class Suspect:
     def is_setting(self, position: int) -> bool:
         return self.formal_name(position) in _SETTINGS
 
+    def is_bias(self, position: int) -> bool:
+        return position > 1 and self.formal_name(position) in ("B", "C", "bias")
+
     def data_operands(self, most: int) -> list[tuple[int, Array]]:
+        """The first operands that hold data and no setting, with their positions."""
         return [item for item in self.operands.items() if not self.is_setting(item[0])][:most]
 
     def subject(self, position: int) -> str:
         """An input as a sentence names it."""
         name = self.formal_name(position)
-        if name in ("B", "C", "bias") and position > 1:
+        if self.is_bias(position):
             return f"the bias (input {name})"
         return "the input" if len(self.inputs) == 1 or name == "input" else f"input {name}"
 
-    def forerunners(self, position: int, most: int) -> Iterator[tuple[Node, Value]]:
+    def earlier_nodes(self, position: int, most: int) -> Iterator[tuple[Node, Value]]:
         """The nodes that an input came through, the nearest first, each with its first input."""
         replay, name = self._region.case.replay, self.node.inputs[position]
         for _ in range(most):
@@ -143,24 +156,24 @@ class Suspect:
         opset: int | None = None,
     ) -> Callable[[], Value]:
         """The cause's tensor with these changes. None drops an input or an attribute."""
-        return lambda: self.carried_on(self.run(inputs, attributes, op, opset))
+        return lambda: self.continued_from(self.run(inputs, attributes, op, opset))
 
-    def reading(self, position: int, operand: Callable[[], Array]) -> Callable[[], Value]:
-        """The cause's tensor, if one input were this. It is made only when it is needed."""
+    def with_input(self, position: int, operand: Callable[[], Array]) -> Callable[[], Value]:
+        """The cause's tensor, if one input had the value that `operand` computes."""
         dtype = self.inputs[position].dtype
         return lambda: self.variant({position: np.asarray(operand()).astype(dtype, copy=False)})()
 
-    def giving(self, output: Callable[[], Value]) -> Callable[[], Value]:
-        """The cause's tensor, if the node's first output held these values."""
+    def with_output(self, output: Callable[[], Value]) -> Callable[[], Value]:
+        """The cause's tensor, if the node's first output had the values that `output` computes."""
 
-        def carry_on() -> Value:
+        def continue_from() -> Value:
             right, value = self.outputs[0], np.asarray(output())
             if value.size != right.size:
                 return None
             value = value.astype(right.dtype, copy=False).reshape(right.shape)
-            return self.carried_on([value, *self.outputs[1:]])
+            return self.continued_from([value, *self.outputs[1:]])
 
-        return carry_on
+        return continue_from
 
     def run(
         self,
@@ -190,8 +203,9 @@ class Suspect:
         except OperatorError:
             return None
 
-    def carried_on(self, outputs: Sequence[Value] | None) -> Value:
-        return None if outputs is None else self._region.carry_on(self.node, outputs)
+    def continued_from(self, outputs: Sequence[Value] | None) -> Value:
+        """The outputs of the cause's node, if this node had given `outputs`."""
+        return None if outputs is None else self._region.continue_from(self.node, outputs)
 
     def _changed(self, attributes: Mapping[str, Any], op: str | None, inputs: list[str]) -> Any:
         proto = NodeProto()
@@ -209,7 +223,10 @@ class Suspect:
 
 
 class SuspectRegion:
-    """The cause's node, after the undumped nodes that share its blame if those are few."""
+    """The nodes that may be at fault: the cause's, and a few undumped ones before it.
+
+    `suspects` has them from the last to the first.
+    """
 
     def __init__(self, case: Case, budget: Budget, nodes: Sequence[Node]) -> None:
         """`nodes` lead up to the cause's tensor, from tensors that are known."""
@@ -223,7 +240,7 @@ class SuspectRegion:
         }
         self._nodes = [node for node in inner if self.constants.isdisjoint(node.outputs)]
         self._nodes += [run.node] * (len(inner) < len(nodes))
-        self.steps = [Suspect(self, node, self._values) for node in reversed(self._nodes)]
+        self.suspects = [Suspect(self, node, self._values) for node in reversed(self._nodes)]
 
     @classmethod
     def of(cls, case: Case, budget: Budget, alone: bool) -> SuspectRegion:
@@ -233,10 +250,10 @@ class SuspectRegion:
 
     def reader_of(self, node: Node) -> Suspect | None:
         """The one node of the region that reads this one's first output."""
-        readers = [step for step in self.steps if node.outputs[0] in step.node.inputs]
+        readers = [suspect for suspect in self.suspects if node.outputs[0] in suspect.node.inputs]
         return readers[0] if len(readers) == 1 else None
 
-    def carry_on(self, start: Node, outputs: Sequence[Value]) -> Value:
+    def continue_from(self, start: Node, outputs: Sequence[Value]) -> Value:
         """The outputs of the cause's node, as a tuple, given other outputs of one node."""
         changed = dict(zip(start.outputs, outputs, strict=True))
         for node in self._nodes[self._nodes.index(start) + 1 :]:
@@ -275,12 +292,11 @@ class SuspectRegion:
             if node.op in ELEMENTWISE
             else max(map(math.prod, shapes), default=0)
         )
-        return size > _MOST_GROWTH * largest
+        return size > MOST_GROWTH * largest
 
     def _known(self, name: str) -> Value:
         if name not in self._values:
-            backend = self.case.replay.backend
-            self._values[name] = (backend.find(name) or backend.given(name)).value
+            self._values[name] = _as_held(self.case, name)
         return self._values[name]
 
     def _run(self, node: Node, inputs: list[Value], captured: list[Value]) -> list[Value]:
@@ -300,7 +316,7 @@ def undumped_nodes(case: Case) -> list[Node]:
 
 def known_inputs(case: Case) -> dict[str, Array]:
     """The tensors that enter the cause's node or its region, as the backend held them."""
-    replay, run = case.replay, case.run
+    run = case.run
     own = dict(zip(run.node.inputs, run.inputs, strict=True))
     found = {}
     for node in (run.node, *undumped_nodes(case)[:_LARGEST_REGION]):
@@ -308,8 +324,13 @@ def known_inputs(case: Case) -> dict[str, Array]:
             if name in own and (_is_known(case, name) or _is_constant(case, name)):
                 found[name] = own[name]
             elif _is_known(case, name):
-                found[name] = (replay.backend.find(name) or replay.backend.given(name)).value
+                found[name] = _as_held(case, name)
     return {name: value for name, value in found.items() if isinstance(value, np.ndarray)}
+
+
+def _as_held(case: Case, name: str) -> Value:
+    backend = case.replay.backend
+    return (backend.find(name) or backend.given(name)).value
 
 
 def _is_known(case: Case, name: str) -> bool:

@@ -1,4 +1,14 @@
-"""The backend's output, and the test of whether a hypothesis reproduces it."""
+"""The backend's output, and the test of whether a hypothesis reproduces it.
+
+A hypothesis is stated only if all of these hold:
+
+- It gives the backend's shape, type and every element, within rounding. It also gives the node's
+  other outputs, as far as the backend gave them.
+- Wherever it or the backend differs from the right output, it is several times closer to the
+  backend than the right output is. So an error barely above the bound stays unexplained.
+- The agreement is too good for chance. Evidence is counted in *bits*: agreement that chance gives
+  once in 2**n is worth n. One flipped boolean proves nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,35 +31,41 @@ from tracediff.verdict.case import Case
 from tracediff.verdict.residual import distance
 from tracediff.verdict.rules import rule_for
 
+# How many wrong elements a hypothesis is tested on, before it is tested on all.
 _PROBES = 512
-# In eps: what a variant may round by, even where the node itself is exact.
+# In eps: how far a hypothesis's result may be off by rounding, even where the node is exact.
 _WIDE_LIMIT = 16
 _NARROW_LIMIT = 1
-# How many times closer than the right output a hypothesis must come, and a fitted one.
+# How many times closer than the right output a hypothesis must come; and one with a fitted number;
+# and one that ends the search.
 _LEAST_GAIN = 5
 _LEAST_FITTED_GAIN = 10
 _DECISIVE_GAIN = 200
-# The agreement must be as unlikely by chance as this many coin tosses.
+# The evidence that any hypothesis needs.
 _LEAST_BITS = 8
+# A fitted number must account for this many elements.
 _FEWEST_FITTED = 3
 # NaN and Inf are far from the right value, but they have no digits to agree in.
 _NON_FINITE_BITS = 2
-# The bits of evidence that choosing a zone costs, and how many distinct values it must hold.
+# The extra evidence for a hypothesis that holds in one zone only, and how many distinct values that
+# zone must have.
 _ZONE_BITS = 12
 _FEWEST_IN_ZONE = 3
-# The share of the error that a near miss may leave, and how many distinct values it must fit.
+# A hypothesis that does not fit is still mentioned if it leaves at most this share of the error, in
+# a tensor with this many distinct values.
 _NEAR = 0.25
 _FEWEST_NEAR = 16
-# How far the node's other outputs may lie from a variant's, in units of their size.
+# How far the node's other outputs may lie from a hypothesis's, as a share of their size.
 _OTHER_OUTPUTS = 1e-4
-# In units of the tolerance. Misfits below the first are all just rounding.
+# In units of the tolerance: a distance that is just rounding; a change that a hypothesis must be
+# right about; and the most that one element counts for.
 ROUNDING_FLOOR = 0.02
 _NOTABLE_CHANGE = 0.15
 _FARTHEST = 1e6
 
 
-class Errors(NamedTuple):
-    """What the verdict found of a tensor whose form is right."""
+class WrongElements(NamedTuple):
+    """Which elements the verdict found wrong, and the error that it allowed in each."""
 
     wrong: Array
     allowed: Array
@@ -70,6 +86,8 @@ class Extent(IntEnum):
 
 
 class Fit(NamedTuple):
+    """How well a hypothesis reproduces the backend's output."""
+
     # The rms distance left at the wrong elements, in units of the tolerance.
     misfit: float
     # Whether no other hypothesis could fit much better.
@@ -80,82 +98,93 @@ class Fit(NamedTuple):
 
 
 class Target:
-    def __init__(self, case: Case, residual: Errors | None, is_part: bool = False) -> None:
-        self.case, self.residual, self.is_part = case, residual, is_part
+    """The wrong output that is to be explained.
+
+    `errors` is None if its shape or type is wrong. `is_part` says that it is an excerpt.
+    """
+
+    def __init__(self, case: Case, errors: WrongElements | None, is_part: bool = False) -> None:
+        self.case, self.errors, self.is_part = case, errors, is_part
         self.expected = computable(as_array(case.expected))
         self.actual = computable(as_array(case.actual))
         self.is_float = is_float(self.actual.dtype) or self.actual.dtype.kind == "c"
-        self.has_right_form = residual is not None and isinstance(case.actual, np.ndarray)
-        self.wrong = (
-            np.arange(self.actual.size) if residual is None else np.flatnonzero(residual.wrong)
-        )
-        # A few wrong elements, which turn most hypotheses down quickly.
+        self.has_right_form = errors is not None and isinstance(case.actual, np.ndarray)
+        # The flat indices of the wrong elements, and of a few that reject most hypotheses quickly.
+        self.wrong = np.arange(self.actual.size) if errors is None else np.flatnonzero(errors.wrong)
         count = min(self.wrong.size, _PROBES)
         self.probes = np.sort(np.random.default_rng(0).choice(self.wrong, count, replace=False))
-        self._probed = self.actual.flat[self.probes]
-        self._probed_tolerance = self._tolerance_at(self.probes)
+        self.probed = self.actual.flat[self.probes]
+        self._probe_tolerance = self._tolerance_at(self.probes)
+
+    @cached_property
+    def distinct_values(self) -> int:
+        """How many different values the probed elements have."""
+        return np.unique(self.probed).size
 
     @cached_property
     def zones(self) -> list[Zone]:
-        """Those that hold every wrong element, the most telling first."""
-        if self.residual is None or not self.has_right_form or self.is_part:
+        """The zones that hold every wrong element, from the one that says most."""
+        if self.errors is None or not self.has_right_form or self.is_part:
             return []
         # Where only the errors' sum is too large, no element is wrong by itself.
         if self.case.residual is not None and self.case.residual.overall:
             return []
-        wrong = self.residual.wrong
+        wrong = self.errors.wrong
         found = [*by_input(self.case, wrong, self.expected), *by_place(self.case, wrong)]
         return sorted(found, key=lambda zone: zone.vagueness)
 
     @cached_property
     def error(self) -> Array:
-        """In units of the tolerance, in memory order."""
+        """Each element's error in units of the tolerance, as a vector."""
         return self.in_units(distance(self.expected, self.actual).ravel())
 
     @cached_property
     def tolerance(self) -> Array:
-        """How far each element of a variant may lie from the backend's, in memory order."""
+        """How far each element of a hypothesis's result may be from the backend's, as a vector."""
         return self._tolerance_at(None)
 
     @cached_property
     def relative_error(self) -> float:
-        if self.residual is None or not self.is_float:
+        if self.errors is None or not self.is_float:
             return math.inf
         return scan(self.expected, self.actual).relative
 
     @cached_property
     def can_be_fitted(self) -> bool:
-        """Many constants fit a tensor that holds only a value or two."""
-        if self.residual is None or self.actual.dtype.kind != "f":
+        """Whether a fitted number would mean anything: many fit a tensor of one or two values."""
+        if self.errors is None or self.actual.dtype.kind != "f":
             return False
         sample = self.expected.flat[:: self.expected.size // _PROBES | 1]
         return np.union1d(sample, self.expected.flat[self.probes]).size >= _FEWEST_FITTED
 
     @cached_property
     def is_varied(self) -> bool:
-        """Zeros, NaN, Inf and a value or two turn up in all sorts of places."""
+        """Whether the values can be traced. Zeros, NaN, Inf and a lone value turn up anywhere."""
         if self.actual.dtype.kind not in "fiu":
             return False
-        values = np.unique(self._probed)
+        values = np.unique(self.probed)
         return len(values[np.isfinite(values) & (values != 0)]) >= _FEWEST_IN_ZONE - 1
 
     def own(self, variant: Value) -> Value:
-        """Of what a hypothesis implies, the wrong output."""
+        """The output that is being explained, of all that a hypothesis gives."""
         return variant[self.case.output] if isinstance(variant, tuple) else variant
 
     def may_be(self, variant: Array) -> bool:
         """Whether the probed elements agree. `variant` has the output's size, in any shape."""
-        gap = distance(computable(variant.flat[self.probes]), self._probed)
-        return bool(np.all(gap <= self._probed_tolerance))
+        gap = distance(computable(variant.flat[self.probes]), self.probed)
+        return bool(np.all(gap <= self._probe_tolerance))
 
     def gaps(self, variant: Value) -> Array | None:
-        """Actual less variant at the probed elements, in units of the tolerance."""
+        """Actual minus `variant` at the probes, in units of the tolerance.
+
+        None if the shapes differ, or a gap is not finite.
+        """
         variant = self.own(variant)
         if not isinstance(variant, np.ndarray) or variant.shape != self.actual.shape:
             return None
         probed = computable(variant.flat[self.probes]).astype(np.float64)
-        gaps = np.where(distance(probed, self._probed) == 0, 0, self._probed - probed)
-        gaps /= self._probed_tolerance
+        gaps = np.where(distance(probed, self.probed) == 0, 0, self.probed - probed)
+        gaps /= self._probe_tolerance
         return gaps if np.isfinite(gaps).all() else None
 
     def in_units(self, error: Array) -> Array:
@@ -184,18 +213,18 @@ class Target:
                 return None
             extent = Extent.SCATTERED
         gain = math.inf
-        if self.residual is not None:
+        if self.errors is not None:
             # Where the hypothesis changes something, it must be right about that too.
             at_stake = self.in_units(distance(values, self.expected.ravel())) > _NOTABLE_CHANGE
             at_stake[self.wrong] = True
             gain = self._gain(hypothesis, at_stake & inside, left, int(np.count_nonzero(inside)))
-        elif hypothesis.choice_bits and np.unique(self._probed).size < _FEWEST_IN_ZONE:
+        elif hypothesis.choice_bits and self.distinct_values < _FEWEST_IN_ZONE:
             return None
         is_decisive = extent is Extent.WHOLE and (gain > _DECISIVE_GAIN or not self.is_float)
         return Fit(_rms(left[self.wrong]), is_decisive, extent, where) if gain else None
 
     def _near(self, hypothesis: Hypothesis, implied: Value) -> Fit | None:
-        """A slip may come with an approximation, or with a second and smaller slip."""
+        """A fit that leaves a small share of the error, as when a second mistake is present."""
         if hypothesis.is_fitted or hypothesis.choice_bits or not self._could_be_near:
             return None
         before, after = self.gaps(self.expected), self.gaps(implied)
@@ -212,11 +241,14 @@ class Target:
 
     @cached_property
     def _could_be_near(self) -> bool:
-        is_varied = np.unique(self._probed).size >= _FEWEST_NEAR
+        is_varied = self.distinct_values >= _FEWEST_NEAR
         return self.has_right_form and self.actual.dtype.kind == "f" and is_varied
 
     def _cropped(self, variant: Value) -> tuple[Value, Extent]:
-        """A kernel that ignores a stride still fills just the buffer that it was given."""
+        """The result, cut to the backend's shape if it is larger.
+
+        A kernel that ignores a stride still fills only the buffer that it was given.
+        """
         shape = self.actual.shape
         if self.has_right_form and isinstance(variant, np.ndarray) and variant.ndim == len(shape):
             cropped = np.asarray(variant[tuple(map(slice, shape))])
@@ -225,22 +257,22 @@ class Target:
         return variant, Extent.WHOLE
 
     def _part(self, left: Array, hypothesis: Hypothesis) -> tuple[Extent, str, Array] | None:
-        """A zone throughout which the hypothesis holds; failing that, the wrong elements."""
-        if self.residual is None or not self.has_right_form or self.is_part:
+        """Where a hypothesis holds, if not everywhere: in a zone, or else at the wrong elements."""
+        if self.errors is None or not self.has_right_form or self.is_part:
             return None
         count = self.wrong.size
         # Zeros, NaN and a flipped boolean follow from all sorts of hypotheses.
-        is_varied = np.unique(self._probed).size >= _FEWEST_IN_ZONE + hypothesis.is_fitted
+        is_varied = self.distinct_values >= _FEWEST_IN_ZONE + hypothesis.is_fitted
         if not (is_varied or hypothesis.is_literal):
             return None
         for zone in self.zones:
-            if zone.is_telling(count):
+            if zone.is_beyond_chance(count):
                 inside = np.broadcast_to(zone.mask(), self.actual.shape).ravel()
                 if left[inside].max() <= 1:
                     return Extent.ZONE, f"{zone.text}; there, ", inside
         if hypothesis.is_literal:
             return None
-        return Extent.SCATTERED, f"at the {count:,} wrong elements, ", self.residual.wrong.ravel()
+        return Extent.SCATTERED, f"at the {count:,} wrong elements, ", self.errors.wrong.ravel()
 
     def _gives_other_outputs(self, implied: Value) -> bool:
         run = self.case.run
@@ -278,7 +310,8 @@ class Target:
         elif self.is_float and not choice_bits:
             places = 0
         elif self.is_float:
-            # Among many guesses, a value counts once, and a moved one is one of few.
+            # A value that repeats is evidence only once. An operator that only moves elements
+            # has few values to choose from, so each is worth no more than its index.
             values, firsts = np.unique(self.actual.ravel()[at_stake], return_index=True)
             digits = np.where(np.isfinite(values), digits[firsts], _NON_FINITE_BITS)
             if rule_for(self.case.run.node).is_exact:
@@ -290,9 +323,9 @@ class Target:
             spread = np.broadcast_to(values, self.actual.shape)
             return spread.ravel() if places is None else spread.flat[places]
 
-        residual = self.residual
+        errors = self.errors
         if not self.is_float:
-            return picked(0.5 if residual is None else residual.allowed + 0.5)
+            return picked(0.5 if errors is None else errors.allowed + 0.5)
         # A variant's rounding follows its own size, which is the backend's.
         case, precision = self.case, self.case.bound.precision
         resolution = case.replay.backend.source.resolution(case.name)
@@ -300,22 +333,22 @@ class Target:
         relative = eps * _WIDE_LIMIT + precision.is_narrow * precision.eps * _NARROW_LIMIT
         size = finite_or_zero(np.abs(picked(self.actual)))
         typical, right_typical = self._typical_sizes
-        if residual is None:
+        if errors is None:
             relative += 2 * case.bound.least_peak
             absolute = float(np.max(resolution.absolute)) + FLOAT32.tiny
             return (relative + resolution.relative) * size + relative * typical + absolute
-        allowed = picked(residual.allowed)
+        allowed = picked(errors.allowed)
         tolerance = (relative + resolution.relative) * size + (relative * typical + FLOAT32.tiny)
         tolerance += picked(resolution.absolute)
         tolerance += allowed * (typical / right_typical if right_typical else 1)
         # What the verdict excused, such as a NaN that came in, says nothing either way.
         error = distance(picked(self.expected), picked(self.actual))
-        tolerance[(error > allowed) & ~picked(residual.wrong)] = np.inf
+        tolerance[(error > allowed) & ~picked(errors.wrong)] = np.inf
         return tolerance
 
     @cached_property
     def _typical_sizes(self) -> tuple[float, float]:
-        is_comparable = self.residual is not None
+        is_comparable = self.errors is not None
         return typical_size(self.actual), typical_size(self.expected) if is_comparable else 0.0
 
 

@@ -16,16 +16,16 @@ from tracediff.explain.wording import shown
 _FEWEST_CLAMPED = 2
 
 
-def all_zeros(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    if target.has_right_form and not target.actual.flat[target.probes].astype(bool).any():
+def all_zeros(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    if target.has_right_form and not target.probed.astype(bool).any():
         zeros = partial(np.zeros_like, target.case.actual)
         yield Hypothesis("the output is all zeros", zeros, "constant", is_literal=True)
 
 
-def one_value(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def one_value(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     if not target.has_right_form or target.actual.dtype.kind not in "fiub":
         return
-    value, *others = np.unique(target.actual.flat[target.probes])
+    value, *others = np.unique(target.probed)
     if value and np.isfinite(value) and not others and target.wrong.size > 1:
         filled = partial(np.full_like, target.actual, value)
         yield Hypothesis(
@@ -33,7 +33,7 @@ def one_value(step: Suspect, target: Target) -> Iterator[Hypothesis]:
         )
 
 
-def changed_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def changed_results(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     right, actual = target.expected, target.actual
     if not target.has_right_form or right.dtype.kind not in "fiu":
         return
@@ -47,7 +47,7 @@ def changed_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             text = f"the results are clamped to between {shown(low)} and {shown(high)}"
         elif ceiling:
             text = f"the results are clamped to at most {shown(high)}"
-        elif "Max" in step.node.op:
+        elif "Max" in suspect.node.op:
             text = f"no result is below {shown(low)}, as if the maximum started from that"
         elif low:
             text = f"the results are clamped to at least {shown(low)}"
@@ -69,10 +69,14 @@ def changed_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
             yield Hypothesis(text, partial(rounding, right), "result")
 
 
-def changed_inner_results(step: Suspect, target: Target) -> Iterator[Hypothesis]:
-    """The same for a node inside a region, whose results only show through the nodes after it."""
-    right = step.outputs[0]
-    if not step.has_epilogue or not isinstance(right, np.ndarray) or right.dtype.kind not in "fi":
+def changed_inner_results(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
+    """As `changed_results`, for a node whose results show only through the nodes after it."""
+    right = suspect.outputs[0]
+    if (
+        not suspect.has_elementwise_tail
+        or not isinstance(right, np.ndarray)
+        or right.dtype.kind not in "fi"
+    ):
         return
     changes: dict[str, Callable[[], Array]] = {
         "its results are all zeros": partial(np.zeros_like, right),
@@ -80,10 +84,10 @@ def changed_inner_results(step: Suspect, target: Target) -> Iterator[Hypothesis]
         "its results lose their sign": partial(np.abs, right),
     }
     for text, change in changes.items():
-        yield Hypothesis(text, step.giving(change), "result")
+        yield Hypothesis(text, suspect.with_output(change), "result")
 
 
-def uncleared_accumulator(step: Suspect, target: Target) -> Iterator[Hypothesis]:
+def uncleared_accumulator(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
     right = target.expected
     if not target.has_right_form or right.dtype.kind not in "fiu":
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ _MOST_LISTED = 8
 
 
 def shown(value: Any) -> str:
+    """A value as explanations write it."""
     if isinstance(value, list):
         return format_shape(map(shown, value))
     if isinstance(value, float | np.floating):
@@ -23,7 +25,7 @@ def shown(value: Any) -> str:
     return str(value)
 
 
-def stretch(chosen: Array, length: int, noun: str, with_length: bool = False) -> str | None:
+def range_in_words(chosen: Array, length: int, noun: str, with_length: bool = False) -> str | None:
     """Such as "the last 3 columns", for sorted indices that are adjacent or evenly spaced."""
     first, last, count = int(chosen[0]), int(chosen[-1]), chosen.size
     total = f" of {length:,}" if with_length else ""
@@ -40,7 +42,7 @@ def stretch(chosen: Array, length: int, noun: str, with_length: bool = False) ->
 
 
 def listed(values: Array) -> str:
-    """The first few. An evenly spaced list also keeps its end."""
+    """The first few indices. An evenly spaced list also shows its last."""
     words = list(map(str, values[:_MOST_LISTED]))
     if values.size > 5 and not np.diff(values, 2).any():
         words = [*words[:3], "...", str(values[-1])]
@@ -51,6 +53,11 @@ def listed(values: Array) -> str:
 
 def verb(count: int) -> str:
     return "is" if count == 1 else "are"
+
+
+def axes_in_words(axes: Sequence[int]) -> str:
+    """Such as "axis 1" or "axes 2, 3"."""
+    return f"{'axis' if len(axes) == 1 else 'axes'} {', '.join(map(str, axes))}"
 
 
 def axis_noun(op: str, axis: int, rank: int) -> str:
@@ -76,7 +83,7 @@ def axis_remark(op: str, axis: int, rank: int) -> str:
 
 
 def shape_difference(right: tuple[int, ...], given: tuple[int, ...]) -> str:
-    """Empty if it has no plain name."""
+    """How two shapes differ, in words; empty if there are no plain words for it."""
     if [size for size in right if size != 1] == [size for size in given if size != 1]:
         count = abs(len(given) - len(right))
         some = "an axis of length 1 is" if count == 1 else f"{count} axes of length 1 are"

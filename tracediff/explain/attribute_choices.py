@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from functools import cache
 
+from tracediff.explain.operators import LATEST_OPSET
 from tracediff.reference.schemas import find_schema
 
-_LATEST_OPSET = 999
 # The ways in which the prose marks a value, the surest first.
 _MARKS = (r'"(\w+)"', r"'(\w+)'", r"`(\w+)`", r"\b([A-Z][A-Z_]{2,})\b")
 _LIST_AFTER_DEFAULT = r"(\w+) \(default\)((?:,? (?:or |and )?\w+)+)"
@@ -15,7 +15,7 @@ _LIST_AFTER_DEFAULT = r"(\w+) \(default\)((?:,? (?:or |and )?\w+)+)"
 
 @cache
 def string_choices(domain: str, op: str, opset: int, attribute: str) -> list[str]:
-    schema, latest = (find_schema(domain, op, version) for version in (opset, _LATEST_OPSET))
+    schema, latest = (find_schema(domain, op, version) for version in (opset, LATEST_OPSET))
     if schema is None or latest is None or attribute not in schema.attributes:
         return []
     prose = schema.attributes[attribute].description.partition("DEPRECATION")[0]
