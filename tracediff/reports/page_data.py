@@ -9,6 +9,7 @@ from tracediff.reports.findings import SIGNS, Findings, fused_ops, what_is_wrong
 from tracediff.reports.pictures import element_row, pictures_of, worst_elements
 from tracediff.reports.text import attribute_words, printable, ratio
 
+# How many causes get heatmaps.
 _MOST_DRAWN = 48
 # The first cause of a finding gets this many times the cells of one folded under it.
 _LEADER_SHARE = 4
@@ -92,5 +93,5 @@ def _worst_rows(cause: TensorResult) -> list[list[str]]:
 
 
 def _error(key: str, value: float | None) -> dict[str, Any]:
-    """A short number to plot and sort by, and the text that every report has for it."""
+    """Two fields for an error: a short number to plot and sort by, and its text in any report."""
     return {} if value is None else {key: float(f"{value:.4g}"), key + "Text": ratio(value)}

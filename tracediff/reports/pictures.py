@@ -18,11 +18,12 @@ from tracediff.reports.text import number, told_apart
 
 _BLOCK = 1 << 18
 _LONGEST_SIDE = 160
-# Planes shrink to about this many cells, so that every channel fits, before channels are dropped.
+# To make room for more channels, a plane shrinks down to this many cells. Then channels are
+# dropped.
 _SMALLEST_PLANE = 1024
 _MOST_CHANNELS = 2048
 _WORST_ELEMENTS = 8
-# A close-up has this many rows or columns at least, and leaves out three quarters of them.
+# A close-up has at least this many rows or columns, and is made only if it enlarges this much.
 _SMALLEST_CLOSE_UP = 16
 _LEAST_ZOOM = 4
 _HISTOGRAM_BINS = 36
@@ -108,7 +109,11 @@ def _absolute_error(expected: Array, actual: Array) -> Array:
 
 
 class _Planes:
-    """The last two axes longer than 1 are the picture, and those before them its channels."""
+    """A tensor as a stack of pictures.
+
+    Its last two axes that are longer than 1 are the rows and columns. Those before are the
+    channels.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
@@ -209,7 +214,7 @@ def _page_type(evidence: Evidence) -> np.dtype[Any]:
 
 
 def _block_size(rows: int, columns: int, cells: int) -> tuple[int, int]:
-    """The rows and columns that one cell covers. The longer side gives way first."""
+    """How many rows and columns one cell covers, so that a plane has at most `cells` cells."""
     for side in range(_LONGEST_SIDE, 0, -1):
         height, width = -(-rows // side), -(-columns // side)
         if -(-rows // height) * -(-columns // width) <= cells:

@@ -12,7 +12,7 @@ from tracediff.reports.text import attribute_words, counted, printable, ratio, s
 from tracediff.reports.typesetter import Typesetter, join_blocks, words_of
 from tracediff.version import __version__
 
-# What keeps the text short. -v lifts them all.
+# Limits that keep the text short: findings in full, names in a list, and characters. -v lifts them.
 _MOST_IN_FULL = 12
 _MOST_NAMES = 12
 _LONGEST_WHY = 110
@@ -34,7 +34,7 @@ def format_probe(
     width: int = 80,
     problems: bool = False,
 ) -> str:
-    """As `format_report` is for a comparison."""
+    """The terminal's text. The options are those of `terminal.format_report`."""
     layout, verbose = Typesetter(width, colour), verbosity > 0
     blocks = []
     if verbosity >= 0 and report.backend:
@@ -73,7 +73,7 @@ def headline(report: ProbeReport) -> str:
 
 
 def cells(operator: OperatorResult) -> list[str]:
-    """Under COLUMNS. The last has the cases that show a shortcut, or could not be judged."""
+    """An operator's counts under COLUMNS. The last is of shortcuts and unchecked cases."""
     counts = [operator.counts[status] for status in STATUSES]
     numbers = [operator.cases, *counts, operator.cases - sum(counts)]
     return [f"{number:,}" if number else "" for number in numbers]
@@ -125,7 +125,7 @@ def missing_text(operator: OperatorResult) -> str:
 
 
 def refused_variations(operator: OperatorResult) -> list[str]:
-    """Those of an operator that runs."""
+    """What the backend refuses of an operator that it otherwise runs."""
     refusals = operator.refusals if operator.counts["refused"] < operator.cases else []
     examples = (example for refusal in refusals for example in refusal.examples)
     return [printable(example) for example in dict.fromkeys(examples)]
@@ -184,7 +184,7 @@ def _remark_lines(report: ProbeReport, layout: Typesetter, verbose: bool) -> lis
 
 
 def to_markdown(report: ProbeReport) -> str:
-    """It has no time or path, so that it changes only when the backend does."""
+    """A table for a README. It has no time or path, so it changes only when the backend does."""
     if report.problems and not report.operators:
         return f"{MARKDOWN_START}, which did not finish: {_escaped(report.problems[0])}\n"
     lines = [

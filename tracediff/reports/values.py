@@ -17,7 +17,7 @@ from tracediff.core.files import replacing
 from tracediff.reports.text import number, printable
 
 _CHUNK = 1 << 20
-# Halfway from float16's largest number to the next power of two, and from its smallest to zero.
+# The sizes from which float16 rounds to Inf, and up to which it rounds to zero.
 _FP16_OVERFLOW = 65520.0
 _FP16_UNDERFLOW = 2.0**-25
 _EDGE = 3
@@ -43,13 +43,13 @@ def value_range(value: Value) -> ValueRange | None:
     """None for a value with no range. Memory stays small, whatever the size of the tensor."""
     if not isinstance(value, np.ndarray) or is_string(value.dtype) or value.dtype.kind == "c":
         return None
-    spread, flat, finite_count, mean = ValueRange(), value.reshape(-1), 0, 0.0
+    found, flat, finite_count, mean = ValueRange(), value.reshape(-1), 0, 0.0
     lows, highs = [], []
     for start in range(0, flat.size, _CHUNK):
         chunk = computable(flat[start : start + _CHUNK])
         if chunk.dtype.kind == "f" and not (finite := np.isfinite(chunk)).all():
-            spread.nans += int(np.count_nonzero(np.isnan(chunk)))
-            spread.infinities += int(np.count_nonzero(np.isinf(chunk)))
+            found.nans += int(np.count_nonzero(np.isnan(chunk)))
+            found.infinities += int(np.count_nonzero(np.isinf(chunk)))
             chunk = chunk[finite]
         if not chunk.size:
             continue
@@ -59,17 +59,17 @@ def value_range(value: Value) -> ValueRange | None:
         with np.errstate(over="ignore", invalid="ignore"):
             mean += (float(chunk.mean(dtype=np.float64)) - mean) * (chunk.size / finite_count)
         sizes = np.abs(chunk if chunk.dtype.kind == "f" else chunk.astype(np.float32))
-        spread.overflows += int(np.count_nonzero(sizes >= _FP16_OVERFLOW))
-        spread.underflows += int(np.count_nonzero((sizes <= _FP16_UNDERFLOW) & (sizes > 0)))
+        found.overflows += int(np.count_nonzero(sizes >= _FP16_OVERFLOW))
+        found.underflows += int(np.count_nonzero((sizes <= _FP16_UNDERFLOW) & (sizes > 0)))
     if finite_count:
-        spread.low, spread.high, spread.mean = min(lows), max(highs), mean
-    return spread
+        found.low, found.high, found.mean = min(lows), max(highs), mean
+    return found
 
 
 def unfit_for_float16(value: Value) -> bool:
     """Whether the value would hold a NaN or an Inf in float16."""
-    spread = value_range(value)
-    return spread is not None and bool(spread.nans or spread.infinities or spread.overflows)
+    found = value_range(value)
+    return found is not None and bool(found.nans or found.infinities or found.overflows)
 
 
 def take_slice(value: Value, text: str) -> Value:

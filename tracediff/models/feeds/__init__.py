@@ -1,1 +1,1 @@
-"""The values that a model runs on."""
+"""The values that a model runs on. Start with make.py."""

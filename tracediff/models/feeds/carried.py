@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tracediff.core.dtypes import Value, is_integer
 from tracediff.core.errors import TracediffError
 from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.generation import Generation
+from tracediff.models.feeds.request import some_names
 from tracediff.models.feeds.roles import name_words
 from tracediff.models.model import Model
 
-# The words by which a state's two names differ, and those that show a name to be a state's.
+# The words by which a state's input and output differ in name, as `past` and `present` do.
 _DIRECTIONS = (
     r"\b(past( key values?)?|present( key values?)?|new|next|prev|updated|(in|out)(put)?|n)\b"
 )
+# The words that show a name to be a state's.
 _STATES = r"\b(past|present|cached?|states?|mem(ory)?|hidden|context|new|next|prev|[hc])\b"
 _TOKENS = r"(decoder )?(input )?(ids|tokens?|token ids)"
-# The first pattern that an input's name has gives its rule in a Generation.
+# The inputs that keep count of the tokens. The first pattern that a name has gives its rule.
 _COUNTERS = {
     "mask": r"\bmask\b",
     "cache flag": r"\buse cache\b",
@@ -45,14 +47,14 @@ def carried_tensors(model: Model, stated: Mapping[str, str]) -> dict[str, str]:
         if name not in inputs or output not in model.outputs:
             raise TracediffError(
                 f"--carry {one}={other} must name an output and an input. The model's outputs "
-                f"are {_listed(model.outputs)}, and its inputs {_listed(list(inputs))}."
+                f"are {some_names(model.outputs, 8)}, and its inputs {some_names(list(inputs), 8)}."
             )
         carried[name] = output
     return {name: carried[name] for name in inputs if name in carried}
 
 
 def token_input(model: Model) -> str | None:
-    """The input that takes a decoder's tokens. Beside an encoder's, its name says `decoder`."""
+    """The input that takes a decoder's tokens. Of two, it is the one with `decoder` in its name."""
     names = [
         each.name
         for each in map(DeclaredInput.of, model.inputs)
@@ -65,7 +67,7 @@ def token_input(model: Model) -> str | None:
 def plan_generation(
     model: Model, carried: dict[str, str], feeds: Mapping[str, Value]
 ) -> Generation:
-    """`feeds` are those of the first step."""
+    """How each step follows from the one before. `feeds` are those of the first step."""
     _check_cache_is_carried(model, carried)
     others = [name for name in model.outputs if name not in carried.values()]
     logits = next((name for name in others if "logit" in name.lower()), None)
@@ -124,7 +126,3 @@ def _counters(model: Model, carried: Mapping[str, str], tokens: str) -> dict[str
             is_fixed = rule == "mask" and isinstance(length, int)
             counters[declared.name] = "fixed mask" if is_fixed else rule
     return counters
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + ", ..." * (len(names) > 8)

@@ -20,7 +20,7 @@ from tracediff.core.dtypes import (
 )
 from tracediff.core.errors import TracediffError, first_line
 
-# Exporters write these for any unknown size, so two of them need not be equal.
+# Exporters write these for any unknown size, so two axes with such a name need not be equal.
 _NO_NAMES = ("", "?", "None", "-1")
 # The kinds of element, as numpy letters them, that Python's int and float may stand for.
 _FITTING_KINDS = {"i": "iuf", "f": "f"}

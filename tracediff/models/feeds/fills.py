@@ -18,17 +18,20 @@ from tracediff.models.feeds.roles import configured_size, is_waveform, name_word
 from tracediff.models.feeds.sizes import InputShapes
 from tracediff.models.feeds.usage import InputUsage
 
-# As (operator, input): what must be positive, and what is a count or a size.
+# Each is an operator with the position of an input. These must be positive.
 _POSITIVE = {
     *(("Div", 1), ("Mod", 1), ("Sqrt", 0), ("Log", 0), ("Reciprocal", 0)),
     *(("BatchNormalization", 4), ("QuantizeLinear", 1), ("DequantizeLinear", 1)),
 }
+# These are counts or sizes, for which 1 is always safe.
 _COUNTS = {
     *(("Reshape", 1), ("Expand", 1), ("Tile", 1), ("ConstantOfShape", 0), ("TopK", 1)),
     *(("Range", 1), ("Range", 2), ("Resize", 2), ("Resize", 3), ("Slice", 4), ("OneHot", 1)),
 }
+# These are the lengths of sequences.
 _LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "lazy", "dogs")
+# An input such as `speed` or `scales` is a setting, and gets ones, if it has no more elements.
 _MOST_SETTINGS = 8
 
 # The values, which broadcast to the input's shape, and a few words on what they are.
@@ -36,7 +39,11 @@ Filling = tuple[Any, str]
 
 
 class InputFiller:
-    """Fills one input. Its numbers depend on the seed and its name, and not on other inputs."""
+    """Fills one input. Its values depend only on the seed, its name and its shape.
+
+    They are meant to let the model run as it does in use: token ids lie within their table, a mask
+    hides nothing, and a divisor stays away from zero.
+    """
 
     def __init__(
         self,
@@ -59,6 +66,7 @@ class InputFiller:
         self._random = np.random.default_rng([seed, zlib.crc32(declared.name.encode())])
 
     def fill(self, request: str | None) -> tuple[Array, str]:
+        """The values, and words on what they are. `request` is what --fill says of the input."""
         if request is None:
             values, text = self._by_meaning() or self._at_random()
         elif request == "rand":
@@ -88,7 +96,7 @@ class InputFiller:
         return _constant(1) if factor and small else None
 
     def _mask(self) -> Filling:
-        """Hides nothing, whichever way the mask is read."""
+        """A mask that hides nothing: zeros if it is added to scores or marks padding, else ones."""
         added = not self._is_bool and not is_integer(self._dtype) and ("Add", 1) in self._uses
         hides_if_true = self._is_bool and self._named("padding")
         return _constant(0 if added or hides_if_true else 1)
@@ -130,6 +138,7 @@ class InputFiller:
         return values, f"normal with deviation {deviation}"
 
     def _integer_range(self) -> tuple[int, int]:
+        """The least value, and one more than the greatest."""
         limits = ml_dtypes.iinfo(self._dtype if is_integer(self._dtype) else np.int32)
         low = 1 if self._uses & _POSITIVE else 0
         if self._table:

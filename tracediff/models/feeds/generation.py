@@ -45,7 +45,10 @@ class Generation:
 
 
 def is_placeholder(output: Value, fed: Value) -> bool:
-    """A merged decoder gives the encoder's cache once, and an empty tensor from then on."""
+    """Whether an output is empty, and so means that the input is to be kept.
+
+    A merged decoder gives the encoder's cache once, and an empty tensor from then on.
+    """
     return isinstance(output, np.ndarray) and not output.size and bool(np.size(fed))
 
 
@@ -62,6 +65,7 @@ def greedy_tokens(logits: Array, earlier_tokens: Array) -> Array:
 
 
 def _advanced(rule: str, value: Array, consumed: int, stride: int) -> Array:
+    """A counter's next value. The last step read `consumed` tokens, and the next reads `stride`."""
     if rule == "cache flag":
         return np.ones_like(value)
     if rule == "past length":

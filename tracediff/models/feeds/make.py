@@ -13,7 +13,7 @@ from tracediff.core.graph import TensorInfo
 from tracediff.models.feeds.carried import token_input
 from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.fills import InputFiller
-from tracediff.models.feeds.request import FILL_WORDS, InputRequest
+from tracediff.models.feeds.request import FILL_WORDS, InputRequest, some_names
 from tracediff.models.feeds.sizes import InputShapes, NamedDimensions
 from tracediff.models.feeds.usage import InputUsage
 from tracediff.models.model import Model
@@ -21,6 +21,7 @@ from tracediff.models.places.locate import Located, overridable_inputs
 
 _MOST_GENERATED_ELEMENTS = 2**30
 _MOST_AXES = 32
+# How many tensors a generated sequence has.
 _SEQUENCE_LENGTH = 3
 
 
@@ -32,8 +33,9 @@ def make_feeds(
 ) -> tuple[dict[str, Value], list[str]]:
     """The feeds in the graph's order, and sentences on what was guessed.
 
-    The folder's inputs serve only if nothing is given and the request asks for nothing. The
-    `carried` inputs are the state before a first step: empty where they can be, and else zeros.
+    A model folder's inputs are used only if nothing is given and the request asks for nothing.
+    Inputs with no value are generated: sizes.py gives their shapes, and fills.py their contents.
+    The `carried` inputs are the state before a first step: empty where they can be, and else zeros.
     """
     model = located.model
     notes = []
@@ -48,7 +50,7 @@ def make_feeds(
             raise _no_such_input("a value is given for", name, inputs)
     feeds = {name: declared[name].accept(value) for name, value in (given or {}).items()}
     if overridden := [name for name in feeds if name in model.weights]:
-        notes.append(f"Given values replace the model's own for {_some(overridden)}.")
+        notes.append(f"Given values replace the model's own for {some_names(overridden)}.")
 
     symbols = NamedDimensions(inputs, request.dims)
     known = {name: value.shape for name, value in feeds.items() if hasattr(value, "shape")}
@@ -59,7 +61,7 @@ def make_feeds(
         symbols.bind_shape(declared[name], shape, "--shape for")
     if lacking := [each.name for each in inputs if each.name not in feeds]:
         if feeds:
-            notes.append(f"No value is given for {_some(lacking)}.")
+            notes.append(f"No value is given for {some_names(lacking)}.")
         usage = InputUsage(model)
         tokens = token_input(model) or ""
         prompt = request.fills.get(tokens, "rand")
@@ -151,7 +153,7 @@ def _generate(
         alike[text].append(declared.name)
     notes.extend(filter(None, [sizes.note]))
     notes.extend(
-        f"Generated {_some(names)} (seed {seed}): {text}." for text, names in alike.items()
+        f"Generated {some_names(names)} (seed {seed}): {text}." for text, names in alike.items()
     )
     return feeds
 
@@ -185,13 +187,8 @@ def _too_large(name: str, sizes: InputShapes, reason: str) -> TracediffError:
 
 
 def _no_such_input(subject: str, name: str, inputs: Sequence[DeclaredInput]) -> TracediffError:
-    names = _some([each.name for each in inputs], most=12) or "none"
+    names = some_names([each.name for each in inputs], most=12) or "none"
     return TracediffError(f"{subject} {name!r}, but the model's inputs are: {names}.")
-
-
-def _some(names: Sequence[str], most: int = 3) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
 
 
 def _same(own: Value, fed: Value) -> bool:

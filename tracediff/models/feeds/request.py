@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class InputRequest:
-    """True if it asks for anything, and so for generated inputs in place of a folder's."""
+    """The user's choices. It is true if there is any, and then a folder's inputs are not used."""
 
     seed: int | None = None
     # By input.
@@ -54,6 +54,12 @@ class InputRequest:
 
 def parse_carry(texts: Iterable[str] | None) -> dict[str, str]:
     return _pairs("--carry", texts, str, "OUTPUT=INPUT")
+
+
+def some_names(names: Sequence[str], most: int = 3) -> str:
+    """Such as "a, b, c and 9 more", for a message about inputs."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def _pairs(

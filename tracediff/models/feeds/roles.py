@@ -1,4 +1,7 @@
-"""What an axis of an input stands for, and how large such an axis usually is."""
+"""The *role* of an input's axis, such as batch or sequence, and how large such an axis usually is.
+
+config.json is Hugging Face's, from beside the model or one folder up.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,10 @@ def is_waveform(declared: DeclaredInput) -> bool:
 
 
 def axis_roles(declared: DeclaredInput, rank: int, recurrent: bool) -> list[str]:
-    """From each dimension's name, else from where the axis stands in such an input."""
+    """Each axis's role: from its name, or else from its place in an input of that name and rank.
+
+    `recurrent` says that an LSTM, a GRU or an RNN reads the input.
+    """
     roles = _usual_roles(declared, rank, recurrent)
     for axis, dim in enumerate(declared.dims or ()):
         # torch names a dimension after its input, `past_0_dynamic_axes_1`, if the user does not.
@@ -70,7 +76,7 @@ def axis_roles(declared: DeclaredInput, rank: int, recurrent: bool) -> list[str]
 
 
 def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, str]:
-    """A role's size, and what config.json had to do with it."""
+    """A role's size, and a remark for the note if config.json had a part in it."""
     keys, default = _SIZES[role]
     size = configured_size(config, *keys, last=role == "width")
     if role == "frames" and size:
@@ -90,7 +96,7 @@ def usual_size(role: str, config: Mapping[str, Any]) -> tuple[int, str]:
 
 
 def configured_size(config: Mapping[str, Any], *keys: str, last: bool = False) -> int | None:
-    """The first of these sizes that config.json has. Of a [height, width], one is taken."""
+    """The first of these sizes that config.json has. Of a pair, the first, or the `last`."""
     parts = [config, *(config.get(part) for part in ("text_config", "vision_config"))]
     for part, key in ((part, key) for part in parts if isinstance(part, dict) for key in keys):
         value = part.get(key)

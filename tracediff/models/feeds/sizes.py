@@ -1,4 +1,8 @@
-"""Settling the symbolic dimensions of a model's inputs."""
+"""Choosing the sizes that a model's inputs leave open.
+
+An open size comes from the weights that read the input, such as a Conv's channels. Failing that, it
+comes from an axis with the same role in another input, and else it is the role's usual size.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +66,7 @@ class NamedDimensions:
 
 
 class InputShapes:
-    """The shape of every input: `known` ones stand, and the others are guessed to fit them."""
+    """The shape of every input. The `known` ones are kept, and the others guessed to fit them."""
 
     def __init__(
         self,
@@ -138,7 +142,7 @@ class InputShapes:
         return 1
 
     def _fit_cache(self, inputs: Sequence[DeclaredInput]) -> None:
-        """The mask spans the past and the new tokens, so its declared length constrains them."""
+        """Size the cache by the mask, whose length is that of the past plus the new tokens."""
         if not self._has_past:
             return
         masks = [each.dims[-1] for each in inputs if "mask" in name_words(each.name) and each.dims]

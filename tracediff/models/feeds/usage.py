@@ -18,7 +18,9 @@ _KEEP_VALUES = {
     *("Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Slice", "Split", "Expand", "Tile", "Gather", "Concat"),
 }
-# The position of the table that an operator's input indexes.
+# How many Casts and the like may stand between a weight and its reader.
+_MOST_COPIES = 5
+# By an operator and the position of its indices, the position of the table that they index.
 _TABLES = {
     ("Gather", 1): 0,
     ("GatherElements", 1): 0,
@@ -95,6 +97,7 @@ class InputUsage:
         return width // max(heads, 1)
 
     def _reach(self, name: str, through: set[str]) -> Iterator[tuple[NodeProto, int]]:
+        """Each reader of a tensor, with the input's position, also past the operators `through`."""
         pending, seen = [name], {name, ""}
         while pending:
             for node, position in self._readers.get(pending.pop(), ()):
@@ -104,8 +107,8 @@ class InputUsage:
                     seen.update(node.output)
 
     def _size(self, name: str, axis: int) -> int:
-        """0 where it is not known."""
-        for _ in range(len(_KEEP_SHAPE)):
+        """The length of a weight's or a declared tensor's axis; 0 if it is not known."""
+        for _ in range(_MOST_COPIES):
             maker = self._makers.get(name)
             if name in self._shapes or not (maker and maker.op_type in _KEEP_SHAPE and maker.input):
                 break

@@ -4,7 +4,7 @@ const report = JSON.parse(document.getElementById("data").textContent);
 const tensors = report.tensors;
 tensors.forEach((tensor, place) => {
   Object.assign(tensor, { place, readers: [] });
-  // JSON holds NaN and Infinity as strings. Either is an error beyond measure.
+  // JSON holds NaN and Infinity as strings. Both are plotted as an infinite error.
   for (const key of ["error", "local"]) if (typeof tensor[key] === "string") tensor[key] = Infinity;
 });
 for (const tensor of tensors) {

@@ -163,7 +163,8 @@ class Grid:
         return f"saturates {self.codes.name} in {count}: {self._spans(values)}"
 
     def _spans(self, values: Array) -> str:
-        return f"it spans {_span(values, values)}, and the scale {_span(self.low, self.high)}"
+        covered = _span(self.low, self.high)
+        return f"it spans {_span(values, values)}, and the scale covers {covered}"
 
 
 def _span(low: Array, high: Array) -> str:

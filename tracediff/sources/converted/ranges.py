@@ -65,7 +65,7 @@ class Ranges:
     def doubts(self) -> list[str]:
         """Sentences on scales that look too large, though calibration may have called for them."""
         return [
-            f"{name} uses {share:.0%} of its range, and the typical tensor "
+            f"{name} uses {share:.0%} of its range, where a typical tensor uses "
             f"{self._typical:.0%}. Its scale is too large, unless other inputs fill it."
             for name, share in sorted(self._shares.items(), key=lambda item: item[1])
             if 0 < share < self._typical / _DOUBTFUL

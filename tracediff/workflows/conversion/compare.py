@@ -79,7 +79,7 @@ def _pairing_notes(trace: Trace, names: Mapping[str, str], moved: Mapping[str, s
         notes.append(f"The converted model no longer takes {', '.join(dropped)}.")
     if moved:
         name, meaning = next(iter(moved.items()))
-        others = f" {len(moved) - 1:,} more names have moved likewise." if len(moved) > 1 else ""
+        others = _and_others(len(moved) - 1)
         notes.append(f"After a fusion, {name!r} holds what the original calls {meaning!r}.{others}")
     return notes
 
@@ -104,8 +104,8 @@ def _branch_notes(run: RecordedRun) -> list[str]:
         "inputs, so it was not compared."
         for size, branch, label in untaken[:_MOST_NOTES_OF_A_KIND]
     ]
-    if more := len(untaken) - len(notes):
-        notes[-1] += f" Nor were {more:,} more branches."
+    if notes:
+        notes[-1] += _and_others(len(untaken) - len(notes))
     return notes
 
 
@@ -113,13 +113,17 @@ def _range_notes(source: ConvertedSource) -> list[str]:
     """Sentences on doubtful scales, and on constants that underflow to no effect."""
     notes = source.ranges.doubts()[:_MOST_NOTES_OF_A_KIND]
     if any(fault.out_of_range in source.ranges.faults for fault in source.faults.values()):
-        notes.append("Scales are judged on these inputs. Use some like the calibration's.")
+        notes.append("Scales are judged on these inputs. Use inputs like the calibration data.")
     flaws = sorted(source.harmless_flaws.values(), key=lambda flaw: not flaw.is_flushed)
     sentences = list(dict.fromkeys(flaw.sentence for flaw in flaws))
     notes += [
         f"{sentence}. That made no node wrong on these inputs."
         for sentence in sentences[:_MOST_NOTES_OF_A_KIND]
     ]
-    if (more := len(sentences) - _MOST_NOTES_OF_A_KIND) > 0:
-        notes[-1] += f" {more:,} more constants underflow too."
+    if sentences:
+        notes[-1] += _and_others(len(sentences) - _MOST_NOTES_OF_A_KIND)
     return notes
+
+
+def _and_others(count: int) -> str:
+    return f" The same goes for {count:,} more." if count > 0 else ""

@@ -101,7 +101,7 @@ def add_conversion_drift(report: Report, source: ConvertedSource) -> None:
         elif wrong:
             report.notes.append(f"{name} depends on a random operator, so its drift is not judged.")
     if ruined and not report.causes:
-        more = f" So are {len(ruined) - 1:,} more outputs." * (len(ruined) > 1)
+        more = f" The same goes for {len(ruined) - 1:,} more." * (len(ruined) > 1)
         report.failures.append(
             f"{ruined[0]}.{more} No node is faulty, but the rounding adds up. Keep the first "
             "nodes of the ranking in float32."

@@ -27,15 +27,16 @@ class CannotFollow(Exception):
 class Course:
     """What the backend has read and made so far, and the reference's run for its next step.
 
-    That run is the trace's while the backend keeps to the trace's tokens. After another token it
-    is recorded anew, on the backend's tokens and the reference's own state, so that drift still
-    adds up over the steps. Once the backend's state is spoilt, it is recorded on that state.
+    That run is the trace's while the backend takes the trace's tokens. After another token it is
+    recorded anew, on the backend's tokens and the reference's own state, so that drift still adds
+    up over the steps. Once a fault has made the backend's state wrong, it is recorded on that
+    state, so that later steps are not blamed for it.
     """
 
     def __init__(self, expected: Expected, generation: Generation) -> None:
         self.generation = generation
         self._trace, self._model = expected.trace, expected.model
-        # The step to come, and the trace's own run of it.
+        # The number of the step to come, and the trace's own run of it if it has one.
         self.number = 0
         self.recorded: Trace | None = None
         # The last step: the backend's inputs and outputs, or the reference's where it gave none.
@@ -43,30 +44,31 @@ class Course:
         self.outputs: dict[str, Value] = {}
         # The outputs that the backend did give, each with the rounding of its stored values.
         self.seen: dict[str, Resolution] = {}
-        self.is_spoilt = False
-        # The step at which the backend first took another token, with a sentence on it.
-        self.parting: str | None = None
+        self.has_wrong_state = False
+        # A sentence on the first step in which the backend took another token than the reference.
+        self.divergence_note: str | None = None
+        # The reference's runs of the last step and of the step to come.
         self._last: Trace = self._trace
         self._next: Trace | None = None
 
     def is_derived(self, name: str) -> bool:
-        """Whether an input follows from the last step, as all but a stream's new chunk do."""
+        """Whether an input follows from the last step. Only a stream's new data does not."""
         generation = self.generation
         return bool(generation.tokens) or name in generation.carried or name in generation.counters
 
     def due(self) -> dict[str, Value]:
-        """The inputs that the backend's last step calls for."""
-        return self.generation.next_feeds(self.feeds, self.outputs) | self._chunk()
+        """The inputs that the backend should have, given its own last step."""
+        return self.generation.next_feeds(self.feeds, self.outputs) | self._new_stream_inputs()
 
     def right_feeds(self) -> dict[str, Value]:
-        """The inputs that the reference's last step calls for."""
-        return self.generation.next_feeds(self._last.inputs, self._last) | self._chunk()
+        """The inputs that follow from the reference's last step."""
+        return self.generation.next_feeds(self._last.inputs, self._last) | self._new_stream_inputs()
 
     def reference(self, feeds: Mapping[str, Value]) -> Trace:
         """The run against which a step on `feeds` is judged. Raises CannotFollow."""
-        own = {name: in_type_of(self.feeds[name], value) for name, value in feeds.items()}
+        own = {name: cast_like(value, self.feeds[name]) for name, value in feeds.items()}
         feeds = own
-        if not self.is_spoilt:
+        if not self.has_wrong_state:
             feeds = self.right_feeds()
             if tokens := self.generation.tokens:
                 feeds[tokens] = own[tokens]
@@ -80,7 +82,7 @@ class Course:
     def end_step(self, run: Trace, source: Source | None) -> None:
         """`run` is what the step was judged against. `source` has what the backend made."""
         if self._next is not None:
-            self._note_parting(self._next)
+            self._note_divergence(self._next)
         self._last, self._next = run if self._next is None else self._next, None
         self.number += 1
         is_recorded = self.number < self._trace.run_count
@@ -90,25 +92,25 @@ class Course:
         for name in made:
             self.outputs[name] = run[name]
             with suppress(Unjudgeable):
-                if source is not None and name in source and self._can_serve(name, source[name]):
+                if source is not None and name in source and self._can_be_fed(name, source[name]):
                     self.outputs[name], self.seen[name] = source[name], source.resolution(name)
 
     def origin_of(self, name: str) -> str | None:
-        """The output of the last step that an input takes over, if it is not simply kept."""
+        """The last step's output that an input takes over; None if the input keeps its value."""
         output = self.generation.carried.get(name)
         return (
             None if not output or is_placeholder(self.outputs[output], self.feeds[name]) else output
         )
 
-    def _can_serve(self, name: str, value: Value) -> bool:
-        """A tensor of a wrong form is a cause, and nothing can be said of what follows from it."""
+    def _can_be_fed(self, name: str, value: Value) -> bool:
+        """Whether the next step can follow from a backend's output: not if its form is wrong."""
         right = self.outputs[name]
         if name == self.generation.logits or not isinstance(right, np.ndarray):
             return not form_difference(right, value)
         is_alike = isinstance(value, np.ndarray) and is_floats(value) == is_floats(right)
         return is_alike and value.ndim == right.ndim
 
-    def _chunk(self) -> dict[str, Value]:
+    def _new_stream_inputs(self) -> dict[str, Value]:
         names = [name for name in self.feeds if not self.is_derived(name)]
         if not names:
             return {}
@@ -116,14 +118,14 @@ class Course:
             raise CannotFollow("the trace has no inputs for it. Record more steps")
         return {name: run[name] for name in names}
 
-    def _note_parting(self, run: Trace) -> None:
+    def _note_divergence(self, run: Trace) -> None:
         tokens, logits = self.generation.tokens, self.generation.logits
-        if self.parting or self.is_spoilt or not tokens or not logits:
+        if self.divergence_note or self.has_wrong_state or not tokens or not logits:
             return
         scores, taken = last_scores(self._last[logits]), run[tokens].ravel()
         for row, token in zip(scores[-len(taken) :], taken, strict=True):
             if token != row.argmax():
-                self.parting = (
+                self.divergence_note = (
                     f"In step {self.number} the backend takes the token {token}. The reference "
                     f"takes {row.argmax()}, whose score leads by {row.max() - row[token]:.2g}. "
                     "From there on, the steps are judged on the backend's own tokens."
@@ -156,8 +158,8 @@ class Course:
         return run
 
 
-def in_type_of(like: Value, value: Value) -> Value:
-    """A backend may hold floats narrower, and integers in another width."""
+def cast_like(value: Value, like: Value) -> Value:
+    """`value` in the type of `like`. A backend may hold floats and integers in other widths."""
     is_array = isinstance(value, np.ndarray) and isinstance(like, np.ndarray)
     return value.astype(like.dtype, copy=False) if is_array else value
 

@@ -42,10 +42,10 @@ def judge_on_own_state(
         report = _judged(judge, run, number)
         ledger.add(number, report)
         source: Source | None = None
-        if backend.latest and not report.failures and not ledger.is_spoilt(number):
+        if backend.latest and not report.failures and not ledger.has_wrong_state(number):
             source = LiveSource(backend, backend.latest, run)
         course.end_step(run, source)
-        ledger.parting = course.parting
+        ledger.divergence_note = course.divergence_note
 
 
 def _judged(judge: Callable[[Trace], Report], run: Trace, number: int) -> Report:
@@ -61,7 +61,7 @@ def _judged(judge: Callable[[Trace], Report], run: Trace, number: int) -> Report
 
 
 def _explain_caches(report: Report, run: Trace, carried: dict[str, str], number: int) -> None:
-    """Say of a wrong cache whether it is the part from earlier steps that is wrong."""
+    """Where a cache is wrong only in the part that earlier steps made, say so, and how."""
     inputs = {output: name for name, output in carried.items()}
     for cause in report.causes:
         name = inputs.get(cause.name.removeprefix(cause.node.scope))

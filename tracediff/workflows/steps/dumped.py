@@ -21,17 +21,20 @@ Opener = Callable[[Trace], Dump]
 # Judges a source against a run, under the ledger's options.
 Judge = Callable[[Trace, Dump], Report]
 
-# Past the trace's last step, a folder's number costs a run of the reference for each step to it.
+# A dump may go on past the trace's last step, with gaps of up to this many steps. Each step in a
+# gap costs a run of the reference.
 _MOST_SKIPPED = 16
 
 
 class _Trial(NamedTuple):
+    """A step's report on one guess at the inputs that the backend did not dump."""
+
     feeds: dict[str, Value]
     source: Dump
     report: Report
     known: dict[tuple[str, str], KnownCause]
 
-    def gravity(self) -> tuple[int, int]:
+    def severity(self) -> tuple[int, int]:
         return len(self.report.causes), self.report.not_reached
 
 
@@ -72,8 +75,8 @@ def judge_dumped_runs(
             ledger.add_missing(number)
         if course:
             course.end_step(run, source)
-            course.is_spoilt |= ledger.is_spoilt(number)
-            ledger.parting = course.parting
+            course.has_wrong_state |= ledger.has_wrong_state(number)
+            ledger.divergence_note = course.divergence_note
 
 
 def _opened(opener: Opener, run: Trace, number: int) -> Dump:
@@ -93,18 +96,18 @@ def _follow(
     run = opened_against = course.reference(due)
     source = _opened(opener, run, number)
     handover = Handover(course, due, source, ledger.options)
-    if not handover.is_spoilt:
+    if not handover.has_wrong_state:
         run = course.reference(handover.feeds)
-    handover.look_into_outputs(run)
-    course.is_spoilt |= handover.is_spoilt
+    handover.check_caches_in_outputs(run)
+    course.has_wrong_state |= handover.has_wrong_state
     if ledger.wants(number) and ledger.add_handover(number, handover, run):
         return run, source
     handover.check_can_be_run()
 
-    feeds = _exact(handover, course)
+    feeds = _with_exact_state(handover, course)
     if not ledger.wants(number):
         return course.reference(feeds), source
-    # What was not dumped is a guess, and no node is blamed where another guess clears it.
+    # An input that was not dumped is a guess. No node is blamed if another guess clears it.
     before, best = ledger.known_so_far(), None
     for guess in chain([{}], handover.other_guesses()):
         ledger.forget_all_but(before)
@@ -112,14 +115,14 @@ def _follow(
         if not run.is_same_recording(opened_against):
             source, opened_against = _opened(opener, run, number), run
         tried = _Trial(feeds | guess, source, judge(run, source), ledger.known_so_far())
-        best = min(best or tried, tried, key=_Trial.gravity)
+        best = min(best or tried, tried, key=_Trial.severity)
         if not best.report.causes:
             break
     assert best is not None
     ledger.forget_all_but(best.known)
     run, source, report = course.reference(best.feeds), best.source, best.report
-    if report.new_causes and handover.assumed and not course.is_spoilt:
-        more = f" and {len(handover.assumed) - 1:,} more inputs" * (len(handover.assumed) > 1)
+    if report.new_causes and handover.assumed and not course.has_wrong_state:
+        more = f" and {len(handover.assumed) - 1:,} more" * (len(handover.assumed) > 1)
         report.notes.append(
             f"The dump lacks {handover.assumed[0]}{more}, taken to follow from the step before. "
             "If the backend fed the step anything else, that is the fault. Dump the inputs to see."
@@ -128,21 +131,25 @@ def _follow(
     return run, source
 
 
-def _exact(handover: Handover, course: Course) -> dict[str, Value]:
+def _with_exact_state(handover: Handover, course: Course) -> dict[str, Value]:
     """The feeds, with the reference's state where the backend's is known to a few digits only."""
     coarse = [name for name in handover.assumed if course.seen.get(course.origin_of(name) or "")]
-    right = course.right_feeds() if coarse and not course.is_spoilt else handover.feeds
+    right = course.right_feeds() if coarse and not course.has_wrong_state else handover.feeds
     return handover.feeds | {name: right[name] for name in coarse}
 
 
 def _counted_from_0(
     runs: Mapping[int, Opener], trace: Trace, judge: Judge, ledger: Ledger
 ) -> Mapping[int, Opener]:
-    """A dump that starts at 1 either counts from there or lacks its first step."""
+    """The runs by their steps.
+
+    A dump whose first folder is 1 either counts from 1 or lacks step 0. That folder is taken for
+    the step that it matches better.
+    """
     if min(runs) != 1:
         return runs
     if max(runs) != trace.run_count:
-        with ledger.on_trial():
+        with ledger.tentatively():
             first, second = (
                 judge(run, runs[1](run)).counts["match"]
                 for run in (trace.run(0), trace.run(min(1, trace.run_count - 1)))

@@ -1,4 +1,7 @@
-"""Whether a backend that generates by itself fed each step what the last one called for."""
+"""Whether a backend that generates by itself fed each step the right inputs.
+
+Those are the last step's caches, its best token, and the next positions and mask.
+"""
 
 from __future__ import annotations
 
@@ -19,25 +22,26 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.allowance import Allowance
 from tracediff.verdict.options import Options
 from tracediff.verdict.residual import Residual
-from tracediff.workflows.steps.course import CannotFollow, Course, are_equal, in_type_of
+from tracediff.workflows.steps.course import CannotFollow, Course, are_equal, cast_like
 from tracediff.workflows.steps.slips import Slack, find_slip, growing_axis, where_it_differs
 
 # How far rounding that has piled up moves an output from the reference's, in eps of its size.
 _PILED_UP = 512
 _PILED_UP_NARROW = 8
-# Two scores of the backend's own that are this many eps of a narrow type apart may have tied.
+# In a narrow type, two of the backend's own scores count as tied within this many eps.
 _TIED_NARROW = 2
 # A cache's new positions are taken for right if they are this near, in relative L2.
 _NEAR = 0.02
-_MOST_RIVALS = 4
+_MOST_TIED_TOKENS = 4
 _MOST_SHOWN = 8
 
 
 class Handover:
     """The backend's inputs to one step, and the causes among them.
 
-    An input is right if it follows from the backend's own last step, or if it is the trace's,
-    as when the backend was run on exported inputs. One that is not dumped is taken to be `due`.
+    An input is right if it follows from the backend's own last step, or if it is the trace's, as
+    when the backend was run on exported inputs. One that is not dumped is assumed to have its `due`
+    value.
     """
 
     def __init__(
@@ -51,9 +55,10 @@ class Handover:
         # The causes, each followed by the inputs that are wrong in the same way.
         self.results: list[TensorResult] = []
         self.problems: list[str] = []
+        # The inputs that were not dumped.
         self.assumed: list[str] = []
-        # Whether any input is not what the reference would have on the same tokens.
-        self.is_spoilt = False
+        # Whether any input differs from what the reference would have on the same tokens.
+        self.has_wrong_state = False
         self._first_of_kind: dict[object, TensorResult] = {}
         self._is_readable = True
         for name in filter(course.is_derived, due):
@@ -62,10 +67,11 @@ class Handover:
             else:
                 self._check(name, held)
 
-    def look_into_outputs(self, run: Trace) -> None:
-        """Take a cache that was not dumped from the output that extends it.
+    def check_caches_in_outputs(self, run: Trace) -> None:
+        """Check each cache that was not dumped by the output that extends it.
 
-        Only if the output's new positions are right: otherwise its own node may be at fault.
+        That output starts with the cache as it was fed. It counts only if its new positions are
+        right, since otherwise its own node may be at fault.
         """
         count, caches = len(self.results), list(self._shown_caches(run))
         # Attention cannot run on caches of several lengths, so then the output is what is wrong.
@@ -79,7 +85,7 @@ class Handover:
                 self._check(name, shown, output)
 
     def _shown_caches(self, run: Trace) -> Iterator[tuple[str, Array, bool]]:
-        """Each undumped cache as its output starts, and whether the rest of that is right."""
+        """Each undumped cache, the start of its output, and whether the rest of that is right."""
         for name in filter(self._generation.carried.__contains__, self.assumed):
             output = self._generation.carried[name]
             axis = growing_axis(run[name], run[output])
@@ -103,10 +109,10 @@ class Handover:
             rows = last_scores(self._course.outputs[logits])[-due.size :]
             is_tied = rows.max(1, keepdims=True) - rows <= self._tie(logits, rows)
             is_tied[np.arange(due.size), due.ravel()] = False
-            for row, token in np.argwhere(is_tied)[:_MOST_RIVALS]:
-                rival = due.copy()
-                rival.flat[row] = token
-                yield {name: rival}
+            for row, token in np.argwhere(is_tied)[:_MOST_TIED_TOKENS]:
+                tied = due.copy()
+                tied.flat[row] = token
+                yield {name: tied}
 
     def check_can_be_run(self) -> None:
         if not self._is_readable:
@@ -119,6 +125,7 @@ class Handover:
             return None
 
     def _check(self, name: str, held: Value, shown_in: str | None = None) -> None:
+        """Check one input. `shown_in` is the output that `held` was taken from, if it was."""
         right, slack = self._due[name], self._slack(name, held, shown_in or name)
         is_right = slack.same(right, held)
         if not is_right and self._recorded is not None and slack.same(self._recorded[name], held):
@@ -128,7 +135,7 @@ class Handover:
             self._blame(name, held, f"{name} is {describe(held)}, not {describe(right)}", name)
             return
         is_coarse = is_right and self._source.resolution(shown_in or name)
-        self.feeds[name] = right if is_coarse else in_type_of(right, held)
+        self.feeds[name] = right if is_coarse else cast_like(held, right)
         if is_right:
             return
         if name == self._generation.tokens:
@@ -146,6 +153,7 @@ class Handover:
         return f"step {self._course.number - 1}"
 
     def _slack(self, name: str, held: Value, stored_as: str) -> Slack:
+        """How far an input may be from its due value, given its types and stored digits."""
         right, course = self._due[name], self._course
         if not is_floats(right) or not is_floats(held):
             return Slack()
@@ -176,7 +184,7 @@ class Handover:
         axis = growing_axis(course.feeds[name], right)
         slip = find_slip(right, held, slack, axis, others)
         if not slip and output and output not in course.seen:
-            self.is_spoilt = True
+            self.has_wrong_state = True
             self.problems.append(
                 f"{name} is not the reference's, and {self._last}'s {output} is missing, so it "
                 "cannot be told which is wrong. Dump both."
@@ -206,11 +214,11 @@ class Handover:
             how = f"it is still what {self._last} read"
         else:
             rank = (rows > taken).sum(1).max() + 1
-            how = f"it is number {rank:,}. If the backend samples, have it take the best"
+            how = f"it is number {rank:,} by score. If the backend samples, have it take the best"
         self._blame(name, held, f"{text}; {how}", name)
 
     def _tie(self, logits: str, rows: Array) -> Array:
-        """By how much the best score of each row may lead one that it has all but tied with."""
+        """For each row, by how much the best score may lead another that counts as tied with it."""
         course = self._course
         held_in = max(precision_of(course.outputs[logits].dtype), self._computed_in, FLOAT32)
         narrow = _TIED_NARROW if logits in course.seen else _PILED_UP_NARROW
@@ -228,8 +236,11 @@ class Handover:
         slack: Slack | None = None,
         is_reproduced: bool = False,
     ) -> None:
-        """One slip in the backend's loop usually spoils every layer's cache, and is one cause."""
-        right, self.is_spoilt = self._due[name], True
+        """Report a wrong input. Those of one `kind` are one cause.
+
+        A mistake in the backend's loop usually shows in every layer's cache.
+        """
+        right, self.has_wrong_state = self._due[name], True
         node = Node(name, HANDOVER, "", (), (name,), {}, -1)
         dtype = getattr(self._course.feeds[name], "dtype", "sequence")
         info = TensorInfo(str(dtype), getattr(right, "shape", ()))
@@ -244,7 +255,7 @@ class Handover:
             result.mismatch = Mismatch(1, 1, form=form or "another value")
             return
         relative, absolute = slack or Slack()
-        held, stored = in_type_of(right, held), Resolution(relative, absolute)
+        held, stored = cast_like(held, right), Resolution(relative, absolute)
         with np.errstate(all="ignore"):
             residual = Residual(right, held, partial(Allowance.of_resolution, stored, right))
         result.mismatch, result.difference = residual.mismatch(), scan(right, held).difference
@@ -264,7 +275,7 @@ def _has_form_of(right: Array, held: Value) -> bool:
 
 
 def _is_near(right: Array, held: Array) -> bool:
-    return right.shape == held.shape and scan(right, in_type_of(right, held)).relative <= _NEAR
+    return right.shape == held.shape and scan(right, cast_like(held, right)).relative <= _NEAR
 
 
 def _shown(value: Array) -> str:

@@ -8,7 +8,7 @@ from tracediff.verdict.baseline import Baseline, KnownCause
 
 
 class StepBaseline(Baseline):
-    """An entry holds the worst that any step shows, and leaves out sizes, which grow each step."""
+    """An entry holds the worst that any step shows. It leaves out sizes, which grow each step."""
 
     @classmethod
     def over(cls, baseline: Baseline) -> StepBaseline:

@@ -23,7 +23,8 @@ from tracediff.workflows.steps.handover import Handover
 from tracediff.workflows.steps.known import StepBaseline
 from tracediff.workflows.steps.pooled import PooledMeasures, distance_of
 
-_GRAVITY = [Verdict.MATCH, Verdict.INHERITED, Verdict.MISSING, Verdict.UNCHECKED, Verdict.CAUSE]
+_SEVERITY = [Verdict.MATCH, Verdict.INHERITED, Verdict.MISSING, Verdict.UNCHECKED, Verdict.CAUSE]
+# Words by which two sentences are recognised that another step may make untrue.
 _UNTAKEN = "was not taken on these inputs"
 _NO_CAUSE = "no cause was found"
 _FIGURE = re.compile(r"\d[\d,.]*(e[-+]?\d+)?")
@@ -42,10 +43,11 @@ class Ledger:
         self.actual = ""
         self._baseline = StepBaseline.over(options.baseline) if options.baseline else None
         self.options = replace(options, baseline=self._baseline)
-        # Sentences on the whole run, and that on the step in which the backend took another token.
+        # Sentences on the whole run, and the one on the step in which the backend took another
+        # token.
         self.notes: list[str] = []
         self.problems: list[str] = []
-        self.parting: str | None = None
+        self.divergence_note: str | None = None
         self._steps: list[StepSummary] = []
         self.extend_to(trace.run_count)
         self._is_stopped = False
@@ -55,7 +57,8 @@ class Ledger:
         self._measures = PooledMeasures()
         self._shortcuts: dict[object, ShortcutFinding] = {}
         self._faults: dict[object, BackendFault] = {}
-        # By their kind, then by their words without figures: the first sentence, and its steps.
+        # By "notes", "problems" or "failures", then by their words without the figures: the
+        # sentences of the first step that has them, and all such steps.
         self._sentences: dict[str, dict[str, tuple[list[str], list[int]]]] = {}
 
     def extend_to(self, count: int) -> None:
@@ -68,7 +71,7 @@ class Ledger:
         return self.only in (None, number)
 
     def numbers(self, from_start: bool = False) -> Iterator[int]:
-        """The steps to take, until one ends it all. `from_start` adds those before `only`."""
+        """The steps to judge, until the comparison stops. `from_start` adds those before `only`."""
         if self.only is not None and not 0 <= self.only < len(self._steps):
             raise TracediffError(
                 f"there is no step {self.only}. Give --step 0 to {len(self._steps) - 1}."
@@ -79,8 +82,8 @@ class Ledger:
                 yield number
 
     @contextmanager
-    def on_trial(self) -> Iterator[None]:
-        """What is judged in the block leaves no mark on the baseline, and is not explained."""
+    def tentatively(self) -> Iterator[None]:
+        """Within the block, a judgement is not explained and leaves no mark on the baseline."""
         options = self.options
         self.options = replace(
             options, baseline=None, explain=False, on_cause=None, on_failure="continue"
@@ -91,7 +94,11 @@ class Ledger:
             self.options = options
 
     def options_for(self, run: Trace) -> Options:
-        """A selection may lie in a branch that only other steps take. Then the outputs are left."""
+        """The options for one run.
+
+        A selection may lie wholly in a branch that only other steps take. This run's outputs are
+        then selected instead.
+        """
         selection = self.options.selection
 
         def has_any(trace: Trace) -> bool:
@@ -111,8 +118,8 @@ class Ledger:
             self._baseline.seen.clear()
             self._baseline.seen.update(known)
 
-    def is_spoilt(self, number: int) -> bool:
-        """Whether a step may have left a state that is more than rounding from the reference's."""
+    def has_wrong_state(self, number: int) -> bool:
+        """Whether a step may have left a state that is off by more than rounding."""
         step = self._steps[number]
         has_fault = any(not self._tensors[name].shortcut for name in step.causes)
         return has_fault or step.outcome == "incomplete"
@@ -146,7 +153,7 @@ class Ledger:
             self._stop(number, report.not_reached)
 
     def add_handover(self, number: int, handover: Handover, run: Trace) -> bool:
-        """What is wrong with a step's inputs. True if that ends the comparison."""
+        """Take what is wrong with a step's inputs. Returns whether that ends the comparison."""
         results, problems = handover.results, handover.problems
         for result in results:
             if self._baseline:
@@ -181,9 +188,17 @@ class Ledger:
         report.shortcuts = list(self._shortcuts.values())
         report.backend_faults = list(self._faults.values())
         self._measures.write_to(report)
-        report.notes = [*self.notes, *filter(None, [self.parting]), *self._worded("notes")]
-        report.failures = self._worded("failures")
-        report.problems = [*self._worded("problems"), *self.problems, *self._on_missing_steps()]
+        report.notes = [
+            *self.notes,
+            *filter(None, [self.divergence_note]),
+            *self._with_step_labels("notes"),
+        ]
+        report.failures = self._with_step_labels("failures")
+        report.problems = [
+            *self._with_step_labels("problems"),
+            *self.problems,
+            *self._on_missing_steps(),
+        ]
         causes = {name for step in self._steps for name in step.causes}
         causes.update(name for f in report.backend_faults for n in f.nodes for name in n.outputs)
         is_whole = all(step.counts for step in self._steps)
@@ -209,7 +224,7 @@ class Ledger:
             if tensor.verdict is Verdict.CAUSE:
                 self._steps[number].causes.append(tensor.name)
                 kept.steps = tensor.steps = (*kept.steps, number)
-            if _gravity(tensor) > _gravity(kept):
+            if _severity(tensor) > _severity(kept):
                 self._tensors[tensor.name] = tensor
 
     def _add_shortcuts(self, report: Report) -> None:
@@ -231,7 +246,7 @@ class Ledger:
                     tensor.origin = leader.name
 
     def _add_sentences(self, kind: str, number: int, sentences: Iterable[str]) -> None:
-        """Of those that differ only in their figures, the first step's stand for the rest."""
+        """Of sentences that differ only in their figures, the first step's stand for the rest."""
         for sentence in sentences:
             alike = self._sentences.setdefault(kind, {})
             first, steps = alike.setdefault(_FIGURE.sub("", sentence), ([], [number]))
@@ -240,7 +255,8 @@ class Ledger:
             elif number != steps[-1]:
                 steps.append(number)
 
-    def _worded(self, kind: str) -> list[str]:
+    def _with_step_labels(self, kind: str) -> list[str]:
+        """The sentences of one kind. Each starts with its step, but for a note on every step."""
         judged = sum(bool(step.counts) for step in self._steps)
         worded = []
         for sentences, steps in self._sentences.get(kind, {}).values():
@@ -266,9 +282,12 @@ class Ledger:
         ]
 
 
-def _gravity(tensor: TensorResult) -> tuple[int, float]:
-    """Of two equally grave verdicts the earlier stands, but of two matches the further off."""
-    rank = _GRAVITY.index(tensor.verdict)
+def _severity(tensor: TensorResult) -> tuple[int, float]:
+    """The key by which a tensor's worst step is chosen.
+
+    Of two equal verdicts the earlier stays, but of two matches the one that is further off.
+    """
+    rank = _SEVERITY.index(tensor.verdict)
     if tensor.verdict is Verdict.CAUSE:
         return rank + (not tensor.is_known) * (1 + (not tensor.shortcut)), 0.0
     is_measured = tensor.verdict is Verdict.MATCH and tensor.difference

@@ -10,7 +10,7 @@ from tracediff.core.report import Drift, Report, TensorResult
 
 
 class PooledMeasures:
-    """In a mean, a step counts by its positions: a prompt has many, and each later step one."""
+    """In a mean, each step is weighted by its positions: a prompt has many, a later step one."""
 
     def __init__(self) -> None:
         self._drift: dict[str, list[tuple[Drift, int]]] = defaultdict(list)
@@ -40,7 +40,7 @@ class PooledMeasures:
         )
 
     def _pooled_effect(self, results: list[tuple[TensorResult, int]]) -> TensorResult:
-        """A step in which the node did not run, or was too faint to be measured, adds nothing."""
+        """A node's mean effect. A step that did not run or did not measure it counts as zero."""
         effects = [tensor.effect * count for tensor, count in results if tensor.effect is not None]
         return replace(results[0][0], effect=sum(effects) / self._positions if effects else None)
 
@@ -50,7 +50,7 @@ def distance_of(drift: Drift) -> float:
 
 
 def _pooled_drift(drifts: list[tuple[Drift, int]]) -> Drift:
-    """The worst step's, with the measures of logits as means."""
+    """The worst step's drift, with top-1 agreement and KL as means over all steps."""
     worst = max((drift for drift, _ in drifts), key=distance_of)
     rows = [(d.top_1, d.kl, n) for d, n in drifts if d.top_1 is not None and d.kl is not None]
     if total := sum(count for *_, count in rows):

@@ -1,4 +1,4 @@
-"""Saying how a carried tensor differs from the one that it should be."""
+"""Saying how a tensor that is carried from step to step differs from what it should be."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, format_shape, is_floats
 
-# The wrong positions that are looked for elsewhere in the tensor, and those that are named.
+# How many wrong positions are looked for elsewhere in the tensor, and how many are named.
 _MOST_TRACED = 16
 _MOST_NAMED = 4
 
@@ -50,10 +50,10 @@ def growing_axis(before: Value, after: Value) -> int | None:
 def find_slip(
     right: Array, held: Array, slack: Slack, axis: int | None, others: Mapping[str, Value]
 ) -> str | None:
-    """A slip that gives `held` in the place of `right`.
+    """Words for a mistake that gives `held` in the place of `right`, if one is found.
 
-    `axis` is that of the positions, if it is known. `others` are tensors that may have been
-    taken for it, each under the words that say so.
+    `axis` is that of the positions, if it is known. `others` are tensors that may have been taken
+    for it, each under the words that say so.
     """
     if words := next((words for words, other in others.items() if slack.same(other, held)), None):
         return words
@@ -79,6 +79,7 @@ def find_slip(
 
 
 def where_it_differs(right: Array, held: Array, slack: Slack, axis: int | None) -> str:
+    """What can be said where `find_slip` finds nothing."""
     if right.shape != held.shape:
         return f"its shape is {format_shape(held.shape)}, not {format_shape(right.shape)}"
     wrong = slack.wrong(right, held)
@@ -89,6 +90,7 @@ def where_it_differs(right: Array, held: Array, slack: Slack, axis: int | None) 
 
 
 def _length_slip(right: Array, held: Array, slack: Slack, axis: int | None) -> str | None:
+    """Words for a cache that lacks a run of positions, or has one too many."""
     shorter, longer = sorted((right, held), key=lambda array: array.size)
     along = growing_axis(shorter, longer)
     if along is None or axis not in (None, along):
@@ -104,6 +106,10 @@ def _length_slip(right: Array, held: Array, slack: Slack, axis: int | None) -> s
 
 
 def _order_slip(right: Array, held: Array, slack: Slack, axis: int, is_known: bool) -> str | None:
+    """Words for positions along `axis` that are zero or have moved.
+
+    `is_known` says that it is the axis of the positions, so that it need not be named.
+    """
     places = _wrong_places(slack.wrong(right, held), axis)
     right, held = (np.moveaxis(array, axis, 0) for array in (right, held))
     where = "" if is_known else f"along axis {axis}, "
