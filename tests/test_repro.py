@@ -1,6 +1,7 @@
 """`tracediff repro`: each folder is a valid test case that shows its cause."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -217,3 +218,15 @@ def test_a_golden_trace_is_refused():
     write_dump(Path("dump"), run_backend(model, feeds, TWO_FAULTS))
     result = tracediff_command("repro", "golden.h5", "dump", "-o", "bug")
     assert (result.returncode, "outputs only" in result.stderr) == (2, True)
+
+
+def test_a_finding_of_many_nodes_gets_one_folder():
+    names = ["x", "a", "b", "c", "d"]
+    nodes = [node("Tanh", [read], [made], made) for read, made in pairwise(names)]
+    nodes.append(node("Neg", ["d"], ["y"], "last"))
+    feeds = {"x": normal(8, 8)}
+    model = make_model(nodes, feeds)
+    faults = dict.fromkeys(["a", "b", "c", "d", "y"], lambda y, x: y * 2)
+    result = repro(model, feeds, run_backend(model, feeds, faults))
+    assert list(checked_folders(result)) == ["1_Tanh_a", "5_Neg_last"]
+    assert "and 3 more nodes like it" in result.stdout

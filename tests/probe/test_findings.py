@@ -229,3 +229,15 @@ def test_tract_computes_softplus_by_its_formula():
         pytest.skip("the fault is known in tract 0.23")
     report = tracediff.probe(alone("Softplus"), runtime="tract")
     assert statuses(report) == {"Softplus": "wrong"}
+
+
+def test_a_withheld_output_is_unchecked_and_blocks_no_model():
+    def load(path):
+        shapes = {n.output[0] for n in onnx.load(path).graph.node if n.op_type == "Shape"}
+        run = faulty.correct(path)
+        return lambda feeds: {name: v for name, v in run(feeds).items() if name not in shapes}
+
+    nodes = [node("Shape", ["x"], ["shape"]), node("Reshape", ["x", "shape"], ["y"])]
+    report = tracediff.probe(make_model(nodes, X, opset=18), runtime=load, cases=4)
+    assert statuses(report) == {"Reshape": "right", "Shape": "unchecked"}
+    assert report.exit_status == 2 and not report.missing

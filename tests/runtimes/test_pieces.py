@@ -271,3 +271,20 @@ def load(path):
     for folder in folders.values():
         assert tracediff.compare(folder, runtime="layout:load").exit_status == 1
         assert tracediff.compare(folder, runtime=picky.load).passed
+
+
+def test_a_widened_repro_keeps_only_the_nodes_that_its_fault_needs(cnn):
+    Path("elsewhere").mkdir()
+    Path("elsewhere/layout.py").write_text(
+        """
+import onnx
+from tests.runtimes import picky
+
+def load(path):
+    ops = [node.op_type for node in onnx.load(path).graph.node]
+    return picky.load(path, **({"Tanh": "wrong"} if "MaxPool" in ops else {}))
+"""
+    )
+    tracediff_command("repro", "--runtime", "elsewhere/layout.py:load", "-o", "bug")
+    nodes = onnx.load("bug/6_Tanh_tanh/model.onnx").graph.node
+    assert [each.op_type for each in nodes] == ["MaxPool", "Tanh"]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module, util
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from tracediff.core.errors import TracediffError, first_line
@@ -49,7 +50,7 @@ def split_spec(spec: str) -> list[str]:
 
 
 def load_function(spec: str) -> LoadFunction:
-    """A built-in name, an entry point or `package.module:function`, then any `,key=value`.
+    """A built-in name, an entry point, `module:function` or `FILE.py:function`, then `,key=value`.
 
     It is imported into this process. The settings reach it as keywords, with text for values.
     """
@@ -91,8 +92,14 @@ def _function(name: str) -> Any:
             import_module(f"tracediff.backends.runtimes.{built_in.extra}"), built_in.function
         )
     if ":" in name:
-        if os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())
+        place, _, function = name.rpartition(":")
+        is_file = place.endswith(".py") and os.path.isfile(place)
+        # As under `python FILE` and `python -m MODULE`, it may import its neighbours.
+        folder = os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd()
+        if folder not in sys.path:
+            sys.path.append(folder)
+        if is_file:
+            return getattr(_module_at(place), function)
         return pkgutil.resolve_name(name)
     from importlib import metadata
 
@@ -101,8 +108,16 @@ def _function(name: str) -> Any:
         return plug_ins[name].load()
     known = ", ".join([*BUILT_INS, *sorted(plug_ins.names)])
     raise TracediffError(
-        f"there is no runtime {name!r}. Choose from {known}, or give package.module:function."
+        f"there is no runtime {name!r}. Choose from {known}, or give FILE.py:function."
     )
+
+
+def _module_at(path: str) -> ModuleType:
+    spec = util.spec_from_file_location("tracediff_plug_in", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _keywords(name: str, load: Any, settings: list[str]) -> dict[str, str]:

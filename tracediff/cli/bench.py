@@ -24,8 +24,12 @@ def _timing(name: str, help: str, metavar: str | None = "N") -> Any:
 
 
 def bench(
+    argument: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="The same as -m MODEL.", show_default=False),
+    ] = None,
     *,
-    model: options.ModelFlag,
+    model: options.ModelFlag = "",
     runtime: options.RequiredRuntimeFlag,
     batch: Annotated[str | None, _timing("--batch", "A row for each size.", "1,8,64")] = None,
     runs: Annotated[int, _timing("--runs", "Steady runs for each row. Default: 20.")] = 20,
@@ -46,17 +50,19 @@ def bench(
     from tracediff.backends.runtime import Runtime
     from tracediff.models.places.locate import locate_model
     from tracediff.reports.json_report import strict_json
-    from tracediff.workflows.bench import Plan, bench_runtime
+    from tracediff.workflows.bench import BenchPlan, bench_runtime
     from tracediff.workflows.recording.batches import Batcher
     from tracediff.workflows.recording.schedule import Schedule
 
     with ReportFiles(json=json).recording_errors():
-        plan = Plan(_sizes(batch), runs, warmup, concurrency, fp16)
+        if bool(argument) == bool(model):
+            raise TracediffError("bench times one model. Name it once, with or without -m.")
+        plan = BenchPlan(_sizes(batch), runs, warmup, concurrency, fp16)
         chosen = verdicts.chosen()
         options.register_operators(operators)
         found_runtime = Runtime(runtime, is_timed=True)
         wanted = given.chosen()
-        located = locate_model(model, given.data_set)
+        located = locate_model(argument or model, given.data_set)
         if wanted.steps:
             raise TracediffError("bench times one run. Drop --steps; --dim sets a cache's length.")
         schedule = Schedule(located, wanted)

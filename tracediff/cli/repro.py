@@ -11,18 +11,19 @@ from tracediff.cli.options import option
 from tracediff.reports.text import counted, printable
 
 if TYPE_CHECKING:
+    from tracediff.core.report import Report, TensorResult
     from tracediff.workflows.repro import Repro
 
 
 def repro(
     *,
     output: Annotated[
-        Path, option("--output", "-o", metavar="DIR", help="Write a folder for each cause here.")
+        Path, option("--output", "-o", metavar="DIR", help="Write a folder for each finding here.")
     ],
     force: options.ForceFlag = False,
     flags: options.ComparisonFlags,
 ) -> None:
-    """For each cause, write a model folder with that node alone, its inputs and right outputs.
+    """For each finding, write a model folder with its node alone, its inputs and right outputs.
 
     Exit status: 0 repros were written or there is no cause, 2 could not compare.
     """
@@ -30,7 +31,7 @@ def repro(
 
     chosen = flags.options()
     with flags.opened() as comparison:
-        report, repros = write_repros(comparison, chosen, output, force)
+        report, repros = write_repros(comparison, chosen, output, force, _folded)
     for entry in repros:
         say(_line(entry))
     for failure in report.failures:
@@ -48,6 +49,12 @@ def repro(
     raise typer.Exit(2 if not written and (repros or report.problems) else 0)
 
 
+def _folded(report: "Report") -> "list[list[TensorResult]]":
+    from tracediff.reports.findings import Findings
+
+    return [finding.causes for finding in Findings(report).folded]
+
+
 def _line(repro: "Repro") -> str:
     from tracediff.reports.findings import fused_ops
 
@@ -60,6 +67,8 @@ def _line(repro: "Repro") -> str:
         if others:
             subject += f" and {counted(len(others), 'more tensor')} of that node"
         why = f": {cause.explanation}" if cause.explanation else ""
+    if repro.alike:
+        subject += f" and {counted(repro.alike, 'more node')} like it"
     if repro.step is not None:
         subject += f" in step {repro.step}"
     if repro.folder is None:

@@ -16,7 +16,7 @@ _MOST_RISK = 0.5
 _COSTS = {"refused": 1, "crashed": 3, "hung": 20}
 
 
-class Batcher:
+class CaseBatcher:
     """Learns how often the backend fails to run cases of each operator, opset, type and change."""
 
     def __init__(self) -> None:

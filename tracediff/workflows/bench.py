@@ -27,7 +27,7 @@ _MOST_IN_FLIGHT = 1024
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     # Empty to take the inputs as they are.
     batches: Sequence[int] = ()
     runs: int = 20
@@ -83,7 +83,7 @@ class Row:
 
 
 def bench_runtime(
-    batcher: Batcher, runtime: Runtime, plan: Plan, options: Options
+    batcher: Batcher, runtime: Runtime, plan: BenchPlan, options: Options
 ) -> Iterator[Row]:
     """A row for each batch size, each from a fresh load, judged against the unconverted model."""
     model = batcher.model
@@ -106,7 +106,7 @@ def _measure(
     session: RuntimeSession,
     batch: int,
     feeds: Mapping[str, Value],
-    plan: Plan,
+    plan: BenchPlan,
     runs: Runs[Outputs],
     size: int,
 ) -> Row:

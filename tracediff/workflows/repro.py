@@ -1,10 +1,10 @@
-"""For each cause, a model folder that holds its node or region alone."""
+"""For each finding, a model folder that holds its node or region alone."""
 
 from __future__ import annotations
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -30,10 +30,13 @@ from tracediff.trace.reader import Trace
 from tracediff.verdict.case import Case
 from tracediff.verdict.options import Options
 from tracediff.workflows.compare import Comparison
+from tracediff.workflows.live.faults import alike_faults
 from tracediff.workflows.live.judge import LiveJudge
 from tracediff.workflows.widen import fails_on_backend, widened
 
 _LONGEST_NAME = 80
+# Of the nodes of one finding, so many are tried for a repro that works.
+_MOST_TRIED = 3
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Repro:
     fails: bool | None = None
     # How many nodes it has, if the cause alone did not fail.
     widened_to: int | None = None
+    # How many further nodes of the same finding it stands for.
+    alike: int = 0
 
     @property
     def node(self) -> Node:
@@ -60,12 +65,16 @@ class Repro:
 
 
 def write_repros(
-    comparison: Comparison, options: Options, folder: Path, force: bool = False
+    comparison: Comparison,
+    options: Options,
+    folder: Path,
+    force: bool,
+    fold: Callable[[Report], Iterable[Sequence[TensorResult]]],
 ) -> tuple[Report, list[Repro]]:
     """Run a comparison, and write all of its repros under `folder` or none.
 
-    Each is cut while the backend's tensors are at hand, but only the finished report says
-    which causes stand.
+    Each is cut while the backend's tensors are at hand, but only the finished report says which
+    causes stand. `fold` groups those that the report shows as one finding, which gets one repro.
     """
     if folder.exists() and not folder.is_dir():
         raise TracediffError(f"{folder} is a file. Give -o a folder.")
@@ -77,33 +86,22 @@ def write_repros(
                 f"{report.expected} holds outputs only, so no node can be cut out. "
                 "Give a full trace, or the model, as EXPECTED."
             )
-        by_node: dict[object, Repro] = {}
-        for cause in report.causes:
-            by_node.setdefault(_identity(cause.node), Repro()).causes.append(cause)
-        repros = [*by_node.values()]
-        repros += (Repro(fault=fault) for fault in report.backend_faults if fault.nodes)
-        judge = _live_judge(comparison, options) if repros else None
+        findings = _findings(report, fold(report))
+        judge = _live_judge(comparison, options) if findings else None
+        faulty = [repro.node for finding in findings for repro in finding]
+        repros: list[Repro] = []
         files: dict[str, FileContents] = {}
         taken: set[str] = set()
         obsolete = []
-        for repro in repros:
-            run = comparison.expected.trace
-            if repro.step is not None:
-                run = run.run(min(repro.step, run.run_count - 1))
-            staged = _stage(repro, staging, run)
+        for finding in findings:
+            repro, staged = _best_of(finding, staging, comparison.expected.trace, judge, faulty)
+            repros.append(repro)
             if not isinstance(staged, Path):
                 repro.obstacle = staged
                 continue
-            if judge and repro.causes:
-                staged = _tried(
-                    repro,
-                    staged,
-                    staging,
-                    replace(judge, trace=run),
-                    [each.node for each in repros],
-                )
             name = _folder_name(repro.node, taken)
             repro.folder = folder / name
+            # In reverse, so that the model, which marks a model folder, comes after its tensors.
             for path in sorted(filter(Path.is_file, staged.rglob("*")), reverse=True):
                 files[f"{name}/{path.relative_to(staged).as_posix()}"] = partial(_bytes_of, path)
             obsolete += [
@@ -114,6 +112,41 @@ def write_repros(
             ]
         write_files(folder, files, force, obsolete)
     return report, repros
+
+
+def _findings(report: Report, folded: Iterable[Sequence[TensorResult]]) -> list[list[Repro]]:
+    """For each finding, a possible repro for each of its nodes."""
+    numbers = {id(cause): number for number, causes in enumerate(folded) for cause in causes}
+    findings: dict[Hashable, list[Repro]] = {}
+    by_node: dict[object, Repro] = {}
+    for cause in report.causes:
+        if (node := _identity(cause.node)) not in by_node:
+            by_node[node] = Repro()
+            findings.setdefault(numbers[id(cause)], []).append(by_node[node])
+        by_node[node].causes.append(cause)
+    faults = alike_faults(fault for fault in report.backend_faults if fault.nodes)
+    return [*findings.values(), *([Repro(fault=fault) for fault in group] for group in faults)]
+
+
+def _best_of(
+    finding: Sequence[Repro],
+    staging: _Staging,
+    trace: Trace,
+    judge: LiveJudge | None,
+    faulty: Sequence[Node],
+) -> tuple[Repro, Path | str]:
+    """The first repro that can be cut out and fails on the backend, or else the best one tried."""
+    tried = []
+    for repro in finding[:_MOST_TRIED]:
+        repro.alike = len(finding) - 1
+        run = trace if repro.step is None else trace.run(min(repro.step, trace.run_count - 1))
+        staged = _stage(repro, staging, run)
+        if isinstance(staged, Path) and judge and repro.causes:
+            staged = _tried(repro, staged, staging, replace(judge, trace=run), faulty)
+        if isinstance(staged, Path) and repro.fails is not False:
+            return repro, staged
+        tried.append((repro, staged))
+    return max(tried, key=lambda pair: isinstance(pair[1], Path))
 
 
 def _live_judge(comparison: Comparison, options: Options) -> LiveJudge | None:

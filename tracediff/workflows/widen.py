@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,6 +14,9 @@ from tracediff.core.graph import Node
 from tracediff.core.report import TensorResult
 from tracediff.models.model import Model
 from tracediff.workflows.live.judge import LiveJudge, scratch_trace
+
+# So many nodes of a widened repro are left out in turn, at one or two runs each.
+_MOST_TRIMMED = 24
 
 
 def fails_on_backend(judge: LiveJudge, model: Model, feeds: Mapping[str, Value]) -> bool:
@@ -33,21 +36,38 @@ def widened(judge: LiveJudge, cause: TensorResult, others: Collection[Node]) -> 
     graph = FlatGraph(trace, [cause.node.position] if cause.node.scope else [])
     nodes = [node for node in graph.nodes if node.outputs not in avoided]
     cutter = Cutter(trace)
-    for part in _neighbourhoods(nodes, cause.name):
+
+    def failing(part: Sequence[Node]) -> Subgraph | None:
         ends = list(dict.fromkeys([cause.name, *cutter.loose_ends(part)]))
         every = [name for node in part for name in node.outputs if name]
-        # It was found with every tensor exposed, and may need that.
+        # The cause was found with every tensor exposed, and may need that.
         for outputs in [ends, every] if len(every) > len(ends) else [ends]:
             with suppress(BackendFailure, CannotCut):
                 subgraph = cutter.cut(part, outputs)
                 found = judge.backend.run(subgraph.model, subgraph.feeds)
                 if any(c.name == cause.name for c in judge(found, given=subgraph.given).causes):
                     return subgraph
-    return None
+        return None
+
+    wide = next(filter(None, map(failing, _neighbourhoods(nodes, cause.name))), None)
+    return wide and _trimmed(wide, cause.name, failing)
+
+
+def _trimmed(
+    subgraph: Subgraph, name: str, failing: Callable[[Sequence[Node]], Subgraph | None]
+) -> Subgraph:
+    """Without the nodes that the fault does not need, as far as a few runs show."""
+    before = ancestors(subgraph.nodes, [name])
+    if 1 < len(before) < len(subgraph.nodes):
+        subgraph = failing(before) or subgraph
+    for spared in [node for node in subgraph.nodes if name not in node.outputs][:_MOST_TRIMMED]:
+        rest = [node for node in subgraph.nodes if node is not spared]
+        subgraph = (failing(rest) if len(rest) > 1 else None) or subgraph
+    return subgraph
 
 
 def _neighbourhoods(nodes: Sequence[Node], name: str) -> Iterator[list[Node]]:
-    """The node that makes `name` with ever more of those that lead to it, then with any near it."""
+    """Ever larger parts around the node that makes `name`: its ancestors, and its neighbours."""
     before = ancestors(nodes, [name])
     if not before:
         return

@@ -25,26 +25,29 @@ _CIRCUMSTANCES = {
 def add_faults(
     report: Report, faults: Iterable[BackendFault], baseline: Baseline | None = None
 ) -> None:
-    """Single nodes of one operator that fail alike share a sentence."""
-    alike: dict[object, list[BackendFault]] = {}
-    for fault in faults:
-        if baseline and fault.nodes:
-            fault = _looked_up(fault, baseline, report)
-        report.backend_faults.append(fault)
-        is_single = len(fault.nodes) == 1
-        key = (
-            (fault.kind, fault.when, fault.is_known, fault.nodes[0].op) if is_single else id(fault)
-        )
-        alike.setdefault(key, []).append(fault)
-    for group in alike.values():
+    """Add the faults, and a sentence for each group of those that are alike."""
+    added = [_looked_up(f, baseline, report) if baseline and f.nodes else f for f in faults]
+    report.backend_faults += added
+    for group in alike_faults(added):
         if group[0].is_known:
             report.notes.append(f"In the baseline: {_describe(group)}")
         else:
             report.failures.append(_describe(group))
 
 
+def alike_faults(faults: Iterable[BackendFault]) -> list[list[BackendFault]]:
+    """Single nodes of one operator that fail in one way form a group. Other faults stand alone."""
+    groups: dict[object, list[BackendFault]] = {}
+    for fault in faults:
+        key: object = id(fault)
+        if len(fault.nodes) == 1:
+            key = fault.kind, fault.when, fault.is_known, fault.nodes[0].op
+        groups.setdefault(key, []).append(fault)
+    return list(groups.values())
+
+
 def _looked_up(fault: BackendFault, baseline: Baseline, report: Report) -> BackendFault:
-    """It stands in a baseline under its last node's output."""
+    """The fault, marked if the baseline lists it. It is listed under its last node's output."""
     name = next(filter(None, fault.nodes[-1].outputs))
     ops = "+".join(node.op for node in fault.nodes)
     known = KnownCause(name, ops, fault.error, form=f"{fault.kind}, {fault.when}", why=fault.words)

@@ -79,7 +79,7 @@ class Tally:
         return proven + patterns
 
     def _count(self, trial: Trial) -> None:
-        case, status = trial.solved.case, trial.status
+        case, status = trial.solved.case, "unchecked" if trial.is_withheld else trial.status
         self.first_words = self.first_words or trial.words
         is_group = len(case.nodes) > 1
         if status in FAULTS and (control := self._investigator.lost_on_the_way(trial)):
@@ -210,4 +210,4 @@ def _examples(trials: Sequence[Trial]) -> list[str]:
     for found in sorted(dict.fromkeys(described), key=len):
         if not any(plainer and plainer <= found for plainer in kept):
             kept.append(found)
-    return [" and ".join(sorted(found)) or "plain cases" for found in kept[:_MOST_EXAMPLES]]
+    return [" + ".join(sorted(found)) or "plain cases" for found in kept[:_MOST_EXAMPLES]]

@@ -17,7 +17,7 @@ from tracediff.backends.failure import BackendFailure
 from tracediff.backends.outputs import Outputs
 from tracediff.core.report import Report, ShortcutFinding, TensorResult
 from tracediff.models.model import Model
-from tracediff.probing.batches import Batcher
+from tracediff.probing.batches import CaseBatcher
 from tracediff.probing.case import ProbeCase, side_by_side
 from tracediff.probing.validity import SolvedCase, solve
 from tracediff.probing.versions import USUAL_OPSET
@@ -46,6 +46,10 @@ class Trial:
     # For a wrong case, all that were in its model.
     batch: Sequence[SolvedCase] = field(default=(), repr=False)
 
+    # Whether the backend ran it, but left an output out. It may, as for a type that it cannot
+    # hand over, so the report counts this "refused" case as unchecked.
+    is_withheld: bool = False
+
     @property
     def has_run(self) -> bool:
         return self.status not in ("refused", "crashed", "hung")
@@ -62,7 +66,7 @@ class Trials:
     def __init__(self, backend: Backend, options: Options) -> None:
         self._backend = backend
         self._options = replace(options, baseline=None, on_failure="continue", explain=False)
-        self._batcher = Batcher()
+        self._batcher = CaseBatcher()
         self._failures: Counter[tuple[tuple[str, ...], str]] = Counter()
         self._proven_shortcuts: set[Hashable] = set()
         # The operators and groups that were cut short, and why.
@@ -186,7 +190,7 @@ def _trial(solved: SolvedCase, report: Report, outputs: Outputs) -> Trial:
     if report.shortcuts:
         return Trial(solved, "shortcut", shortcuts=report.shortcuts)
     if any(name not in outputs for name in solved.case.outputs):
-        return Trial(solved, "refused", "it did not hand over every output")
+        return Trial(solved, "refused", "it did not hand over every output.", is_withheld=True)
     # Of a random operator, all has been checked that can be: the shape, the type and the range.
     is_random = len(solved.case.nodes) == 1 and not report.uncompared_outputs
     if report.problems and not is_random:

@@ -16,6 +16,7 @@ from tracediff.sources.dumps.naming.rules import find_rule
 from tracediff.sources.dumps.naming.targets import Targets
 
 _TEST_DATA = re.compile(r"(input|output)_(\d{1,9})")
+_LIKE_TEST_DATA = re.compile(r"/*(in|out)put(.\d|\.|$)", re.IGNORECASE)
 
 
 class Group(NamedTuple):
@@ -66,12 +67,22 @@ class Pairer:
         if self.targets.made:
             entries = _without_logs(entries)
         settled = self._pair_protos(entries, pairing)
-        if len(settled) < len(entries):
+        if len(settled) < len(entries) and not self._are_only_numbered(entries):
             self._pair_by_rule(entries, settled, pairing, lossy)
         if self.by_position:
             used = settled | pairing.used()
             self._pair_by_position([entry for entry in entries if entry not in used], pairing)
         return pairing
+
+    def _are_only_numbered(self, entries: list[Entry]) -> bool:
+        """Whether all are `output_K` or `input_K`, and no naming rule, slow to seek, gives that."""
+        if not self.by_position or not all(_TEST_DATA.fullmatch(one.name) for one in entries):
+            return False
+        targets = self.targets
+        nodes = (node.name for node in targets.nodes)
+        names = (*targets.inputs, *targets.weights, *targets.made, *nodes)
+        has_bodies = any(node.scope for node in targets.nodes)
+        return not has_bodies and not any(map(_LIKE_TEST_DATA.match, names))
 
     def _pair_by_names_file(
         self, names: NamesFile, entries: list[Entry], pairing: EntryPairing
