@@ -1,4 +1,7 @@
-"""What the commands are timed on: fixtures.py MODEL FOLDER, where MODEL may be `tiny`."""
+"""What the commands are timed on: fixtures.py MODEL FOLDER [live]
+
+MODEL may be `tiny`. With `live`, no dumps are written.
+"""
 
 import logging
 import shutil
@@ -58,27 +61,38 @@ def write_formats(dump: Path) -> None:
         (folders["txt"] / f"{stem}.txt").write_text(text)
 
 
-def main(source: str, folder: Path) -> None:
+def write_dumps(path: Path, trace: tracediff.Trace, folder: Path) -> None:
+    fixtures.main(str(path), folder, for_polygraphy=False)
+    write_formats(folder / "correct")
+    (folder / "faulty_outputs").mkdir()
+    for name in trace.outputs:
+        shutil.copy(folder / "faulty" / f"{quote(name, safe='')}.npy", folder / "faulty_outputs")
+    logging.disable()
+    quantize_dynamic(onnx.load(path), folder / "int8.onnx")
+
+
+def main(source: str, folder: Path, is_live: bool) -> None:
     folder.mkdir(parents=True)
     path = folder / "model.onnx"
     if source == "tiny":
         write_tiny(path)
     else:
         path.symlink_to(source)
-    fixtures.main(str(path.resolve()), folder, for_polygraphy=False)
-    trace = tracediff.record(path.resolve(), folder / "inputs.npz", path=folder / "trace.h5")
-    write_formats(folder / "correct")
-    (folder / "faulty_outputs").mkdir()
-    for name in trace.outputs:
-        shutil.copy(folder / "faulty" / f"{quote(name, safe='')}.npy", folder / "faulty_outputs")
+    trace = tracediff.record(path.resolve(), seed=0, path=folder / "trace.h5")
+    np.savez(folder / "inputs.npz", **trace.inputs)
+    (folder / "inputs").mkdir()
+    for index, value in enumerate(trace.model.inputs):
+        np.save(folder / "inputs" / f"input_{index}.npy", trace[value.name])
     exposed = GraphProto(output=exposed_outputs(trace.model, tensor_names(trace.model), trace))
     (folder / "exposed.onnx").write_bytes(b"".join(spliced(trace.model.data, exposed)))
-    logging.disable()
-    quantize_dynamic(onnx.load(path), folder / "int8.onnx")
+    for location, weights in trace.weight_files.items():
+        shutil.copy(weights, folder / location)
     shutil.copy(HERE / "fusing.py", folder)
     (folder / "run").write_text(f"#!/bin/sh\nexec '{sys.executable}' '{HERE / 'runner.py'}'\n")
     (folder / "run").chmod(0o755)
+    if not is_live:
+        write_dumps(path.resolve(), trace, folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), len(sys.argv) > 3)
