@@ -11,6 +11,8 @@ import pytest
 import tracediff
 from tests.steps.decoders import PROMPT, genai_decoder, load, merged_decoder, optimum_decoder
 from tests.support.cli import tracediff_command
+from tracediff.workflows.conversion import advice
+from tracediff.workflows.conversion.effect import Effects
 
 pytest.importorskip("onnxruntime")
 
@@ -127,6 +129,22 @@ def test_a_conversions_measures_are_means_over_all_positions(decoder, trace):
     limited = tracediff.compare(trace, "int8.onnx", max_drift=1e-4)
     assert limited.failures[-1].startswith(f"step {whole.drift[0].step}: logits")
     assert limited.steps[whole.drift[0].step].outcome == "failed"
+
+
+def test_later_steps_share_a_budget_and_an_unmeasured_one_is_no_zero(decoder, trace, monkeypatch):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(decoder, "int8.onnx")
+    first = {t.name: t.effect for t in tracediff.compare(trace.run(0), "int8.onnx").ranking}
+    measure, measured = Effects.measure, []
+    monkeypatch.setattr(Effects, "measure", lambda *given: measured.append(1) or measure(*given))
+    monkeypatch.setattr(Effects, "cost", lambda *_: 1)
+    monkeypatch.setattr(advice, "_FEWEST_MEASURED", 0)
+    for budget in "_BUDGET", "_BUDGET_IF_FAINT":
+        monkeypatch.setattr(advice, budget, len(first))
+    whole = tracediff.compare(trace, "int8.onnx")
+    assert len(first) < len(measured) <= 2 * len(first)
+    assert any(t.effect == pytest.approx(first[t.name]) for t in whole.ranking if t.effect)
 
 
 def test_a_conversion_is_judged_in_the_branch_that_only_later_steps_take():

@@ -27,6 +27,18 @@ def test_a_massive_activation_does_not_hide_ruined_tokens():
     assert not report.causes and "a is more than half wrong" in report.failures[0]
 
 
+def test_fewer_nodes_are_measured_where_the_outputs_hardly_move(monkeypatch):
+    monkeypatch.setattr("tracediff.workflows.conversion.advice._BUDGET_IF_FAINT", 0)
+    nodes = [
+        node("MatMul", [f"h{at}", f"w{at}"], [f"h{at + 1}"], name=f"d{at}") for at in range(12)
+    ]
+    weights = {f"w{at}": normal(32, 32, seed=at, scale=0.2) for at in range(12)}
+    model, trace = record(nodes, {"h0": normal(4, 32)}, weights)
+    for converted, count in (to_fp16(model), 8), (quantize_dynamic(model), 12):
+        ranking = compare(trace, converted).ranking
+        assert len(ranking) == 12 and sum(t.effect is not None for t in ranking) == count
+
+
 def test_an_error_that_the_model_damps_ranks_below_a_smaller_one():
     weights = {"noisy": normal(32, 32, seed=1), "plain": normal(32, 32, seed=2)}
     weights["noisy"][0, 0], weights["damping"] = 100, np.float32(1e-3)

@@ -11,6 +11,7 @@ from tracediff.core.report import Report, TensorResult, Verdict
 from tracediff.sources.converted.families import quantises
 from tracediff.sources.converted.pairs import FLOAT32_DISTANCE
 from tracediff.sources.converted.source import ConvertedSource
+from tracediff.trace.reader import Trace
 from tracediff.workflows.conversion.effect import Effects
 
 # Measuring a node means running the rest of the model. All measurements together may read and write
@@ -55,8 +56,7 @@ def _rank(report: Report, source: ConvertedSource) -> tuple[list[TensorResult], 
     effects, losses = Effects(source.pairs), source.pairs.losses
     measured: list[TensorResult] = []
     rest: list[TensorResult] = []
-    is_faint = not report.causes and effects.of_whole_conversion() < _NOTICEABLE
-    spent, budget = 0, _BUDGET_IF_FAINT if is_faint else _BUDGET
+    spent, budget = 0, _budget(report, source.original.trace, effects)
     for tensor in _tensors_with_errors(report, source):
         spent += effects.cost(tensor.name)
         if len(measured) < _FEWEST_MEASURED or (spent <= budget and len(measured) < _MOST_MEASURED):
@@ -71,6 +71,13 @@ def _rank(report: Report, source: ConvertedSource) -> tuple[list[TensorResult], 
     gain = statistics.median_low(gains or [0])
     guessed = [gain * losses[tensor.name].distance for tensor in rest]
     return measured + rest, statistics.median_low(known + guessed)
+
+
+def _budget(report: Report, trace: Trace, effects: Effects) -> float:
+    """Of several runs, the first gets a whole budget and all the others share a second one."""
+    is_faint = not report.causes and effects.of_whole_conversion() < _NOTICEABLE
+    budget = _BUDGET_IF_FAINT if is_faint else _BUDGET
+    return budget / (trace.run_count - 1) if trace.run_number else budget
 
 
 def _tensors_with_errors(report: Report, source: ConvertedSource) -> list[TensorResult]:

@@ -40,9 +40,14 @@ class PooledMeasures:
         )
 
     def _pooled_effect(self, results: list[tuple[TensorResult, int]]) -> TensorResult:
-        """A node's mean effect. A step that did not run or did not measure it counts as zero."""
+        """A node's mean effect.
+
+        A step in which it added no error counts as zero. One that did not measure it is left out.
+        """
         effects = [tensor.effect * count for tensor, count in results if tensor.effect is not None]
-        return replace(results[0][0], effect=sum(effects) / self._positions if effects else None)
+        unmeasured = sum(count for tensor, count in results if tensor.effect is None)
+        mean = sum(effects) / (self._positions - unmeasured) if effects else None
+        return replace(results[0][0], effect=mean)
 
 
 def distance_of(drift: Drift) -> float:
