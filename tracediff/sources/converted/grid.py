@@ -15,7 +15,7 @@ import numpy as np
 
 from tracediff.core.dtypes import Array, is_float
 from tracediff.core.masks import is_mask
-from tracediff.reference.ops.quantisation import spread
+from tracediff.reference.ops.quantisation import dequantise, spread
 
 # Calibration clips on purpose. A scale is too small only if the values reach this many times past
 # its range, and clipping also costs this share of the tensor's norm.
@@ -102,10 +102,7 @@ class Grid:
         return self.dequantize(codes.astype(self.codes) if is_float(self.codes) else np.rint(codes))
 
     def dequantize(self, codes: Array) -> Array:
-        values = np.asarray(codes.astype(np.float32) - self.zero)
-        # In place where the shapes allow, since a weight may take gigabytes.
-        fits = values.shape == np.broadcast_shapes(values.shape, self.scale.shape)
-        return np.asarray(np.multiply(values, self.scale, out=values if fits else None))
+        return dequantise(codes, self.scale, self.zero)
 
     def rounding(self, values: Array) -> Array:
         """The most that rounding to the grid moves each value."""
