@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
@@ -16,11 +16,15 @@ from tracediff.core.errors import TracediffError
 LOOK_EVERY = 0.5
 # Room for a panic's message and the backtrace after it.
 _LOG_BYTES = 2**16
+# Rust's backtraces would not be shown. Capturing one for each error, even those that a runtime
+# handles itself, can take several times as long as all its work.
+_NO_BACKTRACES = {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"}
 # What a shell's exit statuses mean.
 _SHELL_ERRORS = {
     126: "the command names a program that cannot be run",
     127: "a program in it was not found",
 }
+# A shell reports a signal as this plus the signal's number.
 _SHELL_SIGNALS = 128
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 # Windows reports an access violation, and the like, as a status from here up.
@@ -30,10 +34,14 @@ _WINDOWS_CRASHES = 0xC0000000
 class Child:
     """A process in a group of its own. Its standard error is its log."""
 
-    def __init__(self, command: str | Sequence[str], **options: Any) -> None:
+    def __init__(
+        self, command: str | Sequence[str], variables: Mapping[str, str], **options: Any
+    ) -> None:
+        """`variables` are added to this process's environment. `options` are those of Popen."""
+        env = {**os.environ, **variables, **_NO_BACKTRACES}
         try:
             self.process = subprocess.Popen(
-                command, stderr=subprocess.PIPE, start_new_session=True, **options
+                command, stderr=subprocess.PIPE, start_new_session=True, env=env, **options
             )
         except (OSError, ValueError) as error:
             raise TracediffError(f"cannot start {command!r}: {error}.") from error

@@ -176,9 +176,8 @@ class Command(Backend):
         start = time.monotonic()
         child = Child(
             self.name,
+            variables,
             shell=True,
-            # A Rust backtrace would not be shown, and takes longer than a small run.
-            env=os.environ | variables | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
         )

@@ -41,15 +41,13 @@ class Worker:
 
     def __init__(self, spec: str, keeps_memory: bool) -> None:
         self._folder = tempfile.mkdtemp(prefix="tracediff-")
-        variables = dict(os.environ)
-        if keeps_memory:
-            variables.setdefault("GLIBC_TUNABLES", _KEEP_MEMORY)
+        tunables = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _KEEP_MEMORY)}
         command = [sys.executable, "-P", "-c", _PROGRAM, spec, self._folder]
         self._child = Child(
             [*command, json.dumps(sys.path, default=str)],
+            tunables if keeps_memory else {},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=variables,
         )
         self._end = weakref.finalize(self, _end, self._child, self._folder)
         self.pid = self._child.process.pid
