@@ -21,6 +21,7 @@ from benchmarks.commands.__main__ import FORMATS
 from benchmarks.speed import fixtures
 from tracediff.backends.expose import exposed_outputs, tensor_names
 from tracediff.models.splice import spliced
+from tracediff.workflows.live.second_shape import SecondShape
 
 HERE = Path(__file__).parent
 TINY = """
@@ -61,6 +62,14 @@ def write_formats(dump: Path) -> None:
         (folders["txt"] / f"{stem}.txt").write_text(text)
 
 
+def write_inputs(trace: tracediff.Trace, feeds: dict[str, np.ndarray], folder: Path) -> None:
+    """In a folder for a command, and in an .npz file beside it for a runtime."""
+    np.savez(folder.with_suffix(".npz"), **feeds)
+    folder.mkdir()
+    for index, value in enumerate(trace.model.inputs):
+        np.save(folder / f"input_{index}.npy", feeds[value.name])
+
+
 def write_dumps(path: Path, trace: tracediff.Trace, folder: Path) -> None:
     fixtures.main(str(path), folder, for_polygraphy=False)
     write_formats(folder / "correct")
@@ -79,10 +88,9 @@ def main(source: str, folder: Path, is_live: bool) -> None:
     else:
         path.symlink_to(source)
     trace = tracediff.record(path.resolve(), seed=0, path=folder / "trace.h5")
-    np.savez(folder / "inputs.npz", **trace.inputs)
-    (folder / "inputs").mkdir()
-    for index, value in enumerate(trace.model.inputs):
-        np.save(folder / "inputs" / f"input_{index}.npy", trace[value.name])
+    write_inputs(trace, trace.inputs, folder / "inputs")
+    if second := SecondShape(trace.model, trace.inputs).usual:
+        write_inputs(trace, second[0], folder / "second")
     exposed = GraphProto(output=exposed_outputs(trace.model, tensor_names(trace.model), trace))
     (folder / "exposed.onnx").write_bytes(b"".join(spliced(trace.model.data, exposed)))
     for location, weights in trace.weight_files.items():

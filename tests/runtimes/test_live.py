@@ -20,6 +20,8 @@ from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal, small_cnn
 from tracediff import TracediffError
 from tracediff.backends.plug_in import BUILT_INS, load_function
+from tracediff.backends.runtime import Runtime
+from tracediff.models.model import Model
 
 FAULTY = "tests.runtimes.faulty:"
 # On large models, MNN takes shortcuts and OpenCV withholds the tensors that it fuses.
@@ -300,3 +302,22 @@ def test_large_tensors_cross_to_the_worker_and_back():
     ]
     model = make_model(nodes, feeds, ["n", "y"])
     assert_all_match(tracediff.compare(model, inputs=feeds, runtime=FAULTY + "vandal"))
+
+
+def test_mnn_converts_again_after_it_has_refused_a_model(cnn):
+    need("mnn")
+    feeds = {"x": normal(2, 2)}
+    unknown = make_model([node("Unknown", ["x"], ["y"], domain="own")], feeds, domains=["own"])
+    with Runtime("mnn") as runtime:
+        with pytest.raises(TracediffError, match="Not Support"):
+            runtime.run(Model.from_proto(unknown), feeds)
+        found = runtime.run(cnn.model, cnn.inputs)["softmax_out"]
+    np.testing.assert_allclose(found, cnn["softmax_out"], rtol=1e-4)
+
+
+def test_a_runtime_gets_no_rust_backtraces(cnn, monkeypatch):
+    monkeypatch.setenv("RUST_BACKTRACE", "1")
+    source = "import os\ndef load(path): raise OSError(os.environ['RUST_BACKTRACE'])"
+    Path("told.py").write_text(source)
+    with pytest.raises(TracediffError, match="OSError: 0"):
+        tracediff.compare(cnn, runtime="told.py:load")

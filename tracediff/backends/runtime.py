@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tracediff.models.model import Model
 
 _SESSION_NUMBERS = itertools.count()
+_DEATHS_BEFORE_A_SPARE = 3
 _FAILED_TO = {
     "refused": "cannot {}",
     "crashed": "crashed as it tried to {}",
@@ -61,6 +62,8 @@ class Runtime(Backend):
         self._is_timed, self._is_built_in = is_timed, False
         # The session that `preload` has begun to load.
         self._preloading: RuntimeSession | None = None
+        self._deaths = 0
+        self._spare: Worker | None = None
         self._home: Host | Worker
         if callable(spec):
             named = spec if hasattr(spec, "__qualname__") else type(spec)
@@ -70,7 +73,8 @@ class Runtime(Backend):
         if built_in := BUILT_INS.get(split_spec(spec)[0]):
             require_installed(built_in)
             self.warm_runs, self._is_built_in = built_in.warm_runs, True
-        self.name, self._home = spec, Worker(spec, keeps_memory=not is_timed)
+        self.name = spec
+        self._home = self._new_worker()
 
     def preload(self, model: Model) -> None:
         """Only for a built-in runtime, since a load that is not wanted after all is killed."""
@@ -91,9 +95,21 @@ class Runtime(Backend):
             yield session
 
     def close(self) -> None:
-        self._preloading = None
-        if isinstance(self._home, Worker):
-            self._home.close()
+        for worker in (self._home, self._spare):
+            if isinstance(worker, Worker):
+                worker.close()
+        self._preloading, self._spare, self._deaths = None, None, 0
+
+    def _new_worker(self) -> Worker:
+        return Worker(self.name, keeps_memory=not self._is_timed)
+
+    @property
+    def _wants_a_spare(self) -> bool:
+        """A runtime that crashes often, as in a probe, has its next worker started in advance.
+
+        Not so a plug-in, whose import may take a device for itself.
+        """
+        return self._is_built_in and self._deaths >= _DEATHS_BEFORE_A_SPARE
 
     def _file(
         self, model: Model, exposed: Sequence[ValueInfoProto]
@@ -107,10 +123,14 @@ class Runtime(Backend):
         return self._files.written(model, GraphProto(output=exposed))
 
     def _start_loading(self, model: Model, path: Path) -> RuntimeSession:
-        if self._preloading:
-            self.close()
-        if isinstance(self._home, Worker) and not self._home.is_alive:
-            self._home = Worker(self.name, keeps_memory=not self._is_timed)
+        if isinstance(self._home, Worker):
+            has_died = not self._home.is_alive
+            if self._preloading or has_died:
+                self._preloading = None
+                self._home.close()
+                self._deaths += has_died
+                self._home = self._spare or self._new_worker()
+                self._spare = self._new_worker() if self._wants_a_spare else None
         return RuntimeSession(self.name, self._home, self._patience, model, path)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,6 @@ from tracediff.core.errors import TracediffError
 from tracediff.models.model import Model
 
 _PRECISIONS = ("high", "normal", "low")
-# The converter has its own copy of MNN, with global state, so it gets a process of its own.
-_CONVERT = "import sys, _tools; _tools.mnnconvert(sys.argv)"
 _INT32 = np.iinfo(np.int32)
 
 
@@ -53,17 +53,25 @@ def load(model_path: str, precision: str = "high", threads: str = "1") -> RunFun
 
 
 def _convert(model_path: str, converted: str) -> None:
-    flags = ["-f", "ONNX", "--modelFile", model_path, "--MNNModel", converted]
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", _CONVERT, *flags],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-    )
-    if done.returncode < 0:
-        raise BackendFailure("crashed", f"its converter died of signal {-done.returncode}")
+    converter, log = _converter(), Path(f"{converted}.log")
+    assert converter.stdin and converter.stdout
+    print(json.dumps([model_path, converted, str(log)]), file=converter.stdin, flush=True)
+    if not (status := converter.stdout.readline()):
+        _converter.cache_clear()
+        with converter:  # Closes its pipes.
+            status = converter.wait()
+    if int(status) < 0:
+        raise BackendFailure("crashed", f"its converter died of signal {-int(status)}")
     if not os.path.exists(converted):
-        raise BackendFailure("refused", last_words(done.stdout))
+        raise BackendFailure("refused", last_words(log.read_text(errors="replace")))
+
+
+@cache
+def _converter() -> subprocess.Popen[Any]:
+    """It ends when its input does, which is when this process ends."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("mnn_converter.py"))]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
 
 
 def _variable(array: Array) -> Any:

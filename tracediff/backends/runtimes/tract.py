@@ -25,10 +25,11 @@ def load(model_path: str) -> RunFunction:
     # Symbolic sizes of inner tensors and outputs clash with the inputs' fixed ones, so they go.
     annotated = (value.type.tensor_type.shape.dim for value in model.proto.graph.value_info)
     is_symbolic = any(dim.dim_param for dims in annotated for dim in dims)
+    files = ModelFiles()
 
     @cache
     def compiled(facts: tuple[str, ...]) -> Any:
-        changed = ModelFiles().written(model, GraphProto(), [GraphProto.VALUE_INFO_FIELD_NUMBER])
+        changed = files.written(model, GraphProto(), [GraphProto.VALUE_INFO_FIELD_NUMBER])
         with changed if is_symbolic else nullcontext(model_path) as path:
             graph = tract.onnx().load(path)
             for index, fact in enumerate(facts):

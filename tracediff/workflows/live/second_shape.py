@@ -71,11 +71,12 @@ class SecondShape:
         self._axes = axes = _open_axes(model, feeds)
         self._sizes = {s: feeds[n].shape[axis] for n in axes for axis, s in axes[n].items()}
         leading = {symbols[0] for symbols in axes.values() if 0 in symbols}
-        self._usual = self._first_valid(_other_sizes(self._sizes, leading))
+        # The inputs and right outputs of the shape that is tried first.
+        self.usual = self._first_valid(_other_sizes(self._sizes, leading))
 
     def run(self, session: Session) -> SecondRun | None:
         """None if the model, as the reference runs it, takes none of the shapes that are tried."""
-        first = _run(session, *self._usual) if self._usual else None
+        first = _run(session, *self.usual) if self.usual else None
         if first and first.is_refused and (other := self._first_valid(_same_count(self._sizes))):
             again = _run(session, *other)
             if not again.is_refused and not again.is_plainly_right:
