@@ -3,13 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, get_args
 
 from typer.models import ArgumentInfo
 
+from tracediff.core.light_dataclass import light_dataclass
 
-@dataclass(frozen=True)
+
+@light_dataclass
 class FlagGroup:
     """Each field is a typer parameter, or another group."""
 

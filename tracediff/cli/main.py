@@ -26,6 +26,8 @@ def _start(arguments: list[str]) -> None:
     # again and once more at exit, costs a tenth of a small run.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # The threads that scan and write need the interpreter only for a moment between long calls.
+    sys.setswitchinterval(0.0002)
 
     from tracediff.cli.application import run_application
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +11,7 @@ import typer
 from tracediff.cli.console import progress_bar
 from tracediff.cli.flag_groups import FlagGroup
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 
 if TYPE_CHECKING:
     from tracediff.verdict.baseline import Baseline
@@ -89,7 +90,7 @@ RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
 RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class InputFlags(FlagGroup):
     inputs: Annotated[
         Path | None,
@@ -123,7 +124,7 @@ class InputFlags(FlagGroup):
         return Inputs(self.inputs, request, self.data_set, self.steps, parse_carry(self.carry))
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class VerdictFlags(FlagGroup):
     precision: Annotated[
         str | None,
@@ -151,7 +152,7 @@ class VerdictFlags(FlagGroup):
         return Options(precision=self.precision, allow=allow, tolerance=tolerance, **others)
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class BaselineFlags(FlagGroup):
     baseline: Annotated[
         Path | None,
@@ -170,7 +171,7 @@ class BaselineFlags(FlagGroup):
         return Baseline.of(self.baseline, self.update_baseline)
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class BackendFlags(FlagGroup):
     runtime: RuntimeFlag = None
     command: Annotated[
@@ -202,7 +203,7 @@ class BackendFlags(FlagGroup):
         )
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class ComparisonFlags(FlagGroup):
     """All that decides which causes are found, and so all that `repro` shares with `compare`."""
 

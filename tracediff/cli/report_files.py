@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, ClassVar
 from tracediff.cli.console import shell_line
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import replacing, write_error
+from tracediff.core.light_dataclass import light_dataclass
 
 if TYPE_CHECKING:
     from tracediff.core.probe_report import ProbeReport
@@ -25,7 +26,7 @@ _DATA_SUFFIXES = (".h5", ".onnx", ".npy", ".npz", ".pb", ".safetensors")
 _STARTED, _CLOCK_AT_START = datetime.now().astimezone(), time.monotonic()
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class ReportFiles:
     json: Path | None = None
     html: Path | None = None
@@ -91,7 +92,7 @@ class ReportFiles:
             raise
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class ProbeFiles(ReportFiles):
     markdown: Path | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -18,11 +19,13 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 HALVES = (np.dtype(np.float16), BFLOAT16)
 
 
+@cache
 def dtype_named(name: str) -> np.dtype[Any]:
     """The inverse of `type_name`."""
     return np.dtype(object if name == "string" else name)
 
 
+@cache  # numpy works a name out anew each time, in Python.
 def type_name(dtype: np.dtype[Any]) -> str:
     return "string" if is_string(dtype) else dtype.name
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import errno
-import glob
 import mmap
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
@@ -66,6 +64,8 @@ def _remove_abandoned(path: Path) -> None:
     """Delete what killed runs left of `path`: it can be gigabytes."""
     if os.name != "posix":  # On Windows, signal 0 is not a harmless check.
         return
+    import glob
+
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(ValueError, OverflowError, OSError):
             try:
@@ -128,6 +128,8 @@ def _check_way_is_clear(existing: list[Path], force: bool) -> None:
 
 
 def _stage_and_move(folder: Path, files: Mapping[Path, FileContents]) -> None:
+    import tempfile
+
     parents = {parent for path in files for parent in path.parents}
     new_folders = sorted(parent for parent in parents if not parent.is_dir())
     for parent in filter(os.path.lexists, new_folders):

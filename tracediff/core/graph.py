@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tracediff.core.dtypes import format_shape
@@ -58,8 +57,7 @@ class Node(NamedTuple):
         return tuple(filter(None, names)) if "" in names else names
 
 
-@dataclass(frozen=True)
-class SourceLocation:
+class SourceLocation(NamedTuple):
     """Where a node was written, as far as its exporter says."""
 
     # The PyTorch module's path in the model, and its class.

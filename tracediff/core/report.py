@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from typing import NamedTuple
 
 from tracediff.core.dtypes import Array
 from tracediff.core.graph import Node, SourceLocation, TensorInfo
@@ -24,8 +25,7 @@ class Verdict(StrEnum):
     UNCHECKED = "unchecked"
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(NamedTuple):
     """How far a tensor lies from the recorded one, with all the error that has piled up."""
 
     # The L2 norm of the error over that of the expected tensor. Infinite after a new NaN.
@@ -34,15 +34,13 @@ class Difference:
     largest: float
 
 
-@dataclass(frozen=True)
-class Element:
-    index: tuple[int, ...]
+class Element(NamedTuple):
+    index: tuple[int, ...]  # type: ignore[assignment]
     expected: float | int | str
     actual: float | int | str
 
 
-@dataclass(frozen=True)
-class Mismatch:
+class Mismatch(NamedTuple):
     """What is wrong with a cause, against the right result for the backend's own inputs."""
 
     wrong: int
@@ -56,8 +54,7 @@ class Mismatch:
     overall: str | None = None
 
 
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """A cause's values, for drawing. All three arrays have one shape."""
 
     expected: Array
@@ -65,8 +62,7 @@ class Evidence:
     wrong: Array
 
 
-@dataclass(frozen=True)
-class Statistics:
+class Statistics(NamedTuple):
     """A tensor against the recorded one, in the detail that `compare --table` prints."""
 
     largest: Element
@@ -187,8 +183,7 @@ class StepSummary:
         return f"step {self.number}" + f" ({self.name})" * is_named
 
 
-@dataclass(frozen=True)
-class ProfileSummary:
+class ProfileSummary(NamedTuple):
     """How the backend is taken to compute. Every bound of the run follows from this."""
 
     storage: str

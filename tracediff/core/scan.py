@@ -10,6 +10,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, computable, is_float, is_string
 from tracediff.core.masks import SMALLEST_MASK, is_mask, masks_agree
 from tracediff.core.report import Difference
+from tracediff.core.row_order import in_row_order
 from tracediff.core.threads import in_shares
 
 _BLOCK = 1 << 18
@@ -99,8 +100,9 @@ def typical_size(tensor: Array) -> float:
 
 def _flat_pair(expected: Array, actual: Array) -> tuple[Array, Array]:
     """Both as vectors, in an order that spares a copy where they are transposed alike."""
-    order = "K" if expected.strides == actual.strides and 0 not in expected.strides else "C"
-    return expected.ravel(order), actual.ravel(order)  # type: ignore[arg-type]
+    if expected.strides == actual.strides and 0 not in expected.strides:
+        return expected.ravel("K"), actual.ravel("K")
+    return in_row_order(expected).ravel(), in_row_order(actual).ravel()
 
 
 def _scan_discrete(expected: Array, actual: Array) -> Scan:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 from tracediff.core.dtypes import Array, Value
 from tracediff.core.graph import Node
+from tracediff.core.light_dataclass import light_dataclass
 
 
 class Unjudgeable(Exception):
@@ -20,7 +20,7 @@ class Unjudgeable(Exception):
         self.damaged = damaged
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Resolution:
     """How far a value may lie from the true one because of the way that it is stored."""
 
@@ -92,6 +92,17 @@ class Source(Mapping[str, Value]):
     def maker(self, name: str) -> Node | None:
         """The node to blame for a tensor, where it has swallowed those after it, as a Conv may."""
         return None
+
+    def is_mapped(self, name: str) -> bool:
+        """Whether a tensor lies in a file as an array, so that `peek` costs next to nothing."""
+        return False
+
+    def peek(self, name: str) -> Array:
+        """A mapped tensor as it is stored. Any thread may ask, and no verdict changes by it.
+
+        While the caller holds the array, indexing gives that same one unless a convention applies.
+        """
+        raise NotImplementedError
 
     def __getitem__(self, name: str) -> Value:
         return self._tensors[name]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextvars
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 T = TypeVar("T")
 
@@ -20,15 +22,24 @@ _SMALLEST_SHARE = 1 << 18
 def in_shares(work: Callable[[slice], T], count: int, weight: int = 1) -> list[T]:
     """`work` on consecutive slices of `count` items, each of which has `weight` elements."""
     shares = max(1, min(_THREADS, count, count * weight // _SMALLEST_SHARE))
+    if shares == 1:
+        return [work(slice(0, count))]
     ends = [count * share // shares for share in range(shares + 1)]
     first, *rest = map(slice, ends, ends[1:])
-    # The context holds numpy's error settings.
-    others = [_pool().submit(contextvars.copy_context().run, work, part) for part in rest]
+    others = [in_background(partial(work, part)) for part in rest]
     return [work(first), *(other.result() for other in others)]
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """`work` must not itself wait for the background."""
+    # The context holds numpy's error settings.
+    return _pool().submit(contextvars.copy_context().run, work)
 
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    from concurrent.futures import ThreadPoolExecutor  # It imports logging, which takes 2 ms.
+
     return ThreadPoolExecutor(_THREADS)
 
 

@@ -102,8 +102,10 @@ def from_the_registry(domain: str, op: str, opset: int) -> Any:
 
 def from_its_own_module(op: str, opset: int) -> Any:
     """The registry imports some two hundred modules, which takes longer than a small model."""
-    name = f"{_OPERATORS}op_{re.sub('(?<=[a-z])(?=[A-Z])', '_', op).lower()}"
-    module = _private_copy(name) if onnx.defs.has(op) else None
+    # As in op_reduce_sum, and in op_isnan.
+    names = (re.sub("(?<=[a-z])(?=[A-Z])", gap, op).lower() for gap in ("_", ""))
+    modules = (_private_copy(f"{_OPERATORS}op_{name}") for name in names if onnx.defs.has(op))
+    module = next(filter(None, modules), None)
     versions = (f"{op}_{version}" for version in range(min(opset, 99), 0, -1))
     return next(filter(None, (getattr(module, name, None) for name in (*versions, op))), None)
 

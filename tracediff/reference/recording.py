@@ -8,7 +8,7 @@ from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import OperatorError
@@ -16,10 +16,12 @@ from tracediff.core.graph import Node
 from tracediff.models.feeds.generation import Generation
 from tracediff.models.model import Model
 from tracediff.models.storage.external import WeightFile
-from tracediff.reference.evaluator import Reference, Visit
 from tracediff.trace.header import Header
 from tracediff.trace.reader import Trace
 from tracediff.trace.writer import write_trace
+
+if TYPE_CHECKING:
+    from tracediff.reference.program import Visit
 
 _PLAIN_ARITHMETIC = ("Add", "Concat", "Div", "Mul", "Sub", "Where")
 # In elements. More would make the index slow to read.
@@ -27,7 +29,7 @@ _SMALL_WEIGHT = 1 << 13
 _SMALL_WEIGHTS_IN_ALL = 1 << 18
 
 # Runs a model on feeds, and shows every node's outputs to the visitor in execution order.
-Producer = Callable[[Mapping[str, Value], Visit], object]
+Producer = Callable[[Mapping[str, Value], "Visit"], object]
 # Told how many nodes of the main graph are done, and how many there are.
 Progress = Callable[[int, int], None]
 
@@ -60,7 +62,6 @@ def record_trace(
 
     With `borrows_model` the file has no copy of the model, and serves only as the returned Trace.
     """
-    producer_name, produce = producer or ("reference", Reference(model).run)
     # A golden trace has no model, so it holds the outputs that are weights.
     weights = [name for name in model.weights if not outputs_only or name in model.outputs]
     header = Header(
@@ -69,7 +70,7 @@ def record_trace(
         outputs=model.outputs,
         weights={name: model.weights.info(name) for name in weights},
         small_weights={} if outputs_only else _small_weights(model),
-        producer=producer_name,
+        producer=producer[0] if producer else "reference",
         outputs_only=outputs_only,
         model_path=_relative(model.path, path.parent) if model.path else None,
         model_digest=model.digest if outputs_only else None,
@@ -101,6 +102,10 @@ def record_trace(
         hashed = hasher.map(WeightFile.of, files.values())
         if holds_model:
             writer.add_model(model.data)
+        # Only now, so that the model is copied while this is imported.
+        from tracediff.reference.evaluator import Reference
+
+        produce = producer[1] if producer else Reference(model).run
         while True:
             held = {name: model.weights[name] for name in weights if outputs_only}
             for name, value in {**held, **feeds}.items():

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from tracediff.core.errors import OperatorError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.models.nodes import subgraphs
 from tracediff.reference import limits
 from tracediff.reference.body import fixed_flag
@@ -18,7 +19,7 @@ from tracediff.reference.schemas import find_schema
 from tracediff.reference.scopes import has_bodies
 
 
-@dataclass
+@light_dataclass
 class Inventory:
     # Names of operators that cannot be loaded, in order of appearance.
     unsupported: dict[str, None] = field(default_factory=dict)

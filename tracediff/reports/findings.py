@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from functools import cached_property
 
 from tracediff.core.dtypes import format_shape
 from tracediff.core.graph import Node
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.report import HANDOVER, Report, TensorResult, Verdict
 from tracediff.reports.text import counted, printable, step_ranges, told_apart
 
@@ -17,7 +17,7 @@ _FEWEST_FOLDED = 3
 _FIGURE = re.compile(r"[-+]?\d[\d,.]*(e[-+]?\d+)?")
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Finding:
     """One cause, or many of one operator and explanation."""
 
@@ -32,7 +32,7 @@ class Finding:
         return "known" if first.is_known else "cause"
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class NodeInput:
     """What a node reads. `state` is a verdict, "input", "weight", or "" if it was not looked at."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
 
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.reports.text import printable_lines
 
 _STYLES = {
@@ -26,7 +26,7 @@ _WORD = re.compile(r"""(?:`[^`]*`|(?<!\w)'[^']*'(?!\w)|"[^"]*"|[^ ])+""")
 LABEL_WIDTH = 11
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Typesetter:
     """Everything given to it must be printable already, except to `sentence`."""
 

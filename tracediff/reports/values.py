@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, computable, describe, is_extension, is_string
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import replacing
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.reports.text import number, printable
 
 _CHUNK = 1 << 20
@@ -25,7 +25,7 @@ _MOST_PREVIEWED = 200
 _MOST_PRINTED = 10_000
 
 
-@dataclass
+@light_dataclass
 class ValueRange:
     """The range and mean are those of the finite elements, and None where there are none."""
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import BinaryIO
 
 from tracediff.core.dtypes import Array
@@ -12,6 +14,7 @@ from tracediff.core.dtypes import Array
 # Handing work to the other thread costs more than a small write, so those go in batches.
 _BATCH_BYTES = 1 << 20
 _MOST_PENDING_BYTES = 64 << 20
+_SPARE_PIECE_BYTES = 16 << 20
 
 
 class BackgroundWriter:
@@ -36,7 +39,7 @@ class BackgroundWriter:
 
     def put_when_idle(self, offset: int, data: Array) -> None:
         """For bytes that are in memory anyway, and must not hold up the rest."""
-        step = 4 * _BATCH_BYTES
+        step = _SPARE_PIECE_BYTES
         self._spare_work += (
             (offset + at, data[at : at + step]) for at in range(0, len(data), step)
         )
@@ -75,6 +78,10 @@ class BackgroundWriter:
 
     def _write(self, batch: list[tuple[int, Array]]) -> None:
         for offset, array in batch:
+            # ext4 then writes a third faster. The write itself reports a full disk.
+            if array.nbytes >= _BATCH_BYTES // 4 and hasattr(os, "posix_fallocate"):
+                with suppress(OSError):
+                    os.posix_fallocate(self._file.fileno(), offset, array.nbytes)
             self._file.seek(offset)
             self._file.write(array.data)
         batch.clear()

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import base64
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from tracediff.core.graph import Node, TensorInfo
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.models.storage.external import WeightFile
 
 TRACE_FORMAT = 2
 FORMAT_ATTRIBUTE = "tracediff_format"
 
 
-@dataclass
+@light_dataclass
 class Header:
     """The index of one run of a trace. Runs differ in `inputs` and from `notes` on."""
 

@@ -18,6 +18,7 @@ from tracediff.core.dtypes import Array, Value, dtype_named
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import Node, TensorInfo
+from tracediff.core.threads import in_background
 from tracediff.models.storage.external import file_stamp, relative_location
 from tracediff.trace.checksums import checksum
 from tracediff.trace.storage import TraceFile, open_trace_file
@@ -165,6 +166,11 @@ class Trace(Mapping[str, Value]):
         with self._reading():
             return self.file.model()
 
+    def check_model_soon(self) -> None:
+        """Compare the model's checksum in another thread, ahead of its use. Damage shows then."""
+        if "model" not in vars(self._owner) and self.file.model_checksum:
+            in_background(self.file.model)
+
     @property
     def model_file(self) -> Path | None:
         """The file that the model was recorded from, if there still is one at its place."""
@@ -227,7 +233,7 @@ class Trace(Mapping[str, Value]):
             return self.model.weights[name]
         number = self._numbers[name]
         with self._reading():
-            return self._value(self.file.tensor(self.run_number, number), self.info(name))
+            return self._value(self.file.tensor(self.run_number, number), self.header.tensors[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._numbers or name in self._weight_outputs

@@ -21,6 +21,7 @@ import numpy as np
 from tracediff.core.dtypes import Array, Value, as_text, is_extension, is_string, type_name
 from tracediff.core.files import replacing
 from tracediff.core.graph import Node, TensorInfo
+from tracediff.core.row_order import in_row_order
 from tracediff.trace.checksums import Span, checksum, make_seal
 from tracediff.trace.filler import BackgroundWriter
 from tracediff.trace.header import FORMAT_ATTRIBUTE, TRACE_FORMAT, Header
@@ -116,7 +117,7 @@ class TraceWriter:
         return entry
 
     def _write(self, name: str, array: Array) -> Span:
-        path, array = name.encode(), np.asarray(array, order="C")
+        path, array = name.encode(), in_row_order(array)
         data = array.reshape(-1).view(np.uint8)
         digest = checksum(data.data)
         earlier = self._datasets.get((digest, array.dtype))

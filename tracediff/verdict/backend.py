@@ -78,12 +78,16 @@ class BackendTensors:
         """The backend's own value of a tensor, if it can be had."""
         if name in self._replaced:
             return self._held(self._replaced[name])
-        if name in self._hidden or name not in self.source or name not in self.trace:
+        if not self.has(name) or name not in self.trace:
             return None
         try:
             return self.read(name)
         except Unjudgeable:
             return None
+
+    def has(self, name: str) -> bool:
+        """Whether the source has a tensor that is not hidden, without reading it."""
+        return name not in self._hidden and name in self.source
 
     def given(self, name: str) -> BackendTensor:
         """The trace's own value: a graph input or a weight."""

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value
-from tracediff.core.graph import Node, TensorInfo
+from tracediff.core.dtypes import Array, Value, type_name
+from tracediff.core.graph import Node
+from tracediff.core.row_order import in_row_order
 from tracediff.reference.custom import find_custom
 from tracediff.verdict.backend import BackendTensors
 
@@ -33,14 +34,18 @@ def is_bit_exact(backend: BackendTensors, node: Node, name: str, actual: Value) 
     source, info = backend.source, backend.trace.info(name)
     if node.domain or source.is_cut or find_custom(node.domain, node.op):
         return False
-    if not isinstance(actual, np.ndarray) or TensorInfo(actual.dtype.name, actual.shape) != info:
+    if not isinstance(actual, np.ndarray):
+        return False
+    if (type_name(actual.dtype), actual.shape) != (info.dtype, info.shape):
         return False
     if node.op in REARRANGING:
         x = _operand(backend, node.inputs[0])
         if x is None or x.shape != backend.trace.info(node.inputs[0]).shape:
             return False
         right = x.transpose(node.attributes.get("perm")) if node.op == "Transpose" else x
-        return x.dtype == actual.dtype and np.array_equal(right.reshape(info.shape), actual)
+        return x.dtype == actual.dtype and np.array_equal(
+            in_row_order(right).reshape(info.shape), actual
+        )
     # A converted node reads rounded copies of its operands.
     kernel = None if source.types_are_declared else _kernel(node, name)
     if kernel is None or actual.dtype not in (np.float32, np.float64):

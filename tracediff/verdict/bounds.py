@@ -5,12 +5,13 @@ Nothing here sees the backend's output, so that output cannot choose its own tol
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from tracediff.core.dtypes import Array
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.precision import EXACT, FLOAT32, Precision
 from tracediff.verdict import magnitudes
 from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, noise
@@ -33,7 +34,7 @@ _MOST_BELIEVED = 0.05
 _MOST_BELIEVED_EPS = 16
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Bound:
     rule: Rule
     operation: Operation

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from tracediff.core.dtypes import Value
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.report import Mismatch
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tracediff.verdict.residual import Residual
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Question:
     # The node's place in the trace, and the output to judge.
     index: int
@@ -26,7 +26,7 @@ class Question:
     wrong: Collection[str] = ()
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Case:
     replay: Replay
     # The node's place in `replay.nodes`, and which of its outputs is judged.
@@ -57,7 +57,7 @@ class Case:
         return self.run.outputs[self.output]
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Judgement:
     # The relative L2 error against the right result.
     local_error: float | None = None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tracediff.core.dtypes import dtype_named
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.precision import FLOAT32, precision_of
 from tracediff.core.report import Drift, Report, TensorResult, Verdict
 from tracediff.core.source import Source
@@ -20,7 +21,7 @@ _JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
 _UNRELATED_ERRORS = 0.3, 2.0
 
 
-@dataclass
+@light_dataclass
 class Gaps:
     """What the walk found besides the tensors' verdicts."""
 

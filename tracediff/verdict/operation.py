@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, computable, is_floats
 from tracediff.core.graph import Node
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.masks import is_deep_mask
 from tracediff.core.scan import typical_size
 from tracediff.verdict.allowance import Block
@@ -17,7 +18,7 @@ from tracediff.verdict.allowance import Block
 _ROW_BY_ROW = ("LayerNormalization", "LogSoftmax", "MatMul", "Softmax")
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Operation:
     node: Node
     opset: int

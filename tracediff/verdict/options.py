@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.verdict.shortcuts import SHORTCUTS
 from tracediff.verdict.tolerance import Tolerance
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 PRECISION_NAMES = ("tf32", "fp16", "bf16")
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Selection:
     """The tensors to judge: those that pass every filter, and the graph's outputs."""
 
@@ -57,7 +58,7 @@ class Selection:
         )
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Options:
     on_failure: str = "terminate"
     # What the backend computes in, where that is less than it dumps.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,7 @@ from tracediff.verdict.residual import Residual
 from tracediff.verdict.tolerance import Tolerance
 
 if TYPE_CHECKING:
-    from tracediff.models.model import Model
+    from tracediff.verdict.replay import Replay
 
 # Rounding that piles up through a whole model, in eps of |expected| + its typical size.
 _PILED_UP = 512
@@ -29,9 +30,12 @@ _PILED_UP_NARROW = 8
 
 
 def judge_by_record(
-    backend: BackendTensors, name: str, tolerance: Tolerance | None, model: Model | None = None
+    backend: BackendTensors,
+    name: str,
+    tolerance: Tolerance | None,
+    whole_model: Callable[[], Replay] | None = None,
 ) -> Judgement:
-    """With `model`, a golden output may also be off by what rounding does on its way through."""
+    """With `whole_model`, a golden output may be off by what rounding does on its way through."""
     recorded, held = backend.trace[name], backend.read(name)
     expected, actual = as_array(recorded), as_array(held.value)
     if form := form_difference(recorded, held.value):
@@ -51,20 +55,16 @@ def judge_by_record(
         relative = scan(expected, actual).relative
         allowance = partial(tolerance.allowance, expected) if tolerance else piled_up
         residual = Residual(expected, actual, allowance)
-        if residual and model and not tolerance:
+        if residual and whole_model and not tolerance:
             with suppress(OperatorError):
-                residual = _through_the_model(residual, backend, name, model, relative)
+                residual = _through_the_model(residual, whole_model(), name, relative)
     return Judgement(relative, residual.mismatch(), residual) if residual else Judgement(relative)
 
 
-def _through_the_model(
-    residual: Residual, backend: BackendTensors, name: str, model: Model, relative: float
-) -> Residual:
+def _through_the_model(residual: Residual, replay: Replay, name: str, relative: float) -> Residual:
     """Some models, quantised ones above all, grow rounding far beyond the usual."""
     from tracediff.verdict.judge import judge, with_spread
-    from tracediff.verdict.replay import Replay
 
-    replay = Replay(backend, model.nodes).supposing(hidden=model.outputs)
     question = Question(replay.producer[name], name)
     case = Case.of(replay, question)
     if case.run.is_random:

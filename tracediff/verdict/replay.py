@@ -6,13 +6,14 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
 from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.graph import Node, start_of_bodies
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.precision import EXACT, Precision, precision_of
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
@@ -27,7 +28,7 @@ from tracediff.verdict.profile import Profile
 from tracediff.verdict.rules import rule_for
 
 
-@dataclass
+@light_dataclass
 class NodeRun:
     """One node's replay."""
 
@@ -43,7 +44,7 @@ class NodeRun:
     is_random: bool = False
 
 
-@dataclass
+@light_dataclass
 class _Estimates:
     """The undumped tensors of one run: exact in run 0, and with rounding noise in any other."""
 
@@ -230,4 +231,4 @@ class Replay:
     def _is_dumped(self, index: int) -> bool:
         """Whether no later region will run the node again, for an output that is missing."""
         outputs = self.nodes[index].outputs
-        return all(name in self.backend.source or not self.readers.get(name) for name in outputs)
+        return all(self.backend.has(name) or not self.readers.get(name) for name in outputs)

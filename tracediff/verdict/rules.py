@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tracediff.core.dtypes import Array, Shape
 from tracediff.core.graph import Node
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.verdict import magnitudes
 from tracediff.verdict.operation import Operation
 
@@ -18,7 +19,7 @@ Terms = Callable[[Node, Sequence[Shape], Shape], float]
 _NOT_ELEMENTWISE = (magnitudes.of_interpolation, magnitudes.of_spectrum)
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Rule:
     # The allowed error, in units of eps * (magnitude + the result's typical size).
     limit: float

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tracediff.core.dtypes import Array
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.source import Resolution
 from tracediff.verdict.allowance import Allowance, Block
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Tolerance:
     """A fixed rule, with numpy's meaning: |actual - expected| <= atol + rtol * |expected|."""
 

@@ -25,12 +25,13 @@ from tracediff.verdict.blame import Blame
 from tracediff.verdict.case import Explain, Judgement, Question
 from tracediff.verdict.conclusions import Gaps, conclude
 from tracediff.verdict.lineage import CLEAN, Lineage, Origin
+from tracediff.verdict.look_ahead import LookAhead
 from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.profile import Profile
 from tracediff.verdict.randomness import IsRandom
 from tracediff.verdict.recorded import judge_by_record
 from tracediff.verdict.residual import blocks
-from tracediff.verdict.rules import rule_for
+from tracediff.verdict.rules import Rule, rule_for
 from tracediff.verdict.statistics import statistics
 
 if TYPE_CHECKING:
@@ -96,19 +97,45 @@ class Walk:
         # Tensors that are right by a second reading or with denormals flushed, even if infinite.
         self._read_otherwise: set[str] = set()
         self._scans: dict[str, Scan] = {}
+        self._golden_replay: Replay | None = None
+        self._selected = options.selection.pick(trace) if options.selection else None
+        scanned = (
+            name
+            for name, node in trace.producers.items()
+            if node.op not in REARRANGING and name in trace
+            if self._selected is None or name in self._selected
+        )
+        self._ahead = LookAhead(trace, source, scanned)
 
     @cached_property
     def replay(self) -> Replay:
+        if not self.model:
+            self.trace.check_model_soon()
         from tracediff.verdict.replay import Replay  # It imports onnx, which a pass seldom needs.
 
         return Replay(self.backend, self.trace.nodes)
 
+    def _whole_model(self) -> Replay:
+        """For a golden trace. One replay serves all its outputs, each going on from the last."""
+        from tracediff.verdict.replay import Replay
+
+        replay = self._golden_replay
+        if replay is None or replay.backend.profile != self.backend.profile:
+            model = self.backend.model
+            replay = Replay(self.backend, model.nodes).supposing(hidden=model.outputs)
+        self._golden_replay = replay
+        return replay
+
     def run(self) -> Report:
-        nodes, report, source = self.trace.nodes, self.report, self.source
-        selection = self.options.selection
-        selected = selection.pick(self.trace) if selection else None
-        last_reader = {name: index for index, node in enumerate(nodes) for name in node.reads}
         self._check_given()
+        with self._ahead:
+            self._visit_all()
+        conclude(self.report, self.backend, self.options, self.gaps)
+        return self.report
+
+    def _visit_all(self) -> None:
+        nodes, report, source, selected = self.trace.nodes, self.report, self.source, self._selected
+        last_reader = {name: index for index, node in enumerate(nodes) for name in node.reads}
         # What the nodes inside a body pass on to its owner.
         inner = CLEAN
         for index, node in enumerate(nodes):
@@ -134,8 +161,6 @@ class Walk:
             for name in node.reads + node.outputs:
                 if last_reader.get(name, index) <= index:
                     self.backend.forget(name)
-        conclude(report, self.backend, self.options, self.gaps)
-        return report
 
     def _check_given(self) -> None:
         """What no node makes: the graph's inputs, and outputs that are weights."""
@@ -164,6 +189,7 @@ class Walk:
         if name not in self.source:
             self._pass_on(name, node, lineage)
             return
+        self._ahead.reach(name)
         try:
             held = self.backend.read(name)
         except Unjudgeable as error:
@@ -172,10 +198,13 @@ class Walk:
             self._pass_on(name, node, lineage)
             return
         rearranged = self._scan_of_rearranged(node, name, held)
-        found = rearranged or _scan(self.trace[name], held.value)
+        found = (
+            rearranged
+            or self._ahead.scan_of(name, held.value)
+            or _scan(self.trace[name], held.value)
+        )
         if self.options.statistics and not form_difference(self.trace[name], held.value):
             result.statistics = statistics(as_array(self.trace[name]), as_array(held.value), found)
-        question = Question(index, name, lineage.poisoned, self.blame.wrong)
         origin: Origin | None
         if fault := self.source.fault_at(name):
             origin = self._origin(self.blame.blame_outright(result, fault), index)
@@ -183,6 +212,7 @@ class Walk:
             result.local_error = 0.0
             origin = self._match_or_inherit(result, index, held, found, lineage)
         else:
+            question = Question(index, name, lineage.poisoned, self.blame.wrong)
             origin = self._decide(result, question, held, found, lineage)
         if result.verdict is Verdict.MISSING:  # What the source holds is another tensor.
             self._pass_on(name, node, lineage)
@@ -216,9 +246,10 @@ class Walk:
         by_record = judge_by_record(self.backend, name, tolerance) if tolerance else None
         if by_record:
             is_cleared = by_record.mismatch is None
-        else:
-            limit, is_product = self._limit(result.node, name), rule_for(result.node).is_product
-            is_cleared = found.identical or lineage.clears(found, held.precision, limit, is_product)
+        elif not (is_cleared := found.identical):
+            rule = rule_for(result.node)
+            limit = self._limit(rule, result.node, name)
+            is_cleared = lineage.clears(found, held.precision, limit, rule.is_product)
         if found.stand_ins and not max(held.precision, self.backend.profile.compute).is_narrow:
             is_cleared = False
         if is_cleared:
@@ -251,7 +282,8 @@ class Walk:
         self, node: Node, question: Question, held: BackendTensor, by_record: Judgement | None
     ) -> Judgement:
         if self.report.is_golden:
-            return by_record or judge_by_record(self.backend, question.name, None, self.model)
+            whole_model = self._whole_model if self.model else None
+            return by_record or judge_by_record(self.backend, question.name, None, whole_model)
         if is_bit_exact(self.backend, node, question.name, held.value):
             return Judgement(0.0)
         from tracediff.verdict.judge import judge
@@ -277,11 +309,11 @@ class Walk:
         return self._origins.setdefault(cause, Origin(False, index, cause))
 
     def _pass_on(self, name: str, node: Node, lineage: Lineage) -> None:
-        self._lineages[name] = lineage.through_missing(self._limit(node, name))
+        self._lineages[name] = lineage.through_missing(self._limit(rule_for(node), node, name))
 
-    def _limit(self, node: Node, name: str) -> float:
+    def _limit(self, rule: Rule, node: Node, name: str) -> float:
         """The least error, in eps, that a replay of the node would allow."""
-        rule, header = rule_for(node), self.trace.header
+        header = self.trace.header
         if rule.terms is None:
             return rule.limit
         infos = (header.tensors.get(read) or header.weights.get(read) for read in node.inputs)

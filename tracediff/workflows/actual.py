@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.source import Source
 from tracediff.sources.dumps.dump import Dump
 from tracediff.sources.dumps.listing import Listing
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tracediff.models.model import Model
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Actual:
     """Where the backend's tensors come from."""
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.core.files import named_folder
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.report import Report
 from tracediff.trace.reader import Trace
 from tracediff.verdict.options import Options
@@ -55,7 +55,7 @@ def open_comparison(
         yield Comparison(opened, actual, backend, converted, step)
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Comparison:
     """Both sides, opened."""
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.report import Report
 from tracediff.trace.reader import Trace
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class DriftLimit:
     # In relative L2. None for no limit.
     most: float | None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.models.places.folder import read_model_folder
 from tracediff.models.places.names import (
     HUB_PREFIX,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from tracediff.reference.recording import Progress
 
 
-@dataclass
+@light_dataclass
 class Expected:
     trace: Trace
     # A golden trace's model, if it is at hand.

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
 from tracediff.workflows.recording.inputs import Inputs
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from tracediff.reference.recording import Progress
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Recorded:
     trace: Trace
     # How the recording stands to a model folder's expected outputs, if the folder has any.
@@ -62,6 +61,8 @@ def record_model(
     with ExitStack() as cleanup:
         target = path
         if target is None or is_folder:
+            import tempfile
+
             target = Path(tempfile.mkdtemp(prefix="tracediff-")) / "trace.h5"
             cleanup.callback(shutil.rmtree, target.parent, ignore_errors=True)
         trace = record_trace(

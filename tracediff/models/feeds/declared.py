@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from tracediff.core.dtypes import (
     type_name,
 )
 from tracediff.core.errors import TracediffError, first_line
+from tracediff.core.light_dataclass import light_dataclass
 
 # Exporters write these for any unknown size, so two axes with such a name need not be equal.
 _NO_NAMES = ("", "?", "None", "-1")
@@ -26,7 +26,7 @@ _NO_NAMES = ("", "?", "None", "-1")
 _FITTING_KINDS = {"i": "iuf", "f": "f"}
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class DeclaredInput:
     name: str
     # "tensor", "sequence", "map" or "sparse_tensor".

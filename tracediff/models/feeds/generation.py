@@ -6,14 +6,15 @@ A trace holds this, so that `compare` can follow a backend's own tokens without 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, computable
+from tracediff.core.light_dataclass import light_dataclass
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Generation:
     # For each carried input, the output that it takes over.
     carried: dict[str, str]

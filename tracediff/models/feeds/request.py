@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeVar
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 
 FILL_WORDS = ("ones", "zeros", "rand")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class InputRequest:
     """The user's choices. It is true if there is any, and then a folder's inputs are not used."""
 

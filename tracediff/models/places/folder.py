@@ -6,11 +6,12 @@ import json
 import os
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.models.storage.external import is_hub_blob
 
 MANIFEST = "inputs.json"
@@ -20,7 +21,7 @@ _MANIFEST_FORM = '{"modelpath": "model.onnx", "inputs": ["x.pb"], "outputs": ["y
 _LARGEST_JSON = 64 << 20
 
 
-@dataclass
+@light_dataclass
 class ModelFolder:
     model: Path
     # The .pb files, by their position in the graph.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import onnx
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.models.model import Model
 from tracediff.models.places import resnet
 from tracediff.models.places.folder import MANIFEST, MODEL_FILE, read_json, read_model_folder
@@ -19,7 +20,7 @@ from tracediff.models.places.names import BUILT_IN, MODELS_FOLDER, find_place, m
 from tracediff.models.storage.protos import read_values
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Located:
     model: Model
     # Which form of MODEL was taken, as a noun phrase.

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import chain, islice
+from weakref import WeakValueDictionary
 
 import ml_dtypes
 import numpy as np
@@ -78,6 +79,7 @@ class Dump(Source):
         filed = () if provenance is Provenance.RUNTIME else self._groups
         self._fused = FusedNames(trace, filed, self._read_ahead)
         self._ahead: dict[str, Value] = {}
+        self._peeked: WeakValueDictionary[Entry, Array] = WeakValueDictionary()
         self._filed_as = cache(self._find_filed)
         self._has_other_inputs = cache(self._differs_in_inputs)
         self._ages = {
@@ -126,6 +128,15 @@ class Dump(Source):
         with suppress(Unjudgeable):
             return self._headerless.resolution(filed, self._entry(filed))
         return FULL_RESOLUTION
+
+    def is_mapped(self, name: str) -> bool:
+        group = self._groups.get(name)
+        return bool(group and group.is_single and group.entries[0].is_mapped)
+
+    def peek(self, name: str) -> Array:
+        entry = self._groups[name].entries[0]
+        self._peeked[entry] = array = entry.read(self._trace.info(name))
+        return array
 
     def check_unchanged(self) -> None:
         """Raise if a file has been written to since the dump was opened."""
@@ -248,7 +259,7 @@ class Dump(Source):
 
     def _entry(self, name: str) -> Entry:
         group = self._groups[name]
-        if len(group.tensors) == len(group.entries) == 1:
+        if group.is_single:
             return group.entries[0]
         if id(group) not in self._attributions:
             self._attributions[id(group)] = self._settle(group)
@@ -300,10 +311,11 @@ class Dump(Source):
 
     def _stored(self, name: str, entry: Entry) -> Value:
         """A tensor in the trace's type where a convention allows, but shaped as it is stored."""
-        if entry.has_header:
-            value = entry.read(self._trace.info(name))
-        else:
+        value: Value = self._peeked.get(entry)
+        if not entry.has_header:
             value = self._headerless.read(name, entry)
+        elif value is None:
+            value = entry.read(self._trace.info(name))
         return self._types.fit(name, value, entry) if isinstance(value, np.ndarray) else value
 
     def _container(self, name: str, entry: Entry) -> Value:

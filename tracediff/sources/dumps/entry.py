@@ -32,6 +32,8 @@ class Entry:
     rank = 0
     # Without a header, the values come as a flat array.
     has_header = True
+    # Whether reading only maps a file.
+    is_mapped = False
     # The tensor's name as the file itself gives it.
     inner_name = ""
 

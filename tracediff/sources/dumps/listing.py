@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.sources.dumps.entry import Entry, Refused, reason_of
 from tracediff.sources.dumps.formats.disk import first_bytes
 from tracediff.sources.dumps.formats.hdf5 import hdf5_entries
@@ -46,7 +47,7 @@ class NoTensors(TracediffError):
     """A dump is absent or empty. What to do about it depends on who should have written it."""
 
 
-@dataclass
+@light_dataclass
 class Listing:
     """The entries of one dump."""
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.models.feeds.request import InputRequest
 
 
-@dataclass(frozen=True)
+@light_dataclass
 class Inputs:
     """Where a recording's inputs come from. True if the user chose anything."""
 

@@ -103,8 +103,7 @@ class ConventionSamples:
         """Inputs often come from another writer than the rest, so they are asked for apart."""
         for name in self.trace.header.inputs if inputs else self.trace:
             group, info = self._groups.get(name), self.trace.info(name)
-            alone = group and len(group.tensors) == len(group.entries) == 1
-            if group and alone and info.is_tensor and wanted(info):
+            if group and group.is_single and info.is_tensor and wanted(info):
                 yield name, info, group.entries[0]
 
     def forms(self, wanted: Callable[[TensorInfo], bool]) -> Iterator[tuple[str, TensorInfo, Form]]:

@@ -42,7 +42,7 @@ class Shapes:
         if self._samples.provenance is Provenance.RUNTIME and entry.has_header:
             return array
         shape = self._trace.info(name).shape
-        if array.shape == shape and not (order_matters(shape) or shape[:1] == (1,)):
+        if array.shape == shape and not self._may_be_odd_one_out(shape):
             return array
         is_trusted = array.shape == shape and not self._looks_ahead
         if is_trusted and not (is_cubic(shape) and self._layout.looks_channels_last(name, array)):
@@ -66,7 +66,14 @@ class Shapes:
         if array.shape == shape and self._keeps_batch_alone(name, shape):
             self._samples.note(f"Only {name} keeps its batch axis, so it has one too many.")
             return array[np.newaxis]
-        return array.reshape(shape)
+        return array if array.shape == shape else array.reshape(shape)
+
+    def _may_be_odd_one_out(self, shape: Shape) -> bool:
+        """Whether the trace's own shape may be wrong, as the only one to break a convention."""
+        if len(shape) == 4:
+            return order_matters(shape) or shape[0] == 1
+        is_batched = len(shape) > 1 and shape[0] == 1
+        return is_batched and self._looks_ahead and bool(self._packs(Packing.BATCHLESS))
 
     def _allows(self, name: str, packing: Packing) -> bool:
         if packing is Packing.WHOLE:

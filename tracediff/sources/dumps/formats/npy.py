@@ -31,6 +31,8 @@ class _NpyHeader(NamedTuple):
 
 
 class NpyFile(Entry):
+    is_mapped = True
+
     def _read(self, expected: TensorInfo) -> Array:
         return parse_npy(file_bytes(self.path))
 

@@ -35,6 +35,8 @@ Archive = tuple[dict[str, Any], memoryview]
 
 
 class SafetensorsMember(Entry):
+    is_mapped = True
+
     def __init__(self, label: str, contents: Callable[[], Archive], key: str) -> None:
         super().__init__(key, f"{key} in {label}")
         self._contents = contents

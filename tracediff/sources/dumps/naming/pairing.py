@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count, takewhile
 from typing import NamedTuple
 
+from tracediff.core.light_dataclass import light_dataclass
 from tracediff.sources.dumps.entry import Entry, Items
 from tracediff.sources.dumps.formats.proto import ProtoFile
 from tracediff.sources.dumps.formats.text import TextFile
@@ -25,8 +26,12 @@ class Group(NamedTuple):
     tensors: list[str]
     entries: list[Entry]
 
+    @property
+    def is_single(self) -> bool:
+        return len(self.tensors) == len(self.entries) == 1
 
-@dataclass
+
+@light_dataclass
 class EntryPairing:
     groups: dict[str, Group] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -49,7 +54,7 @@ class EntryPairing:
         return entries.union(*(entry.items for entry in entries if isinstance(entry, Items)))
 
 
-@dataclass
+@light_dataclass
 class Pairer:
     """Pairs by the names file, then by names inside files, then by the dump's naming rule."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -162,6 +161,8 @@ def _promising(names: list[str], readings: Iterable[frozenset[str]], to_beat: in
     every = list(product(_STARTS, _SPELLINGS, _ENDS))
     if len(names) < 4 * _SAMPLED_NAMES:
         return every
+    import random
+
     sample = random.Random(0).sample(names, _SAMPLED_NAMES)
     hits = {}
     for steps in every:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from tracediff.core.graph import Node, plain_tensor_names
+from tracediff.core.light_dataclass import light_dataclass
 
 
 class Subject(NamedTuple):
@@ -29,7 +29,7 @@ class Subject(NamedTuple):
         return ("node names" if self.by_node else "tensor names") + behind
 
 
-@dataclass
+@light_dataclass
 class Targets:
     """The names that a dump can hold."""
 
