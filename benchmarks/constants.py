@@ -84,6 +84,9 @@ LOOSER = {
 # Constants that are no tolerance, by the reason.
 SIZES = {
     "elements worked on at a time": "residual._BLOCK scan._BLOCK",
+    "how far the scan runs ahead of the walk": """
+        look_ahead._SMALLEST look_ahead._MOST_TENSORS_AHEAD look_ahead._MOST_ELEMENTS_AHEAD
+    """,
     "the size of a sample": """
         backend._VOTERS noise._PERIOD recognition._SURVEYED residual._SAMPLE scan._SAMPLE
         signs._SAMPLE spread._MOST_PAIRS spread._SAMPLE

@@ -59,6 +59,12 @@ def computable(array: Array) -> Array:
     return array
 
 
+def finite_or(values: Array, others: Array) -> Array:
+    """`values`, with `others` in the place of each NaN and infinity."""
+    is_finite = np.isfinite(computable(values))
+    return values if is_finite.all() else np.where(is_finite, values, others)
+
+
 def as_text(item: str | bytes) -> str:
     """An element of a string tensor. Bytes that are not UTF-8 are kept, as escapes."""
     return item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, computable, is_float
+from tracediff.core.blocks import map_elements
+from tracediff.core.dtypes import BFLOAT16, Array, computable, finite_or, is_float
 
 
 class Precision(NamedTuple):
@@ -32,12 +33,20 @@ class Precision(NamedTuple):
     def rounded(self, values: Array, toward_zero: bool = False) -> Array:
         """With only this precision's digits, in the same type. Nothing overflows."""
         wide = computable(values)
-        exponents = np.frexp(np.maximum(np.abs(wide), wide.dtype.type(self.tiny)))[1]
-        steps = np.ldexp(wide.dtype.type(self.eps / 2), exponents)
-        whole = np.trunc(wide / steps) if toward_zero else np.rint(wide / steps)
-        result = np.asarray(whole * steps, values.dtype)
-        is_finite = np.isfinite(computable(result))
-        return result if is_finite.all() else np.where(is_finite, result, values)
+        bits = f"u{wide.itemsize}"
+        tiny, exponent_bits = wide.dtype.type(self.tiny), wide.dtype.type(np.inf).view(bits)
+
+        def fill(piece: Array, out: Array) -> None:
+            steps = np.maximum(np.abs(piece, out=out), tiny)
+            steps.view(bits)[...] &= exponent_bits  # That leaves the power of two below each.
+            steps *= self.eps
+            (np.trunc if toward_zero else np.rint)(np.divide(piece, steps, out=out), out=out)
+            out *= steps
+
+        with np.errstate(all="ignore"):
+            is_turned = np.isfortran(wide)
+            rounded = map_elements(fill, wide.T).T if is_turned else map_elements(fill, wide)
+            return finite_or(rounded.astype(values.dtype, copy=False), values)
 
 
 @cache

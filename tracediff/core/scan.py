@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracediff.core.blocks import in_row_order
 from tracediff.core.dtypes import Array, computable, is_float, is_string
 from tracediff.core.masks import SMALLEST_MASK, is_mask, masks_agree
 from tracediff.core.report import Difference
-from tracediff.core.row_order import in_row_order
 from tracediff.core.threads import in_shares
 
 _BLOCK = 1 << 18

@@ -32,6 +32,7 @@ class Reference:
         self._loader = Loader(Functions(model.proto.functions), model.opsets)
         self._survey = Survey(self._loader)
         self._runners: dict[int | bytes, Runner] = {}
+        self._is_random: dict[int | bytes, bool] = {}
 
     def run(self, feeds: Mapping[str, Value], visit: Visit | None = None) -> dict[str, Value]:
         """The graph's outputs. Every other tensor is freed after its last use.
@@ -46,10 +47,9 @@ class Reference:
             (node, self._loader.runner(proto, self._scope_names.get(node.position, "")))
             for node, proto in zip(model.nodes, protos, strict=True)
         ]
+        weights = {name: model.weights.for_kernels(name) for name in model.weights}
         with np.errstate(all="ignore"):
-            outputs = Program(steps, model.outputs).run_main(
-                {**model.weights, **feeds}, RunState(visit)
-            )
+            outputs = Program(steps, model.outputs).run_main({**weights, **feeds}, RunState(visit))
         return dict(zip(model.outputs, outputs, strict=True))
 
     def definition(self, node: Node) -> NodeProto:
@@ -90,7 +90,10 @@ class Reference:
         """Whether two correct backends may differ on this node, or on one inside it."""
         if node.op == "Dropout" and not node.domain:
             return drops(*inputs[1:])
-        return self._survey.of(self.definition(node)).random
+        key = node.definition or node.position
+        if key not in self._is_random:
+            self._is_random[key] = self._survey.of(self.definition(node)).random
+        return self._is_random[key]
 
     @cached_property
     def _scope_names(self) -> dict[int, str]:

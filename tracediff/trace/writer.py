@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from tracediff.core.blocks import in_row_order
 from tracediff.core.dtypes import Array, Value, as_text, is_extension, is_string, type_name
 from tracediff.core.files import replacing
 from tracediff.core.graph import Node, TensorInfo
-from tracediff.core.row_order import in_row_order
 from tracediff.trace.checksums import Span, checksum, make_seal
 from tracediff.trace.filler import BackgroundWriter
 from tracediff.trace.header import FORMAT_ATTRIBUTE, TRACE_FORMAT, Header

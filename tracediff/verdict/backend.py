@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -33,6 +34,28 @@ class BackendTensor(NamedTuple):
     narrowed: bool = False
 
 
+class ChangedOnRead(Mapping[str, Value]):
+    """Tensors to suppose in the place of others. Made all at once, they would double a model."""
+
+    def __init__(self, names: Collection[str], changed: Callable[[str], Value]) -> None:
+        # A node that is replayed alone asks for its few operands again and again.
+        self._names, self._changed = names, lru_cache(3)(changed)
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._changed(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 class BackendTensors:
     def __init__(
         self, trace: Trace, source: Source, profile: Profile, model: Callable[[], Model]
@@ -42,7 +65,8 @@ class BackendTensors:
         self._has_voted = source.types_are_declared
         self._kept: dict[str, tuple[Value, Precision]] = {}
         self._unjudgeable: dict[str, Unjudgeable] = {}
-        self._replaced: Mapping[str, Value] = {}
+        # The latest supposition comes first.
+        self._replaced: tuple[Mapping[str, Value], ...] = ()
         self._hidden: frozenset[str] = frozenset()
 
     @property
@@ -59,7 +83,8 @@ class BackendTensors:
         """The same tensors under another profile, with some left out or with other values."""
         view = copy.copy(self)
         view.profile = profile or self.profile
-        view._hidden, view._replaced = self._hidden | hidden, {**self._replaced, **(replaced or {})}
+        view._hidden = self._hidden | hidden
+        view._replaced = (replaced, *self._replaced) if replaced else self._replaced
         return view
 
     def read(self, name: str) -> BackendTensor:
@@ -76,8 +101,9 @@ class BackendTensors:
 
     def find(self, name: str) -> BackendTensor | None:
         """The backend's own value of a tensor, if it can be had."""
-        if name in self._replaced:
-            return self._held(self._replaced[name])
+        for replaced in self._replaced:
+            if name in replaced:
+                return self._held(replaced[name])
         if not self.has(name) or name not in self.trace:
             return None
         try:
@@ -91,7 +117,8 @@ class BackendTensors:
 
     def given(self, name: str) -> BackendTensor:
         """The trace's own value: a graph input or a weight."""
-        return self._held(self.trace[name] if name in self.trace else self.model.weights[name])
+        is_recorded = name in self.trace
+        return self._held(self.trace[name] if is_recorded else self.model.weights.for_kernels(name))
 
     def operand(self, node: Node, name: str) -> BackendTensor | None:
         """As `find`, for one reader: where the model was cut, it read the trace's value."""

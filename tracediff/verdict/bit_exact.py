@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.core.blocks import in_row_order
 from tracediff.core.dtypes import Array, Value, type_name
 from tracediff.core.graph import Node
-from tracediff.core.row_order import in_row_order
 from tracediff.reference.custom import find_custom
 from tracediff.verdict.backend import BackendTensors
 

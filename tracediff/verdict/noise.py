@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, computable, is_floats
+from tracediff.core.dtypes import Array, Value, computable, finite_or, is_floats
 from tracediff.core.graph import Node
 from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision, precision_of
 from tracediff.core.scan import typical_size
@@ -123,7 +123,9 @@ class RoundingNoise:
         if rule.jumps and rule.nudge and name in node.inputs[:1]:
             # A quantiser may add its zero point before it rounds, which costs small values digits.
             rounding = rounding + rule.nudge * FLOAT32.eps * typical_size(sizes)
-        return rounding + resolution.at(sizes) + _activation_rounding(node, sizes, level)
+        if resolution or level:
+            rounding = rounding + resolution.at(sizes) + _activation_rounding(node, sizes, level)
+        return rounding
 
     def _may_read_otherwise(
         self,
@@ -155,10 +157,11 @@ def perturbed(value: Array, amplitude: Array | float, name: str, run: int) -> Ar
         return perturbed(value.T, np.broadcast_to(amplitude, value.shape).T, name, run).T
     start = zlib.crc32(f"{abs(run)} {name}".encode(errors="replace")) % _PERIOD
     period = _signed_sizes()[start : start + min(value.size, _PERIOD)]
-    signs = np.resize(period if run > 0 else -period, value.shape)
-    moved = np.asarray(signs * amplitude + computable(value)).astype(value.dtype, copy=False)
-    is_finite = np.isfinite(computable(moved))
-    return moved if is_finite.all() else np.where(is_finite, moved, value)
+    wide = computable(value)
+    moved = np.resize(period if run > 0 else -period, value.shape).astype(wide.dtype, copy=False)
+    moved *= amplitude
+    moved += wide
+    return finite_or(moved.astype(value.dtype, copy=False), value)
 
 
 @cache

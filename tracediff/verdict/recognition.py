@@ -6,8 +6,9 @@ A shortcut is recognised where its sign shows and the tensor is right once it is
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from tracediff.core.precision import BF16, FP16, NAMED, TF32, Precision
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.verdict import signs
+from tracediff.verdict.backend import ChangedOnRead
 from tracediff.verdict.case import Case, Judgement, Question
 from tracediff.verdict.fusions import fused_pattern
 from tracediff.verdict.judge import judge
@@ -27,6 +29,7 @@ from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import must_round, rule_for
 from tracediff.verdict.shortcuts import APPROXIMATIONS, SHORTCUTS
+from tracediff.verdict.spread import likely_drift
 from tracediff.verdict.stored_weights import weights_in_fp16
 
 # No shortcut is further off than this, in relative L2.
@@ -108,7 +111,10 @@ class Recogniser:
         return ()
 
     def unproven(self, question: Question, judgement: Judgement) -> Offer | None:
-        """A shortcut that would explain a region which is too large to show its signature."""
+        """A shortcut that errs as much as a region does which is too large to show its sign.
+
+        It goes into a note, and changes no verdict.
+        """
         case = judgement.case
         if case is None or not _could_be_a_shortcut(judgement):
             return None
@@ -118,7 +124,15 @@ class Recogniser:
         offers = [Offer(shortcut=name) for name in ("winograd", "fitted-functions")]
         offers = [offer for offer in offers if self._could_take(offer, nodes)]
         offers += self._coarser(case, (FP16.name, BF16.name))
-        return next((offer for offer in offers if self._is_right(question, offer)), None)
+        error = judgement.local_error or 0
+        return next((offer for offer in offers if error <= self._moves(case, offer)), None)
+
+    def _moves(self, case: Case, offer: Offer) -> float:
+        """How far a shortcut would take a tensor from the right one, in relative L2."""
+        replay = self._replay.supposing(self._profile(offer))
+        with suppress(OperatorError, Unjudgeable), np.errstate(all="ignore"):
+            return likely_drift(replay, case)
+        return 0.0
 
     def _suspected(
         self, case: Case, residual: Residual, question: Question
@@ -329,7 +343,7 @@ def _is_partly_explained_by(variant: Value, residual: Residual) -> bool:
 
 
 def _replayed_on(
-    ways: Iterable[dict[str, Array]], case: Case, question: Question
+    ways: Iterable[Mapping[str, Array]], case: Case, question: Question
 ) -> Iterator[Case]:
     for way in ways:
         with suppress(OperatorError, Unjudgeable):
@@ -352,10 +366,11 @@ def _rounding_gives(precision: Precision, case: Case, question: Question) -> boo
         if name not in made
     }
     tensors = {name: value for name, value in known.items() if is_floats(value) and value.size > 1}
-    ways = (
-        {name: precision.rounded(value, toward_zero) for name, value in tensors.items()}
-        for toward_zero in (False, True)
-    )
+
+    def rounded(name: str, toward_zero: bool) -> Array:
+        return precision.rounded(tensors[name], toward_zero)
+
+    ways = (ChangedOnRead(tensors, partial(rounded, toward_zero=way)) for way in (False, True))
     return residual is not None and any(
         _is_partly_explained_by(each.expected, residual)
         for each in _replayed_on(ways, case, question)
@@ -369,7 +384,7 @@ def _quantised_activations_give_it(case: Case, residual: Residual, question: Que
     products = [step for step in steps if applies_to(replay.nodes[step])]
     if not products:
         return False
-    run = replay.supposing().run(products[-1])
+    run = case.run if products[-1] == case.index else replay.supposing().run(products[-1])
     name, x = run.node.inputs[0], run.inputs[0]
     if not is_floats(x) or not x.ndim:
         return False

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable, is_float
+from tracediff.core.blocks import blocks
+from tracediff.core.dtypes import Array, Shape, computable, is_float
 from tracediff.core.masks import is_mask
 from tracediff.core.report import Element, Mismatch
 from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, part_of
@@ -59,7 +60,7 @@ class Residual:
         self.overall: str | None = None
         self._worst = -1.0, (0,) * expected.ndim, 0.0
         sums, bias = [], 0.0
-        for block in blocks(expected.shape):
+        for block in row_blocks(expected.shape):
             if (error := self._error_in(block)).any():
                 part = allowance(block)
                 self._mark(block, error, part.fixed + part.peak)
@@ -180,7 +181,7 @@ class Residual:
     def _mark_the_noisiest(self) -> None:
         """No element is past its bound, so report those that are past a typical error."""
         for share in (1.0, 0.0):
-            for block in blocks(self.expected.shape):
+            for block in row_blocks(self.expected.shape):
                 part = self._allowance(block)
                 self._mark(block, self._error_in(block), part.fixed + share * part.deviation)
             if self.wrong.any():
@@ -198,16 +199,10 @@ def _worst_slice(shares: Array, block: Block) -> tuple[float, str]:
     return worst
 
 
-def blocks(shape: tuple[int, ...]) -> Iterator[Block]:
+def row_blocks(shape: Shape) -> Iterator[Block]:
     """Blocks that cover a tensor. Each holds whole rows, unless one row is too large."""
-    if math.prod(shape) <= _BLOCK:
-        yield ()
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= _BLOCK)
-    step = _BLOCK // math.prod(shape[axis + 1 :])
-    for outer in np.ndindex(*shape[:axis]):
-        for start in range(0, shape[axis], step):
-            yield (*(slice(at, at + 1) for at in outer), slice(start, start + step))
+    cut_axes = sum(math.prod(shape[axis:]) > _BLOCK for axis in range(len(shape)))
+    return blocks(shape[:cut_axes], math.prod(shape[cut_axes:]), _BLOCK)
 
 
 def distance(expected: Array, actual: Array) -> Array:

@@ -20,7 +20,7 @@ from tracediff.verdict.allowance import Block, finite_or_zero, part_of
 from tracediff.verdict.case import Case, Question
 from tracediff.verdict.fusions import fusible_inputs, wrong_products
 from tracediff.verdict.replay import Replay
-from tracediff.verdict.residual import blocks, distance
+from tracediff.verdict.residual import distance, row_blocks
 from tracediff.verdict.rules import READ_NO_VALUES
 from tracediff.verdict.shortcuts import APPROXIMATIONS
 from tracediff.verdict.stored_weights import weights_in_fp16
@@ -69,7 +69,7 @@ def _flushed(value: Value, case: Case) -> Value:
         size = np.abs(computable(part_of(value, block)))
         return np.asarray((size < tiny) & (size > 0))
 
-    if not any(denormals(block).any() for block in blocks(value.shape)):
+    if not any(denormals(block).any() for block in row_blocks(value.shape)):
         return value
     if _is_lost_by_flushing(float(np.abs(computable(value)).max()), tiny):
         return value

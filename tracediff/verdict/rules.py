@@ -1,4 +1,4 @@
-"""How much rounding each family of operators may show; docs/verdicts.md explains the numbers."""
+"""How much rounding each family of operators may show. docs/verdicts.md has the formula."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from tracediff.core.dtypes import Array, computable
 from tracediff.core.precision import Precision
 from tracediff.core.scan import typical_size
 from tracediff.verdict.allowance import finite_or_zero, part_of
-from tracediff.verdict.residual import Residual, blocks, distance
+from tracediff.verdict.residual import Residual, distance, row_blocks
 
 _SAMPLE = 1 << 16
 # Rounding touches most elements: at least this share of the sizeable ones.
@@ -51,7 +51,7 @@ def is_widespread(residual: Residual) -> bool:
     """Whether many elements are further off than rounding usually leaves them."""
     if residual.wrong.size < 3:
         return False
-    block = next(blocks(residual.wrong.shape))
+    block = next(row_blocks(residual.wrong.shape))
     expected, actual = (part_of(side, block) for side in (residual.expected, residual.actual))
     is_off = distance(expected, actual) > _USUAL_SHARE * residual.allowed_in(block)
     sizeable = np.count_nonzero(np.abs(finite_or_zero(expected)) > typical_size(expected))
@@ -83,7 +83,7 @@ def is_noise(residual: Residual) -> bool:
 
 def _is_in_one_slice(residual: Residual) -> bool:
     """Whether one row or channel is much further off than any other, for its bounds."""
-    block = next(blocks(residual.wrong.shape))
+    block = next(row_blocks(residual.wrong.shape))
     errors = distance(*(part_of(side, block) for side in (residual.expected, residual.actual)))
     squares = finite_or_zero(np.square(errors / residual.allowed_in(block)))
     for axis in (axis for axis, length in enumerate(squares.shape) if length > 1):

@@ -16,11 +16,11 @@ from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.masks import is_mask
 from tracediff.core.precision import EXACT
-from tracediff.core.scan import typical_size
+from tracediff.core.scan import scan, typical_size
 from tracediff.core.source import Unjudgeable
 from tracediff.verdict.allowance import Allowance, finite_or_zero
 from tracediff.verdict.case import Case
-from tracediff.verdict.replay import NodeRun
+from tracediff.verdict.replay import NodeRun, Replay
 from tracediff.verdict.residual import distance
 from tracediff.verdict.rules import rule_for
 
@@ -100,6 +100,15 @@ def spreads(case: Case) -> Iterator[Allowance]:
             yield Allowance(0.0, peak, deviation, bias).plus(last)
         else:
             yield Allowance(0.0, peak, deviation, bias)
+
+
+def likely_drift(replay: Replay, case: Case) -> float:
+    """The relative L2 error that one perturbed replay allows, under that replay's profile."""
+    run = replay.run(case.index, 1)
+    moved = run.outputs[case.output] if run.noisy else case.expected
+    if form_difference(case.expected, moved):
+        return 0.0
+    return _DEVIATION_SHARE * scan(as_array(case.expected), as_array(moved)).relative
 
 
 def refuse_a_fragile_shape(case: Case) -> None:

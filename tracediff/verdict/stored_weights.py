@@ -10,11 +10,12 @@ import numpy as np
 from tracediff.core.dtypes import Array, is_floats
 from tracediff.core.graph import Node
 from tracediff.core.precision import FP16
+from tracediff.verdict.backend import ChangedOnRead
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import rule_for
 
 
-def weights_in_fp16(replay: Replay, index: int) -> Iterator[dict[str, Array]]:
+def weights_in_fp16(replay: Replay, index: int) -> Iterator[ChangedOnRead]:
     """The rounded weights by name: the products' matrices alone, and then every weight.
 
     Some converters drop the extra digits instead of rounding, so that is tried last.
@@ -29,15 +30,21 @@ def weights_in_fp16(replay: Replay, index: int) -> Iterator[dict[str, Array]]:
         for name in node.reads
         if rule_for(node).is_product and name in weights and weights[name].ndim > 1
     }
+
+    def matrix(name: str, toward_zero: bool) -> Array:
+        weight, by = weights[name], factors[name]
+        if by is None:
+            return FP16.rounded(weight, toward_zero)
+        return np.where(by != 0, FP16.rounded(weight * by, toward_zero) / by, weight)
+
+    def any_weight(name: str, toward_zero: bool) -> Array:
+        return FP16.rounded(weights[name], toward_zero)
+
     for toward_zero in False, True:
-        rounded = partial(FP16.rounded, toward_zero=toward_zero)
         if factors:
-            yield {
-                name: np.where(by != 0, rounded(weights[name] * by) / by, weights[name])
-                for name, by in factors.items()
-            }
+            yield ChangedOnRead(factors, partial(matrix, toward_zero=toward_zero))
         if weights.keys() != factors.keys():
-            yield {name: rounded(value) for name, value in weights.items()}
+            yield ChangedOnRead(weights, partial(any_weight, toward_zero=toward_zero))
 
 
 def _weight(replay: Replay, name: str) -> Array | None:
@@ -47,7 +54,9 @@ def _weight(replay: Replay, name: str) -> Array | None:
     return value if is_floats(value) and value.itemsize > 2 else None
 
 
-def _folded_factors(conv: Node, nodes: list[Node], weights: dict[str, Array], rank: int) -> Array:
+def _folded_factors(
+    conv: Node, nodes: list[Node], weights: dict[str, Array], rank: int
+) -> Array | None:
     """A converter folds a BatchNormalization into the Conv before it, and rounds after that."""
     for node in nodes:
         if (conv.op, node.op) == ("Conv", "BatchNormalization") and node.inputs[0] in conv.outputs:
@@ -57,4 +66,4 @@ def _folded_factors(conv: Node, nodes: list[Node], weights: dict[str, Array], ra
                     variance + np.float32(node.attributes.get("epsilon", 1e-5))
                 )
                 return np.asarray(factors.reshape(-1, *[1] * (rank - 1)))
-    return np.ones((), np.float32)
+    return None

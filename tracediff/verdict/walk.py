@@ -30,7 +30,7 @@ from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.profile import Profile
 from tracediff.verdict.randomness import IsRandom
 from tracediff.verdict.recorded import judge_by_record
-from tracediff.verdict.residual import blocks
+from tracediff.verdict.residual import row_blocks
 from tracediff.verdict.rules import Rule, rule_for
 from tracediff.verdict.statistics import statistics
 
@@ -328,7 +328,7 @@ def _new_non_finite(expected: Value, actual: Value) -> str | None:
     if form_difference(expected, actual) or computable(as_array(actual)).dtype.kind not in "fc":
         return None
     right, got, kind = as_array(expected), as_array(actual), None
-    for block in blocks(right.shape):
+    for block in row_blocks(right.shape):
         wanted, given = computable(part_of(right, block)), computable(part_of(got, block))
         if np.any(np.isnan(given) & ~np.isnan(wanted)):
             return "a NaN"

@@ -19,6 +19,7 @@ from tracediff.core.graph import TensorInfo
 _LARGEST_SPARSE = 2**31
 # A map holds a descriptor, macOS allows 256, and torch writes one file for each weight.
 _MOST_MAPPED_FILES = 64
+_MOST_ALIGNED_BYTES = 512 << 20
 
 
 class Weights(Mapping[str, Array]):
@@ -34,6 +35,24 @@ class Weights(Mapping[str, Array]):
         self._embedded = {graph.initializer[index].name: data for index, data in embedded.items()}
         self._locate = locate
         self._mapped: dict[str, memoryview] = {}
+        # None for a weight that has been computed with only once.
+        self._aligned: dict[str, Array | None] = {}
+        self._aligned_room = _MOST_ALIGNED_BYTES
+
+    def for_kernels(self, name: str) -> Array:
+        """A weight to compute with.
+
+        BLAS needs an aligned copy of most. It is kept from the second use on, up to a limit.
+        """
+        if (kept := self._aligned.get(name)) is not None:
+            return kept
+        weight, is_used_again = self[name], name in self._aligned
+        self._aligned[name] = None
+        if is_used_again and not weight.flags.aligned and weight.nbytes <= self._aligned_room:
+            self._aligned[name] = weight = weight.copy()
+            weight.flags.writeable = False
+            self._aligned_room -= weight.nbytes
+        return weight
 
     def info(self, name: str) -> TensorInfo:
         proto = self._protos[name]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracediff.core.blocks import as_matrix
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib import microsoft
 from tracediff.reference.ops.activations import gelu, sigmoid
-from tracediff.reference.ops.blocks import as_matrix
 from tracediff.reference.ops.softmax import softmax
 
 

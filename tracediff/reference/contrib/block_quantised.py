@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracediff.core.blocks import blocks
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import plus
-from tracediff.reference.ops.blocks import blocks
 from tracediff.reference.ops.matmul import matmul
 from tracediff.reference.ops.quantisation import dequantise
 

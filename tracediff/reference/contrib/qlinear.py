@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.core.blocks import as_matrix
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib import microsoft
 from tracediff.reference.ops.activations import leaky_relu, sigmoid
-from tracediff.reference.ops.blocks import as_matrix
 from tracediff.reference.ops.pooling import average_pool, global_average_pool
 from tracediff.reference.ops.quantisation import (
     dequantise,

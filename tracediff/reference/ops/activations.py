@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracediff.core.blocks import map_elements
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import map_elements
 from tracediff.reference.registry import operator
 
 # erf(x) = tanh(c0 x + c1 x^3 + c2 x^5 + ...), to a relative 1e-8: a minimax fit on [0, 4.3].

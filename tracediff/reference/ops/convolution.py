@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tracediff.core.blocks import Index, blocks
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import Index, blocks
 from tracediff.reference.ops.matmul import for_blas
 from tracediff.reference.ops.sliding import Ints, Sweep, all_taps, sweeps, transposed_sweeps
 from tracediff.reference.registry import operator

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from tracediff.core.blocks import blocks
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import blocks
 from tracediff.reference.registry import Call, operator
 
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto, helper
 
+from tracediff.core.blocks import blocks
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import blocks
 from tracediff.reference.ops.pooling import window_sums
 from tracediff.reference.ops.sliding import sweeps
 from tracediff.reference.registry import Call, operator

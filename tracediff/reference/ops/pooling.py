@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.core.blocks import BLOCK_ELEMENTS, blocks
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
 from tracediff.reference.ops.sliding import Sweep, all_taps, sweeps
 from tracediff.reference.registry import Call, operator
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tracediff.core.blocks import Index
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import Index
 from tracediff.reference.ops.interpolation import Taps, filter_taps
 from tracediff.reference.registry import operator
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.core.blocks import BLOCK_ELEMENTS, blocks
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import BLOCK_ELEMENTS, blocks
 from tracediff.reference.ops.interpolation import Taps, filter_taps, interpolate
 from tracediff.reference.ops.sliding import Ints, sweeps
 from tracediff.reference.registry import operator

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tracediff.reference.ops.blocks import Index
+from tracediff.core.blocks import Index
 
 Ints: TypeAlias = Sequence[int] | None
 

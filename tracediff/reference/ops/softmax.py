@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tracediff.core.blocks import as_matrix, map_along
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.blocks import as_matrix, map_along
 from tracediff.reference.registry import Call, operator
 
 

@@ -17,6 +17,9 @@ Index: TypeAlias = tuple[Any, ...]
 
 # A block of input, of output and of scratch space together fit a level-2 cache.
 BLOCK_ELEMENTS = 1 << 16
+# A transposed tensor of this many elements is copied in tiles, each at least this wide.
+_SMALLEST_TILED = 1 << 20
+_NARROWEST_TILE = 32
 
 
 def blocks(shape: Sequence[int], weight: int = 1, budget: int = BLOCK_ELEMENTS) -> Iterator[Index]:
@@ -53,14 +56,34 @@ def map_elements(fill: Callable[[Array, Array], object], x: Array) -> Array:
 
 def map_along(fill: Callable[[Array, Array], object], x: Array, axis: int) -> Array:
     """Like `map_rows`, with `axis` as the contiguous rows: numpy sums only those pairwise."""
-    moved = np.ascontiguousarray(np.moveaxis(x, axis, -1))
+    moved = in_row_order(np.moveaxis(x, axis, -1))
     if not x.size:
         return x.copy()
     result = map_rows(fill, moved.reshape(-1, moved.shape[-1])).reshape(moved.shape)
-    return np.ascontiguousarray(np.moveaxis(result, -1, axis))
+    return in_row_order(np.moveaxis(result, -1, axis))
 
 
 def as_matrix(x: Array, axis: int) -> Array:
     """The axes before `axis` as rows, and the rest as contiguous columns."""
     axis = np.lib.array_utils.normalize_axis_index(axis, x.ndim)
-    return np.ascontiguousarray(x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return in_row_order(x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def in_row_order(array: Array) -> Array:
+    """The array itself, or a copy. On a large matrix, numpy's own takes five times as long."""
+    if array.size < _SMALLEST_TILED or array.flags.c_contiguous or _has_whole_rows(array):
+        return np.asarray(array, order="C")
+    copy, length = np.empty(array.shape, array.dtype), array.shape[-1]
+    width = max(_NARROWEST_TILE, BLOCK_ELEMENTS // 2 * length // array.size)
+
+    def fill(share: slice) -> None:
+        for start in range(share.start, share.stop, width):
+            columns = slice(start, min(start + width, share.stop))
+            copy[..., columns] = array[..., columns]
+
+    in_shares(fill, length, array.size // length)
+    return copy
+
+
+def _has_whole_rows(array: Array) -> bool:
+    return abs(array.strides[-1]) <= array.itemsize or array.shape[-1] < _NARROWEST_TILE
