@@ -24,12 +24,8 @@ def _timing(name: str, help: str, metavar: str | None = "N") -> Any:
 
 
 def bench(
-    argument: Annotated[
-        str | None,
-        typer.Argument(metavar="[MODEL]", help="The same as -m MODEL.", show_default=False),
-    ] = None,
     *,
-    model: options.ModelFlag = "",
+    source: options.ModelFlags,
     runtime: options.RequiredRuntimeFlag,
     batch: Annotated[str | None, _timing("--batch", "A row for each size.", "1,8,64")] = None,
     runs: Annotated[int, _timing("--runs", "Steady runs for each row. Default: 20.")] = 20,
@@ -55,14 +51,13 @@ def bench(
     from tracediff.workflows.recording.schedule import Schedule
 
     with ReportFiles(json=json).recording_errors():
-        if bool(argument) == bool(model):
-            raise TracediffError("bench times one model. Name it once, with or without -m.")
+        spec = source.chosen()
         plan = BenchPlan(_sizes(batch), runs, warmup, concurrency, fp16)
         chosen = verdicts.chosen()
         options.register_operators(operators)
         found_runtime = Runtime(runtime, is_timed=True)
         wanted = given.chosen()
-        located = locate_model(argument or model, given.data_set)
+        located = locate_model(spec, given.data_set)
         if wanted.steps:
             raise TracediffError("bench times one run. Drop --steps; --dim sets a cache's length.")
         schedule = Schedule(located, wanted)

@@ -69,7 +69,6 @@ TraceArgument = Annotated[
         show_default=False,
     ),
 ]
-ModelFlag = Annotated[str, option("--model", "-m", metavar="MODEL", help=_MODEL_FORMS)]
 TraceModelFlag = Annotated[
     str | None, option("--model", "-m", metavar="MODEL", help="Use this model's trace in traces/.")
 ]
@@ -88,6 +87,22 @@ StepFlag = Annotated[
 ForceFlag = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
 RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
 RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
+
+
+@light_dataclass
+class ModelFlags(FlagGroup):
+    argument: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="The same as -m MODEL.", show_default=False),
+    ] = None
+    model: Annotated[str | None, option("--model", "-m", metavar="MODEL", help=_MODEL_FORMS)] = None
+
+    def chosen(self) -> str:
+        if self.argument and self.model:
+            raise TracediffError(f"{self.argument} and -m {self.model} are two models. Give one.")
+        if not (spec := self.argument or self.model):
+            raise TracediffError("no model is named. Give one, as in -m model.onnx or -m resnet.")
+        return spec
 
 
 @light_dataclass

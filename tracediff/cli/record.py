@@ -12,7 +12,7 @@ from tracediff.core.errors import TracediffError
 
 def record(
     *,
-    model: options.ModelFlag,
+    source: options.ModelFlags,
     output: Annotated[
         Path | None,
         option(
@@ -41,7 +41,7 @@ def record(
         raise TracediffError("-o and --variant both name the trace. Give one.")
     chosen = given.chosen()
     options.register_operators(operators)
-    located = locate_model(model, given.data_set)
+    located = locate_model(source.chosen(), given.data_set)
     path = output or path_to_record(located.model.name, variant, located.model.path)
     with progress_bar("recording") as progress:
         recorded = record_model(

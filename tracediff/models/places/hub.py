@@ -47,14 +47,19 @@ def _download_first(repository: str, revision: str, files: tuple[str, ...]) -> t
     for file in files:
         try:
             return file, Path(hf_hub_download(repository, file, revision=revision or None))
-        except errors.LocalEntryNotFoundError as error:
-            problem = (
-                f"the hub cannot be reached or refuses ({first_line(error.__cause__ or error)})"
-            )
-            remedy = "Check the name and the connection, or pass a downloaded file."
-        except errors.EntryNotFoundError:
-            problem = "there is no such file"
-            remedy = f"Name the .onnx file: {HUB_PREFIX}{repository}/FILE."
+        except errors.EntryNotFoundError as error:
+            cause = error.__cause__ or error
+            # A mirror's plain 404 comes as the error of a hub that cannot be reached.
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if isinstance(error, errors.LocalEntryNotFoundError) and status != 404:
+                problem = f"the hub cannot be reached or refuses ({first_line(cause)})"
+                remedy = "Check the name and the connection, or pass a downloaded file."
+            else:
+                problem = "there is no such file"
+                remedy = (
+                    f"Name the .onnx file, as {HUB_PREFIX}{repository}/FILE, or export the model "
+                    "to ONNX first."
+                )
         except Exception as error:  # Its HTTP client, and so its errors, differ between releases.
             problem = first_line(error)
             remedy = "Check the name; a private or gated model needs `hf auth login`."

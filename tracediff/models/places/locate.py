@@ -72,7 +72,7 @@ def overridable_inputs(model: Model) -> list[onnx.ValueInfoProto]:
 def _from_folder(folder: Path, name: str, data_set: int | None) -> Located:
     layout = read_model_folder(folder, data_set)
     model = Model.load(layout.model, name)
-    description = f"the model folder {folder}"
+    description = f"the folder {folder}"
     if model.proto.doc_string == resnet.DESCRIPTION:
         description += f" ({resnet.DESCRIPTION})"
     notes = layout.notes

@@ -1,22 +1,71 @@
-"""A stored tensor as a model's input. With no trace to go by, no convention is undone."""
+"""Stored tensors as a model's inputs. With no trace to go by, no convention is undone."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import numpy as np
 
 from tracediff.core.dtypes import Array, Value, dtype_named, is_float
+from tracediff.core.errors import TracediffError
 from tracediff.core.graph import TensorInfo
 from tracediff.core.source import Unjudgeable
 from tracediff.sources.dumps.conventions.types import as_written
 from tracediff.sources.dumps.entry import Entry, Items
 from tracediff.sources.dumps.formats.raw import RawFile, decode
+from tracediff.sources.dumps.listing import NoTensors, list_dump
 from tracediff.sources.dumps.naming.collisions import some
-from tracediff.sources.dumps.naming.pairing import Group
+from tracediff.sources.dumps.naming.pairing import Group, Pairer
+from tracediff.sources.dumps.naming.targets import Targets
+from tracediff.sources.dumps.runs import NUMBERED, pair_listings
 
 
-def read_input(group: Group, wanted: TensorInfo) -> Value:
+def read_inputs(
+    path: Path, wanted: Mapping[str, TensorInfo], *, optional: Collection[str] = ()
+) -> dict[str, Value]:
+    """Those of the wanted inputs that a dump has, as stored. Sizes of -1 are unknown.
+
+    `optional` are those among them for which the model has a value of its own.
+    """
+    try:
+        return _read_inputs(path, wanted, optional)
+    except NoTensors as error:
+        raise TracediffError(
+            f"there are no inputs at {path}. Name a file or a folder that holds them."
+        ) from error
+    except Unjudgeable as error:
+        raise TracediffError(f"{error}. Check the inputs in {path}.") from error
+
+
+def _read_inputs(
+    path: Path, wanted: Mapping[str, TensorInfo], optional: Collection[str]
+) -> dict[str, Value]:
+    listings = list_dump(path)
+    entries = listings[0].entries
+    needed = [name for name in wanted if name not in optional]
+    is_single = path.is_file() and len(entries) == len(needed) == 1
+    if is_single and entries[0].name not in optional:
+        groups = {needed[0]: Group(needed, entries)}
+    else:
+        sequences = frozenset(name for name, info in wanted.items() if info.dtype == "sequence")
+        pairer = Pairer(Targets(list(wanted), sequences=sequences))
+        groups = pair_listings(listings, pairer, wanted, "Name each after its input.")[0][1].groups
+    return {name: _read_input(groups[name], wanted[name]) for name in wanted if name in groups}
+
+
+def numbered_parts(archive: Path) -> list[str]:
+    """The runs inside one file, such as `turn_0` and `turn_1`, if it holds nothing else."""
+    parts = [entry.name.partition("/") for entry in list_dump(archive)[0].entries]
+    matches = [slash and NUMBERED.fullmatch(part) for part, slash, _ in parts]
+    numbered = {int(match[2]): match for match in matches if match}
+    if not all(matches) or len({match[1] for match in numbered.values()}) > 1:
+        return []
+    return [numbered[number][0] for number in sorted(numbered)]
+
+
+def _read_input(group: Group, wanted: TensorInfo) -> Value:
     """Raises Unjudgeable."""
     if len(group.tensors) > 1 or len(group.entries) > 1:
         raise Unjudgeable(

@@ -1,23 +1,19 @@
-"""Opening a backend's dump, and reading inputs from one."""
+"""Opening a backend's dump."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
-from tracediff.core.graph import TensorInfo
-from tracediff.core.source import Source, Unjudgeable
+from tracediff.core.source import Source
 from tracediff.sources.dumps.copies import take_copies
 from tracediff.sources.dumps.dump import Dump
-from tracediff.sources.dumps.inputs import read_input
-from tracediff.sources.dumps.listing import Listing, NoTensors, list_dump, open_archives
+from tracediff.sources.dumps.listing import Listing, list_dump
 from tracediff.sources.dumps.naming.names_file import NamesFile
-from tracediff.sources.dumps.naming.pairing import EntryPairing, Group, Pairer
+from tracediff.sources.dumps.naming.pairing import Group, Pairer
 from tracediff.sources.dumps.naming.targets import Targets
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.sources.dumps.reference_files import (
@@ -26,7 +22,7 @@ from tracediff.sources.dumps.reference_files import (
     check_is_other_recording,
     leave_out_expected,
 )
-from tracediff.sources.dumps.runs import pair_run
+from tracediff.sources.dumps.runs import pair_listings
 from tracediff.trace.reader import Trace
 
 # The distance from the trace at which correct float32 backends lie, and more.
@@ -60,7 +56,7 @@ def open_dump(
         names = names or _rknn_names_file(actual)
     pairer = _pairer(trace, names, by_position=provenance is Provenance.COMMAND)
     advice = "Name each file after its tensor, or map the names with --names FILE."
-    paired = _pair(listings, pairer, pairer.targets.made | dict.fromkeys(trace.outputs), advice)
+    paired = pair_listings(listings, pairer, pairer.targets.results, advice)
     known = tuple(earlier.notes) if earlier is not None else ()
     dumps = {}
     for listing, pairing in paired:
@@ -93,7 +89,7 @@ def pairs_at_top(listing: Listing, trace: Trace, names: Path | None, by_position
     """Whether a listing holds a node's output, other than in a folder of its own."""
     pairer = _pairer(trace, names, by_position)
     groups = pairer.pair(listing.entries, lossy=listing.is_folder).groups
-    return any(name in pairer.targets.made or name in trace.outputs for name in groups)
+    return not groups.keys().isdisjoint(pairer.targets.results)
 
 
 def _pairer(trace: Trace, names: Path | None, by_position: bool) -> Pairer:
@@ -119,9 +115,8 @@ def pair_command_dump(
 ) -> dict[str, Group]:
     """The entries of each tensor in what a command wrote. Empty if nothing pairs."""
     pairer = Pairer(targets, NamesFile(names, targets) if names else None, by_position=True)
-    needed = targets.made | dict.fromkeys(targets.outputs)
     try:
-        return _pair(list_dump(dump, fresh), pairer, needed, "")[0][1].groups
+        return pair_listings(list_dump(dump, fresh), pairer, targets.results, "")[0][1].groups
     except TracediffError:
         return {}
 
@@ -133,69 +128,3 @@ def _suspicion(runner: str, dump: Dump) -> float:
     """
     distance = dump.distance_from_trace() + _ROUNDING
     return distance / 10 if runner.startswith("onnxrt") else distance
-
-
-def read_inputs(
-    path: Path, wanted: Mapping[str, TensorInfo], *, optional: Collection[str] = ()
-) -> dict[str, Value]:
-    """Those of the wanted inputs that a dump has, as stored. Sizes of -1 are unknown.
-
-    `optional` are those among them for which the model has a value of its own.
-    """
-    try:
-        return _read_inputs(path, wanted, optional)
-    except NoTensors as error:
-        raise TracediffError(
-            f"there are no inputs at {path}. Name a file or a folder that holds them."
-        ) from error
-    except Unjudgeable as error:
-        raise TracediffError(f"{error}. Check the inputs in {path}.") from error
-
-
-def _read_inputs(
-    path: Path, wanted: Mapping[str, TensorInfo], optional: Collection[str]
-) -> dict[str, Value]:
-    listings = list_dump(path)
-    entries = listings[0].entries
-    needed = [name for name in wanted if name not in optional]
-    is_single = path.is_file() and len(entries) == len(needed) == 1
-    if is_single and entries[0].name not in optional:
-        groups = {needed[0]: Group(needed, entries)}
-    else:
-        sequences = frozenset(name for name, info in wanted.items() if info.dtype == "sequence")
-        pairer = Pairer(Targets(list(wanted), sequences=sequences))
-        groups = _pair(listings, pairer, wanted, "Name each after its input.")[0][1].groups
-    return {name: read_input(groups[name], wanted[name]) for name in wanted if name in groups}
-
-
-def _pair(
-    listings: list[Listing], pairer: Pairer, needed: Mapping[str, Any], advice: str
-) -> list[tuple[Listing, EntryPairing]]:
-    """The listings in which at least one of the needed tensors pairs."""
-
-    def suffices(pairing: EntryPairing) -> bool:
-        return any(name in needed for name in pairing.groups)
-
-    tried = [(listing, pair_run(listing, pairer, suffices)) for listing in listings]
-    if paired := [(listing, pairing) for listing, pairing in tried if suffices(pairing)]:
-        return paired
-    listing = listings[0]
-    if listing.archives:
-        return _pair(open_archives(listing), pairer, needed, advice)
-    problems = "".join(f" {sentence}" for sentence in (*listing.notes, *listing.problems[:3]))
-    if not listing.entries:
-        raise NoTensors(
-            f"{listing.label} holds no tensors.{problems} Have the backend put them there."
-        )
-    by_file = f", even by {pairer.names.path}" if pairer.names else ""
-    raise TracediffError(
-        f"nothing in {listing.label} pairs with a tensor of the model{by_file}.{problems}\n"
-        f"  it has:      {_few(entry.label for entry in listing.entries)}\n"
-        f"  the model's: {_few(needed)}\n"
-        f"Check that both come from one model. {advice}"
-    )
-
-
-def _few(names: Iterable[str]) -> str:
-    first = list(islice(names, 6))
-    return ", ".join(first[:5] + ["..."] * len(first[5:]))

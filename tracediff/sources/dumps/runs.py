@@ -4,17 +4,47 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from typing import Any
 
 from tracediff.core.errors import TracediffError
 from tracediff.sources.dumps.entry import Entry
-from tracediff.sources.dumps.listing import Listing
+from tracediff.sources.dumps.listing import Listing, NoTensors, open_archives
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Pairer
 
 DEEPEST = 3
 _MOST_FOLDERS_TRIED = 32
-_NUMBERED = re.compile(r"(.*?)(\d{1,9})/")
+NUMBERED = re.compile(r"(.*?)(\d{1,9})")
 _EXPECTED = re.compile(r"(^|/)(golden|expected|reference)/", re.I)
+
+
+def pair_listings(
+    listings: list[Listing], pairer: Pairer, needed: Mapping[str, Any], advice: str
+) -> list[tuple[Listing, EntryPairing]]:
+    """The listings in which at least one of the needed tensors pairs."""
+
+    def suffices(pairing: EntryPairing) -> bool:
+        return any(name in needed for name in pairing.groups)
+
+    tried = [(listing, pair_run(listing, pairer, suffices)) for listing in listings]
+    if paired := [(listing, pairing) for listing, pairing in tried if suffices(pairing)]:
+        return paired
+    listing = listings[0]
+    if listing.archives:
+        return pair_listings(open_archives(listing), pairer, needed, advice)
+    problems = "".join(f" {sentence}" for sentence in (*listing.notes, *listing.problems[:3]))
+    if not listing.entries:
+        raise NoTensors(
+            f"{listing.label} holds no tensors.{problems} Have the backend put them there."
+        )
+    by_file = f", even by {pairer.names.path}" if pairer.names else ""
+    raise TracediffError(
+        f"nothing in {listing.label} pairs with a tensor of the model{by_file}.{problems}\n"
+        f"  it has:      {_few(entry.label for entry in listing.entries)}\n"
+        f"  the model's: {_few(needed)}\n"
+        f"Check that both come from one model. {advice}"
+    )
 
 
 def pair_run(
@@ -66,8 +96,13 @@ def _first_runs(folders: dict[str, list[Entry]]) -> tuple[dict[str, list[Entry]]
     """Of folders that differ only in a number, the first, and how many follow it."""
     families: dict[str, list[tuple[int, str]]] = {}
     for folder in folders:
-        match = _NUMBERED.fullmatch(folder)
+        match = NUMBERED.fullmatch(folder.removesuffix("/"))
         family, number = (match[1] + "\0", int(match[2])) if match else (folder, 0)
         families.setdefault(family, []).append((number, folder))
     skipped = {min(runs)[1]: len(runs) - 1 for runs in families.values()}
     return {folder: folders[folder] for folder in skipped}, skipped
+
+
+def _few(names: Iterable[str]) -> str:
+    first = list(islice(names, 6))
+    return ", ".join(first[:5] + ["..."] * len(first[5:]))

@@ -12,13 +12,12 @@ from tracediff.core.errors import TracediffError
 from tracediff.sources.dumps.ages import age_of, runs_left_over
 from tracediff.sources.dumps.listing import Listing, list_dump, open_archives, split_extension
 from tracediff.sources.dumps.open import list_backend_files, pairs_at_top
-from tracediff.sources.dumps.runs import DEEPEST, by_folder
+from tracediff.sources.dumps.runs import DEEPEST, NUMBERED, by_folder
 from tracediff.trace.reader import Trace
 
 # One run: a listing for each runner, of which only Polygraphy has several.
 DumpedRun = list[Listing]
 
-_NUMBERED = re.compile(r"(.*?)(\d{1,9})")
 _SHARD = re.compile(r"\d-of-\d")
 
 
@@ -44,16 +43,6 @@ def split_runs(
     if runs and fresh is None:
         _report_left_over(runs, is_in_order=trace.header.generation is not None)
     return runs
-
-
-def numbered_parts(archive: Path) -> list[str]:
-    """The runs inside one file, such as `turn_0` and `turn_1`, if it holds nothing else."""
-    parts = [entry.name.partition("/") for entry in list_dump(archive)[0].entries]
-    matches = [slash and _NUMBERED.fullmatch(part) for part, slash, _ in parts]
-    numbered = {int(match[2]): match for match in matches if match}
-    if not all(matches) or len({match[1] for match in numbered.values()}) > 1:
-        return []
-    return [numbered[number][0] for number in sorted(numbered)]
 
 
 class _Splitter:
@@ -107,7 +96,7 @@ class _Splitter:
             parent, _, own = name.rpartition("/")
             if own in places:
                 key, number = (parent, True), places[own]
-            elif match := _NUMBERED.fullmatch(name):
+            elif match := NUMBERED.fullmatch(name):
                 key, number = (match[1], False), int(match[2])
             else:
                 continue

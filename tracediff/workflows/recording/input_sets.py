@@ -14,9 +14,8 @@ from tracediff.models.feeds.carried import token_input
 from tracediff.models.feeds.make import input_infos
 from tracediff.models.feeds.request import InputRequest
 from tracediff.models.model import Model
+from tracediff.sources.dumps.inputs import numbered_parts, read_inputs
 from tracediff.sources.dumps.listing import FILE_FORMATS, split_extension
-from tracediff.sources.dumps.open import read_inputs
-from tracediff.sources.dumps.several import numbered_parts
 
 _ARCHIVES = ("npz", "safetensors", "h5", "hdf5")
 # Beside sets in other formats, these are notes and settings.

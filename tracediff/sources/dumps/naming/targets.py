@@ -45,6 +45,11 @@ class Targets:
     def made(self) -> dict[str, None]:
         return dict.fromkeys(name for node in self.nodes for name in node.outputs if name)
 
+    @cached_property
+    def results(self) -> dict[str, None]:
+        """A dump must hold one of these. A graph output may be a weight, which no node makes."""
+        return self.made | dict.fromkeys(self.outputs)
+
     def names(self, subject: Subject) -> list[tuple[str, str]]:
         """Each name that a tensor can go by, before spelling, with that tensor."""
         named = [(name, name) for name in (*self.weights, *self.inputs)]
