@@ -65,7 +65,8 @@ def coverage(report: Report) -> str:
 def profile_remarks(report: Report) -> list[Remark]:
     """How the backend was taken to compute, and what has left the baseline."""
     remarks = []
-    if profile := report.profile:
+    # A converted model declares the type of each tensor, so no one profile describes it.
+    if (profile := report.profile) and (profile.shortcuts or not report.is_conversion):
         parts = [f"{profile.storage} tensors", f"{profile.compute} arithmetic"]
         if profile.compute == profile.storage:
             parts = [f"{profile.storage} tensors and arithmetic"]
@@ -144,7 +145,8 @@ def coverage_remarks(findings: Findings, most: int | None) -> list[Remark]:
         start = words_of(f"{counted(len(missing), 'tensor')} that the backend did not give:")
         remarks.append(Remark("missing", start + some_of(missing, most)))
     if fused:
-        start = words_of(f"{counted(fused.total(), 'region')}, each judged as a whole, ending in")
+        each = "each " * (fused.total() > 1)
+        start = words_of(f"{counted(fused.total(), 'region')}, {each}judged as a whole, ending in")
         kinds = [f"{op} ({count:,})" for op, count in fused.most_common()]
         remarks.append(Remark("fused", start + some_of(kinds, most)))
     reasons = sorted(unchecked.items(), key=lambda item: -len(item[1]))

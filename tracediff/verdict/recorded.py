@@ -13,6 +13,7 @@ import numpy as np
 from tracediff.core.dtypes import computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
+from tracediff.core.precision import Precision
 from tracediff.core.report import Mismatch
 from tracediff.core.scan import scan, typical_size
 from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, part_of
@@ -29,6 +30,11 @@ _PILED_UP = 512
 _PILED_UP_NARROW = 8
 
 
+def piled_up(precision: Precision) -> float:
+    """How far rounding may move a model's output, as a share of its size."""
+    return precision.eps * (_PILED_UP_NARROW if precision.is_narrow else _PILED_UP)
+
+
 def judge_by_record(
     backend: BackendTensors,
     name: str,
@@ -42,18 +48,18 @@ def judge_by_record(
         return Judgement(mismatch=Mismatch(expected.size, expected.size, form=form))
     precision = max(held.precision, backend.profile.compute) if held.precision.eps else None
 
-    def piled_up(block: Block) -> Allowance:
+    def rounding(block: Block) -> Allowance:
         stored = Allowance.of_resolution(backend.source.resolution(name), expected, block)
         if precision is None:
             return stored
-        limit = precision.eps * (_PILED_UP_NARROW if precision.is_narrow else _PILED_UP)
+        limit = piled_up(precision)
         size = finite_or_zero(np.abs(computable(part_of(expected, block))))
         spacing = precision.tiny * min(1, limit)
         return stored.plus(Allowance(limit * (size + typical_size(computable(expected))) + spacing))
 
     with np.errstate(all="ignore"):
         relative = scan(expected, actual).relative
-        allowance = partial(tolerance.allowance, expected) if tolerance else piled_up
+        allowance = partial(tolerance.allowance, expected) if tolerance else rounding
         residual = Residual(expected, actual, allowance)
         if residual and whole_model and not tolerance:
             with suppress(OperatorError):

@@ -59,6 +59,7 @@ class _Estimates:
 class Replay:
     # A node is asked about once for each of its outputs: the last one, and its runs so far.
     _last: tuple[int, dict[tuple[int, Precision], NodeRun]]
+    _last_region: tuple[int, list[int]]
 
     def __init__(self, backend: BackendTensors, nodes: Sequence[Node]) -> None:
         self.backend = backend
@@ -86,10 +87,15 @@ class Replay:
 
     def region(self, index: int, known: Collection[str] = ()) -> list[int]:
         """The nodes between the dumped tensors and node `index`, in execution order."""
-        return self._regions.before(
+        if not known and self._last_region[0] == index:
+            return self._last_region[1]
+        region = self._regions.before(
             index,
             lambda node, name: name in known or self.backend.operand(node, name) is not None,
         )
+        if not known:
+            self._last_region = index, region
+        return region
 
     def undumped_inside(self, index: int) -> list[int]:
         """The undumped nodes that ran in a node's bodies."""
@@ -163,6 +169,7 @@ class Replay:
 
     def _start_afresh(self) -> None:
         self._last = -1, {}
+        self._last_region = -1, []
         self._estimates: dict[tuple[int, Precision], _Estimates] = {}
         self._rounding = RoundingNoise(self.backend, self.producer, self.is_weight)
 

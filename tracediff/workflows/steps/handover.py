@@ -21,13 +21,11 @@ from tracediff.models.feeds.generation import last_scores
 from tracediff.trace.reader import Trace
 from tracediff.verdict.allowance import Allowance
 from tracediff.verdict.options import Options
+from tracediff.verdict.recorded import piled_up
 from tracediff.verdict.residual import Residual
 from tracediff.workflows.steps.course import CannotFollow, Course, are_equal, cast_like
 from tracediff.workflows.steps.slips import Slack, find_slip, growing_axis, where_it_differs
 
-# How far rounding that has piled up moves an output from the reference's, in eps of its size.
-_PILED_UP = 512
-_PILED_UP_NARROW = 8
 # In a narrow type, two of the backend's own scores count as tied within this many eps.
 _TIED_NARROW = 2
 # A cache's new positions are taken for right if they are this near, in relative L2.
@@ -161,7 +159,7 @@ class Handover:
         held_in = max(precision_of(right.dtype), precision_of(held.dtype), self._stated)
         if output and output not in course.seen:  # Only the reference's value of it is known.
             held_in = max(held_in, own, self._computed_in)
-            share = held_in.eps * (_PILED_UP_NARROW if held_in.is_narrow else _PILED_UP)
+            share = piled_up(held_in)
             slack = Slack(share, share * typical_size(computable(right)))
         else:
             slack = Slack(held_in.eps, held_in.tiny) if held_in.eps > own.eps else Slack()
@@ -221,10 +219,11 @@ class Handover:
         """For each row, by how much the best score may lead another that counts as tied with it."""
         course = self._course
         held_in = max(precision_of(course.outputs[logits].dtype), self._computed_in, FLOAT32)
-        narrow = _TIED_NARROW if logits in course.seen else _PILED_UP_NARROW
+        is_own_and_narrow = held_in.is_narrow and logits in course.seen
+        rounding = held_in.eps * _TIED_NARROW if is_own_and_narrow else piled_up(held_in)
         size = np.abs(rows.max(1, keepdims=True)) + typical_size(rows)
         stored = course.seen.get(logits, FULL_RESOLUTION)
-        share = held_in.eps * (narrow if held_in.is_narrow else _PILED_UP) + 2 * stored.relative
+        share = rounding + 2 * stored.relative
         return share * size + 2 * np.max(stored.absolute)
 
     def _blame(
