@@ -96,7 +96,7 @@ def test_an_old_file_that_is_only_handled_is_not_written(command):
 
 
 def test_an_idle_command_hangs_and_a_working_one_does_not(monkeypatch):
-    monkeypatch.setattr("tracediff.backends.hangs._IDLE", (0.6, 0.6))
+    monkeypatch.setattr("tracediff.backends.hangs._FIRST_IDLE", 0.6)
     feeds = {"x": normal(2)}
     model = Model.from_proto(make_model([node("Neg", ["x"], ["y"])], feeds))
     with pytest.raises(BackendFailure, match="idle") as raised:
@@ -108,7 +108,7 @@ def test_an_idle_command_hangs_and_a_working_one_does_not(monkeypatch):
 
 
 def test_an_endless_loop_hangs(monkeypatch):
-    monkeypatch.setattr("tracediff.backends.hangs._BUSY", (0.3, 0.3))
+    monkeypatch.setattr("tracediff.backends.hangs._FIRST_BUSY", 0.3)
     feeds = {"x": normal(2)}
     model = Model.from_proto(make_model([node("Neg", ["x"], ["y"])], feeds))
     with pytest.raises(BackendFailure, match="no sign of progress"):

@@ -63,7 +63,7 @@ class CommandRun:
 
 
 class Command(Backend):
-    """`place` is where the command dumps, if the user has fixed that."""
+    """A shell command. `place` is the folder or file that it dumps to, if the user named one."""
 
     provenance = Provenance.COMMAND
     keeps_state = False
@@ -97,7 +97,11 @@ class Command(Backend):
         """No process is kept."""
 
     def execute(self, model: Model, feeds: Mapping[str, Value], keep: bool = False) -> CommandRun:
-        """Run it on the model as it is. With `keep`, it is told to dump at the fixed place."""
+        """Run it on the model as it is. With `keep`, it is told to dump at the fixed place.
+
+        Some commands feed every .npy file that they find, under that file's name, and so fail on
+        input_K.npy. If the first run fails, a Relu shows whether to leave those files out.
+        """
         run = self._execute(model, feeds, keep, self._takes_numbered is not False)
         if self._takes_numbered is not None:
             return run
@@ -108,7 +112,6 @@ class Command(Backend):
             self._takes_numbered = True
             if self.relu_answer.is_right:
                 return run
-            # It may feed every .npy file that it finds, under that file's name.
             self._takes_numbered = False
             del self.relu_answer
             again = self._execute(model, feeds, keep, numbered=False)
@@ -229,11 +232,12 @@ class _CommandSession(Session):
 
 
 def is_alone(group: Group) -> bool:
+    """Whether one file pairs with one tensor, so that no names have collided."""
     return len(group.tensors) == len(group.entries) == 1
 
 
 def misleading_names(model: Model) -> dict[str, str]:
-    """New names for tensors that are called `input_K` or `output_K` after another's position."""
+    """New names for tensors such as an `input_1` that is not the second input."""
     places = {f"input_{index}": value.name for index, value in enumerate(model.inputs)}
     places |= {f"output_{index}": name for index, name in enumerate(model.outputs)}
     names = [*places.values(), *(name for node in model.nodes for name in node.outputs)]
@@ -241,6 +245,7 @@ def misleading_names(model: Model) -> dict[str, str]:
 
 
 def _numbered(model: Model, feeds: Mapping[str, Value]) -> dict[str, Value]:
+    """The inputs as `input_K`, less those that have such a name already."""
     values = {f"input_{index}": feeds[value.name] for index, value in enumerate(model.inputs)}
     return {name: value for name, value in values.items() if name not in feeds}
 

@@ -1,7 +1,7 @@
 """Whether a backend runs the model that it is handed.
 
-Generated code does not, and nor does a backend that cannot start. Their failures on a part of a
-model say nothing about its nodes.
+Generated code does not, and nor does a backend that cannot start. If such a backend fails on a
+part of a model, that says nothing about the part's nodes.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.trace.reader import Trace
 
-# A young backend may lack the Relu that is tried first, and a few of the model's operators.
+# A new backend may lack Relu, which is tried first. So many of the model's operators come next.
 _MOST_OPERATORS = 3
-# Much larger than any rounding error, and much smaller than another model's difference.
+# In relative L2: far above any rounding error, and far below another model's result.
 _NEAR = 0.05
 
 
@@ -30,7 +30,7 @@ def follows_model(backend: Backend, trace: Trace) -> bool:
     """True if it gets one small model right."""
     if backend.relu_answer.is_right or backend.relu_answer.has_hung:
         return backend.relu_answer.is_right
-    # A backend with a fixed model does give the graph's outputs.
+    # Not the graph's outputs, which a backend with a fixed model gives too.
     inner = [node for node in FlatGraph(trace).nodes if node.outputs[0] not in trace.outputs]
     by_operator = {node.op: node for node in inner if node.reads and node.outputs[0]}
     for node in list(by_operator.values())[:_MOST_OPERATORS]:

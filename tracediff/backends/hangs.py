@@ -19,12 +19,13 @@ if TYPE_CHECKING:
     from tracediff.core.dtypes import Value
     from tracediff.models.model import Model
 
-# The limits in seconds: once the backend has shown itself to be quick, and until then.
-_IDLE = 3.0, 30.0
-_BUSY = 10.0, 120.0
-# How many times its longest run so far a backend may be idle, and busy.
+# Until a run has ended well, a backend may be idle, or busy with no progress, for so many seconds.
+_FIRST_IDLE, _FIRST_BUSY = 30.0, 120.0
+# After that the limits are multiples of its longest run. The first never grows past _FIRST_IDLE.
 _IDLE_FACTOR, _BUSY_FACTOR = 4, 50
-# An unoptimised convolution takes about ten seconds for each megabyte of its operands.
+_LEAST_IDLE, _LEAST_BUSY = 3.0, 10.0
+# Added to the busy limit, for debug builds: an unoptimised convolution takes about ten seconds
+# for each megabyte of its operands.
 _BUSY_PER_BYTE = 30 / 2**20
 # While it has a connection open or waits for a lock, the work may be going on elsewhere.
 _WAITING = 900.0
@@ -32,12 +33,12 @@ _WAITING = 900.0
 _SMALL = 2**16
 # Less processor time than this is the ticking of idle threads.
 _WORK = 0.05
-# Once a backend has run, a job of up to the first size may not add the second to its memory.
+# Once a backend has run, it may not grow by 3 GiB on a job of up to 256 KiB, even under --timeout.
 _TINY, _MOST_GROWTH = 2**18, 3 * 2**30
 
 
 class Patience:
-    """How long to wait for one backend. A `timeout` in seconds replaces its other times."""
+    """How long to wait for one backend. A `timeout` in seconds replaces the limits on time."""
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
@@ -45,22 +46,22 @@ class Patience:
         self._largest = _SMALL
 
     def learn(self, seconds: float, size: int) -> None:
-        """Take in a run that ended well."""
+        """Take note of a run that ended well, on a job of `size` bytes."""
         self._longest = max(self._longest or 0.0, seconds)
         self._largest = max(self._largest, size)
 
     def watch(self, pid: int, size: int) -> Watch:
-        idle, busy = _IDLE[1], _BUSY[1]
+        idle, busy = _FIRST_IDLE, _FIRST_BUSY
         if self._longest is not None:
             usual = self._longest * max(size / self._largest, 1)
-            idle = min(max(_IDLE_FACTOR * usual, _IDLE[0]), idle)
-            busy = max(_BUSY_FACTOR * usual, _BUSY[0])
+            idle = min(max(_IDLE_FACTOR * usual, _LEAST_IDLE), idle)
+            busy = max(_BUSY_FACTOR * usual, _LEAST_BUSY)
         growth = _MOST_GROWTH if self._longest is not None and size <= _TINY else math.inf
         return Watch(pid, self._timeout, idle, busy + _BUSY_PER_BYTE * size, growth)
 
 
 def size_of(model: Model, feeds: Mapping[str, Value]) -> int:
-    """The bytes of a job, which stand for its work."""
+    """The bytes of a model and its inputs, as a rough measure of the work."""
     weights = sum(path.stat().st_size for path in model.weight_files.values())
     return len(model.data) + weights + sum(getattr(feed, "nbytes", 0) for feed in feeds.values())
 
@@ -97,7 +98,7 @@ class Watch:
         if self._timeout is not None:
             is_late = now > self._start + self._timeout
             return f"timed out after {self._timeout:g} s" if is_late else None
-        # A longer gap is time for which the whole machine stood still.
+        # A longer gap between looks means that the machine was suspended.
         passed, self._looked = min(now - self._looked, 1.0), now
         if sample.is_runnable or abs(sample.processor_time - self._worked_at) >= _WORK:
             self._idle, self._worked_at = 0.0, sample.processor_time

@@ -20,21 +20,21 @@ class Timed(NamedTuple):
     """Some runs on one set of inputs."""
 
     outputs: list[dict[str, Value]]
-    # What each spent in the runtime.
+    # The time of each run inside the runtime.
     seconds: list[float]
-    # For all together.
+    # The seconds of all the runs together, copies included.
     wall: float
 
 
 class Host:
-    """Holds loaded models by number. With `is_shared`, it lives in tracediff's own process."""
+    """Holds a runtime's loaded models by number. If `is_shared`, it is in tracediff's process."""
 
     def __init__(self, name: str, load: LoadFunction, is_shared: bool) -> None:
         self._name, self._load, self._is_shared = name, load, is_shared
         self._sessions: dict[int, RunFunction] = {}
 
     def load(self, number: int, path: str) -> float:
-        """The seconds that it took."""
+        """Load a model, and return the seconds that it took."""
         start = time.perf_counter()
         with self._catching():
             run = self._load(path)

@@ -16,8 +16,9 @@ from tracediff.models.model import Model
 
 
 class KeptSessions(Backend):
-    """Loading `model` again gives the session that it had, so what a backend keeps from one run to
-    the next is put to the test. Any other model is loaded afresh.
+    """A backend whose sessions of `model` stay open, to test what it keeps from run to run.
+
+    Any other model is loaded afresh.
     """
 
     def __init__(self, backend: Backend, model: Model) -> None:
@@ -28,7 +29,7 @@ class KeptSessions(Backend):
         self.latest: Outputs | None = None
         self._sessions: dict[tuple[str, ...], Session] = {}
         self._loaded = ExitStack()
-        # A JIT is captured for one shape, and some backends need the sizes of their outputs.
+        # False once it has refused exposed outputs without sizes. Each step then loads its own.
         self._takes_open_sizes = True
 
     @contextmanager
@@ -36,6 +37,7 @@ class KeptSessions(Backend):
         is_own = model is self._model
         try:
             with ExitStack() as stack:
+                # A JIT is captured for one shape, so its sessions are not kept.
                 session = self._kept(exposed) if is_own and not self.warm_runs else None
                 session = session or stack.enter_context(self._backend.load(model, exposed))
                 yield _WatchedSession(self, session, is_own)
@@ -44,7 +46,7 @@ class KeptSessions(Backend):
             raise
 
     def note(self, failure: BackendFailure) -> None:
-        """A crash or a hang ends the process that holds every session."""
+        """Forget the sessions after a crash or a hang, which ends the process that held them."""
         if failure.kind != "refused":
             self.close()
 

@@ -17,7 +17,7 @@ class Outputs(Mapping[str, Value]):
     """Tensors by the model's names for them, as the backend holds them.
 
     A command's files are read when they are asked for, and last as long as this object. One
-    without a header reads as flat bytes or numbers here; `live_source` gives it its form.
+    without a header reads as flat bytes or numbers here; `LiveSource` gives it its form.
     """
 
     def __init__(self, stored: Mapping[str, Value | Entry], folders: Iterable[Any] = ()) -> None:

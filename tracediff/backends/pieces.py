@@ -2,6 +2,10 @@
 
 The nodes are split into pieces until each piece runs or is a single node. A piece is fed the
 trace's values, so what goes wrong in one cannot make another fail.
+
+A node that fails alone is tried again among its neighbours, since the backend may only be unable
+to take or hand over a tensor of that type. Such a tensor stays hidden, and is judged with the
+nodes that read it.
 """
 
 from __future__ import annotations
@@ -19,10 +23,10 @@ from tracediff.backends.subgraph import CannotCut, Cutter, ancestors
 from tracediff.core.graph import Node
 from tracediff.trace.reader import Trace
 
-# A node, as its outputs.
+# A node, identified by its outputs.
 _Key = tuple[str, ...]
-# Once so many nodes of an operator fail among their neighbours too, the operator is at fault.
-_ENOUGH_CONVICTIONS = 3
+# Once so many nodes of an operator have failed among their neighbours too, no more are tried so.
+_ENOUGH_FAILURES = 3
 
 
 class Pieces:
@@ -46,17 +50,19 @@ class Pieces:
     def gather(
         self, failure: BackendFailure | None, runs_untouched: bool, apart: Collection[str] = ()
     ) -> None:
-        """`failure` is that of all the nodes together, if they did not just withhold tensors.
+        """Run the pieces, and fill in `outputs`, `fed`, `count` and `failed`.
 
-        The nodes of the operators in `apart` each run alone.
+        Args:
+            failure: How all the nodes together failed. None if they only withheld tensors.
+            runs_untouched: Whether the untouched model runs. No node is then at fault.
+            apart: Operators whose nodes each run alone.
         """
         nodes = self._graph.nodes
         self._suspect_ops.update(apart)
         if len(nodes) > 1:
             self._split(nodes, failure)
         else:
-            self._solve(nodes)
-        # A backend may run a node, but be unable to take or give a tensor at its edge.
+            self._run_or_split(nodes)
         innocent = self._run_among_neighbours()
         if runs_untouched:
             innocent = dict.fromkeys(self._failures, True) | innocent
@@ -71,7 +77,7 @@ class Pieces:
             self._wanted -= hidden - self._graph_outputs
             self.outputs, self.fed, self.count = Outputs({}), set(), 0
             self._suspect_ops.clear()
-            self._solve([node for node in nodes if node.outputs not in guilty])
+            self._run_or_split([node for node in nodes if node.outputs not in guilty])
 
     def take(self, nodes: Sequence[Node], outputs: Outputs) -> None:
         """Add what a piece gave."""
@@ -80,7 +86,7 @@ class Pieces:
         self.outputs.add(outputs, made)
         aliases, producers = self._graph.aliases, self._trace.producers
         for node in nodes:
-            # As the walk knows the node: with the aliases that it reads.
+            # The trace's own record of the node, which still reads the aliases.
             for name in producers[next(filter(None, node.outputs))].reads:
                 if name in producers and aliases.get(name, name) not in made:
                     self.fed.add((node.outputs, name))
@@ -93,7 +99,7 @@ class Pieces:
     def _graph_outputs(self) -> set[str]:
         return {self._graph.aliases.get(name, name) for name in self._trace.outputs}
 
-    def _solve(self, nodes: Sequence[Node]) -> None:
+    def _run_or_split(self, nodes: Sequence[Node]) -> None:
         names = [name for node in nodes for name in node.outputs if name in self._wanted]
         if not (nodes := ancestors(nodes, names)):
             return
@@ -123,7 +129,7 @@ class Pieces:
         else:
             pieces = [list(nodes[: len(nodes) // 2]), list(nodes[len(nodes) // 2 :])]
         for piece in pieces:
-            self._solve(piece)
+            self._run_or_split(piece)
 
     def _run_among_neighbours(self) -> dict[_Key, bool]:
         """The failing nodes that run among others, and whether their outputs must be hidden."""
@@ -140,11 +146,11 @@ class Pieces:
             return bool(indices - failing) and self._runs([nodes[i] for i in sorted(indices)])
 
         innocent: dict[_Key, bool] = {}
-        convictions: Counter[str] = Counter()
+        failed_again: Counter[str] = Counter()
         for index in sorted(failing):
             node = nodes[index]
             is_hang = self._failures[node.outputs].kind == "hung"
-            if node.outputs in innocent or is_hang or convictions[node.op] >= _ENOUGH_CONVICTIONS:
+            if node.outputs in innocent or is_hang or failed_again[node.op] >= _ENOUGH_FAILURES:
                 continue
             # Failing nodes that touch, as Equal and Where do, may only run together.
             group = _connected(index, around, failing)
@@ -155,7 +161,7 @@ class Pieces:
             elif len(group) > 1 and runs({index} | (around[index] - failing)):
                 innocent[node.outputs] = True
             else:
-                convictions[node.op] += 1
+                failed_again[node.op] += 1
         return innocent
 
     def _runs(self, nodes: Sequence[Node]) -> bool:
@@ -177,5 +183,5 @@ def _connected(start: int, around: Sequence[set[int]], members: set[int]) -> set
 
 
 def lacks_most(outputs: Outputs, names: Collection[str]) -> bool:
-    """A few tensors may be of types that cannot be handed over. Cutting would not help those."""
+    """Whether half or more are withheld. A few may be of types that no cut would hand over."""
     return 2 * sum(outputs.stored.get(name) is not None for name in names) <= len(names)

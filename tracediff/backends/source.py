@@ -19,14 +19,15 @@ from tracediff.sources.dumps.open import open_dump
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
 
-# A node, as its outputs, and an operand of it.
+# A node, identified by its outputs, and the name of a tensor that it reads.
 Edge = tuple[tuple[str, ...], str]
 
 
 class LiveSource(Source):
-    """`fed` are the edges at which the model was cut, and `given` the tensors before a subgraph.
+    """The outputs of one run, or of all the pieces of a model.
 
-    The backend read the trace's own values for both.
+    The backend read the trace's own values at the `fed` edges, where a model was cut into pieces,
+    and for the `given` tensors, which are a subgraph's inputs. `earlier` is as in `open_dump`.
     """
 
     ran_on_given_inputs = True
@@ -67,7 +68,7 @@ class LiveSource(Source):
         self.notes, self.problems = self._dump.notes, self._dump.problems
         self.unpaired = [name for name in outputs if name not in trace]
         self.is_cut = bool(fed)
-        # The outputs keep a command's files.
+        # A command's files are deleted once nothing holds its outputs.
         self._outputs, self._fed = outputs, fed
 
     def resolution(self, name: str) -> Resolution:

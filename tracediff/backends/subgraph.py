@@ -32,11 +32,13 @@ class Subgraph:
 
 
 class Cutter:
+    """Cuts subgraphs out of one trace."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace, self._model = trace, trace.model
 
     def loose_ends(self, nodes: Sequence[Node]) -> list[str]:
-        """The outputs that expose nothing inside: tensors that only other nodes read."""
+        """The outputs to give a subgraph so that nothing inside it is exposed."""
         read = {name for node in nodes for name in node.reads}.difference(self._model.outputs)
         ends = [name for node in nodes for name in node.outputs if name and name not in read]
         return [name for name in ends if name in self._used] or ends
@@ -71,8 +73,9 @@ class Cutter:
 
     @cached_property
     def _used(self) -> set[str]:
+        """The tensors that the model needs, unlike a Dropout's unread mask."""
         nodes = self._trace.nodes
-        # What leaves a body is read by no node.
+        # A body's outputs are used too, though no node reads them.
         inner = (name for node in nodes if node.scope for name in node.outputs)
         return {name for node in nodes for name in node.reads}.union(self._model.outputs, inner)
 

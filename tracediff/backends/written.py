@@ -15,8 +15,9 @@ _SET_BACK = 2 * 10**9
 def watching(place: Path) -> Iterator[set[Path]]:
     """Yields a set that, after the block, has the files at `place` that were written in it.
 
-    A file's time of change also moves with `chmod` or a new link, and `cp -p` can leave its time
-    of modification as it was. So the old files are dated back for the block: any write undoes that.
+    Neither timestamp shows that by itself: ctime also moves with `chmod` or a new link, and `cp -p`
+    can leave mtime as it was. So the old files' mtimes are set back for the block, and any write
+    undoes that.
     """
     before = {path: status for path in files_at(place) if (status := _status(path))}
     for path, status in before.items():

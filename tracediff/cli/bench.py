@@ -1,7 +1,6 @@
 """`tracediff bench`."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -32,9 +31,7 @@ def bench(
     warmup: Annotated[int, _timing("--warmup", "First runs, on other inputs. Default: 3.")] = 3,
     concurrency: Annotated[int, _timing("--concurrency", "Requests in flight at once.")] = 1,
     fp16: Annotated[bool, _timing("--fp16", "Convert the model to fp16 first.", None)] = False,
-    json: Annotated[
-        Path | None, option("--json", metavar="FILE", help="Write the report as JSON.")
-    ] = None,
+    json: options.JsonFlag = None,
     operators: options.OperatorsFlag = None,
     verdicts: options.VerdictFlags,
     given: options.InputFlags,

@@ -14,12 +14,6 @@ if TYPE_CHECKING:
     from tracediff.workflows.live.bisect import Bisection
 
 _MOST_LISTED = 30
-_VERBS = {
-    "wrong": "goes wrong on",
-    "refused": "refuses",
-    "crashed": "crashes on",
-    "hung": "hangs on",
-}
 
 
 def bisect(
@@ -30,9 +24,7 @@ def bisect(
         option("--output", "-o", metavar="DIR", help="Save the subgraph as a model folder."),
     ] = None,
     force: options.ForceFlag = False,
-    json: Annotated[
-        Path | None, option("--json", metavar="FILE", help="Write the report as JSON.")
-    ] = None,
+    json: options.JsonFlag = None,
     model: options.TraceModelFlag = None,
     step: options.StepFlag = None,
     operators: options.OperatorsFlag = None,
@@ -90,10 +82,11 @@ def bisect(
 
 def _lines(found: "Bisection", runtime: str) -> list[str]:
     from tracediff.reports.text import counted, printable, told_apart
+    from tracediff.workflows.live.faults import VERBS
 
     if found.symptom is None:
         return [f"✓ {runtime} runs the untouched model correctly, so there is nothing to find."]
-    verb, wrong = _VERBS[found.fault.kind], printable(found.fault.words)
+    verb, wrong = VERBS[found.fault.kind], printable(found.fault.words)
     if found.subgraph is None:
         return [
             f"✗ {runtime} {verb} the untouched model: {wrong}.",

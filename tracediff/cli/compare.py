@@ -1,14 +1,13 @@
 """`tracediff compare`."""
 
 import shutil
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tracediff.cli import options
 from tracediff.cli.console import say_error, shell_line, wants_colour
-from tracediff.cli.options import option
+from tracediff.cli.options import option, report_flag
 from tracediff.cli.report_files import ReportFiles
 
 if TYPE_CHECKING:
@@ -17,10 +16,6 @@ if TYPE_CHECKING:
 
 def _selection(name: str, metavar: str, help: str) -> Any:
     return option(name, metavar=metavar, help=help, panel="Selection")
-
-
-def _report(*names: str, help: str, metavar: str | None = None) -> Any:
-    return option(*names, metavar=metavar, help=help, panel="Reports")
 
 
 def compare(
@@ -59,21 +54,17 @@ def compare(
         list[str] | None, _selection("--only", "GLOB", "Only tensors or nodes whose name matches.")
     ] = None,
     every: Annotated[int, _selection("--every", "N", "Only every Nth tensor.")] = 1,
-    verbose: Annotated[bool, _report("--verbose", "-v", help="List every tensor.")] = False,
-    quiet: Annotated[bool, _report("--quiet", "-q", help="Print the summary alone.")] = False,
-    table: Annotated[bool, _report("--table", help="Print statistics for each tensor.")] = False,
-    list_unpaired: Annotated[
-        bool, _report("--list-unpaired", help="List the files that pair with no tensor.")
+    verbose: Annotated[bool, report_flag("--verbose", "-v", help="List every tensor.")] = False,
+    quiet: options.QuietFlag = False,
+    table: Annotated[
+        bool, report_flag("--table", help="Print statistics for each tensor.")
     ] = False,
-    json: Annotated[
-        Path | None, _report("--json", metavar="FILE", help="Write the report as JSON.")
-    ] = None,
-    html: Annotated[
-        Path | None, _report("--html", metavar="FILE", help="Write the report as an HTML page.")
-    ] = None,
-    junit: Annotated[
-        Path | None, _report("--junit", metavar="FILE", help="Write JUnit XML.")
-    ] = None,
+    list_unpaired: Annotated[
+        bool, report_flag("--list-unpaired", help="List the files that pair with no tensor.")
+    ] = False,
+    json: options.JsonFlag = None,
+    html: options.HtmlFlag = None,
+    junit: options.JunitFlag = None,
 ) -> None:
     """Name the operators that a backend gets wrong.
 

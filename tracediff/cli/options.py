@@ -27,6 +27,10 @@ def option(*names: str, metavar: str | None = None, help: str, panel: str | None
     )
 
 
+def report_flag(*names: str, help: str, metavar: str | None = None) -> Any:
+    return option(*names, metavar=metavar, help=help, panel="Reports")
+
+
 def _input(name: str, metavar: str, help: str) -> Any:
     return option(name, metavar=metavar, help=help, panel="Inputs")
 
@@ -84,6 +88,14 @@ StepFlag = Annotated[
     int | None,
     option("--step", metavar="N", help="Take only this run of the trace, counted from 0."),
 ]
+QuietFlag = Annotated[bool, report_flag("--quiet", "-q", help="Print the summary alone.")]
+JsonFlag = Annotated[
+    Path | None, report_flag("--json", metavar="FILE", help="Write the report as JSON.")
+]
+HtmlFlag = Annotated[
+    Path | None, report_flag("--html", metavar="FILE", help="Write the report as an HTML page.")
+]
+JunitFlag = Annotated[Path | None, report_flag("--junit", metavar="FILE", help="Write JUnit XML.")]
 ForceFlag = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
 RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
 RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]

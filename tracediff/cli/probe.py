@@ -2,18 +2,14 @@
 
 import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tracediff.cli import options
 from tracediff.cli.console import progress_bar, say_error, wants_colour
-from tracediff.cli.options import option
+from tracediff.cli.options import option, report_flag
 from tracediff.cli.report_files import ProbeFiles
-
-
-def _report(*names: str, help: str, metavar: str | None = None) -> Any:
-    return option(*names, metavar=metavar, help=help, panel="Reports")
 
 
 def probe(
@@ -48,20 +44,16 @@ def probe(
     verdicts: options.VerdictFlags,
     known: options.BaselineFlags,
     given: options.InputFlags,
-    verbose: Annotated[bool, _report("--verbose", "-v", help="Show each finding in full.")] = False,
-    quiet: Annotated[bool, _report("--quiet", "-q", help="Print the summary alone.")] = False,
-    json: Annotated[
-        Path | None, _report("--json", metavar="FILE", help="Write the report as JSON.")
-    ] = None,
-    html: Annotated[
-        Path | None, _report("--html", metavar="FILE", help="Write the report as an HTML page.")
-    ] = None,
-    junit: Annotated[
-        Path | None, _report("--junit", metavar="FILE", help="Write JUnit XML.")
-    ] = None,
+    verbose: Annotated[
+        bool, report_flag("--verbose", "-v", help="Show each finding in full.")
+    ] = False,
+    quiet: options.QuietFlag = False,
+    json: options.JsonFlag = None,
+    html: options.HtmlFlag = None,
+    junit: options.JunitFlag = None,
     markdown: Annotated[
         Path | None,
-        _report("--markdown", metavar="FILE", help="Write a Markdown table of the operators."),
+        report_flag("--markdown", metavar="FILE", help="Write a Markdown table of the operators."),
     ] = None,
 ) -> None:
     """Run every operator alone and in patterns, on the inputs that break backends.

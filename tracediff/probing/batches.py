@@ -1,4 +1,7 @@
-"""Which cases share a model. Many save loads, but one that fails takes the others with it."""
+"""Which cases share a model. Sharing saves loads, but one case that fails stops the others.
+
+So cases that are like those which have failed run in smaller batches, or alone.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class CaseBatcher:
             self._failures.update(dict.fromkeys(suspects, _COSTS[status]))
 
     def batches(self, cases: Iterable[SolvedCase]) -> Iterator[list[SolvedCase]]:
-        """Each is made from what has been learned by the time that it is asked for."""
+        """Each batch is made only when it is asked for, so it uses all that has been learned."""
         waiting: dict[Hashable, list[SolvedCase]] = defaultdict(list)
         risks: dict[Hashable, float] = defaultdict(float)
         for solved in cases:

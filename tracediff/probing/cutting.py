@@ -23,14 +23,18 @@ _DISTINGUISHING = ("axes", "axis", "pads", "scales", "steps")
 
 @dataclass
 class Cuts:
-    """Of one model. `nodes` has those that an earlier model had too, and `groups` does not."""
+    """One model's cases. A node that an earlier model had is listed again, but not a group."""
 
     nodes: list[ProbeCase] = field(default_factory=list)
     groups: list[ProbeCase] = field(default_factory=list)
 
 
 class ModelCutter:
-    """Nodes are alike if their operator, opset, attributes, types and ranks are."""
+    """Cuts out one of each kind of node and group.
+
+    Nodes differ by operator, opset, attributes, types and ranks, by which inputs are weights, and
+    by the settings in _DISTINGUISHING.
+    """
 
     def __init__(self, is_wanted: Callable[[str], bool]) -> None:
         self._is_wanted = is_wanted

@@ -13,6 +13,8 @@ from tracediff.models.places.export import write_model_folder
 from tracediff.models.places.folder import MODEL_FILE
 from tracediff.probing.validity import SolvedCase
 
+_LONGEST_STEM = 80
+
 
 class CaseFolders:
     """Model folders in ONNX's test layout, such as `Gather_1` and `MatMul_Add_1`."""
@@ -22,7 +24,7 @@ class CaseFolders:
         self._numbers: Counter[str] = Counter()
         if place.exists() and not place.is_dir():
             raise TracediffError(f"{place} is a file. Give -o a folder.")
-        # Found only at the end, either trouble would cost the whole run.
+        # Check now: an error at the end would lose the whole run.
         try:
             place.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -40,9 +42,8 @@ class CaseFolders:
 
     def write(self, solved: SolvedCase) -> Path:
         case = solved.case
-        stem = re.sub(r"\W", "_", "_".join(node.op_type for node in case.nodes), flags=re.ASCII)[
-            :80
-        ]
+        ops = "_".join(node.op_type for node in case.nodes)
+        stem = re.sub(r"\W", "_", ops, flags=re.ASCII)[:_LONGEST_STEM]
         self._numbers[stem.lower()] += 1
         folder = self._place / f"{stem}_{self._numbers[stem.lower()]}"
         proto = solved.proto()

@@ -1,7 +1,8 @@
 """Short connected groups of a graph's nodes, and their near misses.
 
-An optimiser matches a pattern and replaces it. It goes wrong on a group that is all but that
-pattern, where it has not checked the one thing that differs.
+An optimiser matches a pattern and replaces it. It goes wrong on a near miss: a group that differs
+from the pattern in one thing which it has not checked, such as a constant's shape or value, an
+attribute, the order of operands, or a second reader of an inner tensor.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def connected_groups(nodes: Sequence[Node], constants: Container[str]) -> Iterat
 
 
 def share_of(group: ProbeCase) -> float:
-    """Of the usual number of cases. A chain of three mostly repeats what its pairs have tried."""
+    """Its share of the usual number of cases. A chain of three mostly repeats its pairs."""
     return {2: 1 / 2, 3: 1 / 8}.get(len(group.nodes), 1.5)
 
 

@@ -1,4 +1,4 @@
-"""Where a probe starts from."""
+"""The cases that a probe starts from."""
 
 from __future__ import annotations
 

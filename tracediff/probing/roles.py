@@ -26,6 +26,7 @@ class Role(Enum):
 
 
 def words(text: str) -> frozenset[str]:
+    """A set of names, written with spaces between them."""
     return frozenset(text.split())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -221,6 +222,9 @@ def with_setting(case: ProbeCase, index: int, name: str, value: Any) -> ProbeCas
         changed = with_input(case, index, position, name, array.reshape(-1) if is_boxed else array)
     shown = named_type(name, np.asarray(value).tolist())
     words = f"{name}={shown}".replace(" ", "")
+    if not case.nodes[1:]:  # An earlier value of this setting no longer holds.
+        earlier = (c for c in changed.changes if not c.startswith(f"{name}=") and c != f"no {name}")
+        changed = replace(changed, changes=tuple(earlier))
     where = f" in {node.op_type}" if case.nodes[1:] else ""
     return with_indices_in_range(changed).noting(words + where)
 

@@ -74,7 +74,7 @@ def _starts(cases: list[ProbeCase], seed: int) -> list[SolvedCase]:
 
 
 def _start(case: ProbeCase, seed: int) -> SolvedCase | None:
-    """The case as a model would have it: onnx's feed their settings, and many are all ones."""
+    """The case with settings as weights and random values. onnx's feed both, often as all ones."""
     settings = {operand.name for operand in operands(case, Role.SETTING)}
     case = replace(case, weights=case.weights | settings)
     if not case.is_fixed:

@@ -2,6 +2,10 @@
 
 A varied case has to pass four tests: onnx's checker, onnx's shape inference, which must agree with
 the reference, the rules that only the spec's text states, and a search for open results.
+
+A result is open after signed overflow, an integer rounded in no stated way, a cast out of range, a
+division by zero, two updates of one element, or a NaN or infinity of which the spec says nothing.
+Unsigned Add, Sub and Mul are expected to wrap.
 """
 
 from __future__ import annotations
@@ -26,7 +30,7 @@ from tracediff.reference.open_values import open_elements
 from tracediff.trace.memory import MemoryTrace
 from tracediff.verdict.rules import rule_for
 
-# What becomes of an infinity is plain in these, and of a NaN in the last two.
+# The operators for which an infinite input has an obvious result, and those for which NaN has.
 TAKE_INFINITIES = words(
     """Abs Add ArgMax ArgMin Concat Equal Exp Expand Gather Greater GreaterOrEqual Identity Less
     LessOrEqual Max Min Neg ReduceMax ReduceMin Relu Reshape Sigmoid Slice Softmax Tanh Transpose
@@ -110,14 +114,14 @@ def _is_open(
 ) -> bool:
     opset = reference.model.opsets.get(node.domain, 1)
     return (
-        _leaves_the_numbers(node, inputs, outputs)
+        _has_open_non_finite(node, inputs, outputs)
         or breaks_a_rule(node, opset, inputs, outputs)
         or any(mask is not None for mask in open_elements(node, inputs, opset))
         or _overflows_or_rounds(reference, node, opset, inputs, outputs[0])
     )
 
 
-def _leaves_the_numbers(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+def _has_open_non_finite(node: Node, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
     """Whether there is a NaN or an infinity, where the spec says nothing of them."""
 
     def holds(test: Callable[[Array], Any], values: Sequence[Value]) -> bool:

@@ -1,4 +1,9 @@
-"""The variations of one operator: each kind of change alone, and then several at once."""
+"""The variations of one operator: each kind of change alone, and then several at once.
+
+A change is to the values, shapes, settings, types, opset, or which inputs are weights. An operator
+outside the default domain gets only other values and weights. If, Loop and Scan, whose bodies fix
+their shapes and types, get only other weights, and If its other branch.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +30,15 @@ Change = Callable[[ProbeCase, Generator], ProbeCase | None]
 # A change is tried on this many starting points before it is taken not to apply.
 _ATTEMPTS = 4
 USUAL_CASES = 40
-# An operator gets a quarter of the count as mixes, and as many again for each of its settings.
+# Mixes of changes number a quarter of the count, times one more than the operator has settings,
+# up to this factor.
 _MOST_SHARES = 8
+# In elements.
 _LARGEST_VARIED = 1 << 23
 
 
 def generator(seed: int, *names: Any) -> Generator:
-    """One of its own for each purpose, so that no case depends on which others are made."""
+    """A random generator for each purpose, so that no case depends on which others are made."""
     return np.random.default_rng([seed, zlib.crc32(repr(names).encode())])
 
 
@@ -47,7 +54,7 @@ def fingerprint(case: ProbeCase) -> int:
 
 
 def variations(starts: Sequence[ProbeCase], count: int, seed: int) -> Iterator[SolvedCase]:
-    """From a `count` of USUAL_CASES on, each single change is made. The mixes grow with it."""
+    """With a `count` of USUAL_CASES or more, every single change is made. More adds mixes."""
     if not starts or not count:
         return
     op, seen = starts[0].ops, set(map(fingerprint, starts))
@@ -89,7 +96,7 @@ def variations(starts: Sequence[ProbeCase], count: int, seed: int) -> Iterator[S
 
 
 def in_every_style(case: ProbeCase, seed: int) -> Iterator[SolvedCase]:
-    """For a model's node, whose own settings may be what a dormant fault needs."""
+    """A model's node with each style of values. A hidden fault may need its very settings."""
     changes: list[Change] = [partial(values.in_style, style) for style in values.STYLES]
     changes.append(values.with_negative_indices)
     rng = generator(seed, case.origin)
@@ -97,7 +104,7 @@ def in_every_style(case: ProbeCase, seed: int) -> Iterator[SolvedCase]:
 
 
 def at_full_size(cases: Sequence[ProbeCase], seed: int) -> Iterator[SolvedCase]:
-    """A sum goes wrong by its length, which a miniature does not have."""
+    """The longest sum among the cases, on equal values. Rounding piles up only at full length."""
     sums = [case for case in cases if _is_long_sum(case)]
     for style in (values.EQUAL, values.CONSTANT_ROWS) if sums else ():
         case = max(sums, key=lambda case: case.size)
@@ -110,8 +117,8 @@ def _is_long_sum(case: ProbeCase) -> bool:
     return is_sum and shapes.SMALL_CASE < case.size <= _LARGEST_VARIED
 
 
-def ways_in(case: ProbeCase, seed: int) -> Iterator[SolvedCase]:
-    """For an operator that the backend refuses: the forms in which it may yet take it."""
+def other_forms(case: ProbeCase, seed: int) -> Iterator[SolvedCase]:
+    """For an operator that the backend refuses: other opsets, types and weights to try it in."""
     changes = [*_opset_changes(case), _with_weights, _with_all_fed]
     changes += [
         partial(versions.in_type, variable, dtype)

@@ -1,4 +1,7 @@
-"""What the spec demands, or leaves open, in its text alone: no checker of onnx's sees it."""
+"""Rules that only the spec's text states, and places where it is silent or contradicts itself.
+
+onnx's checker sees none of these. Each rule is true of a case that must not be generated.
+"""
 
 from __future__ import annotations
 

@@ -16,6 +16,8 @@ from tracediff.version import __version__
 _MOST_IN_FULL = 12
 _MOST_NAMES = 12
 _LONGEST_WHY = 110
+# The operators of a pattern that its title names.
+_MOST_OPS = 10
 MARKDOWN_START = "Probed with tracediff"
 STYLES = {"right": "match", "refused": "inherited", "unchecked": "unchecked"}
 COLUMNS = ("cases", *STATUSES, "other")
@@ -82,7 +84,9 @@ def cells(operator: OperatorResult) -> list[str]:
 def title(finding: ProbeFinding) -> str:
     """Such as "Gather, with negative indices"."""
     needs = f", with {', '.join(finding.needs)}" if finding.needs else ""
-    return printable("+".join(finding.ops) + needs)
+    ops = "+".join(finding.ops[:_MOST_OPS])
+    more = f"+… ({len(finding.ops)} nodes)" if finding.ops[_MOST_OPS:] else ""
+    return printable(ops + more + needs)
 
 
 def facts(finding: ProbeFinding) -> dict[str, str]:
@@ -106,7 +110,10 @@ def facts(finding: ProbeFinding) -> dict[str, str]:
 
 def finding_lines(finding: ProbeFinding, layout: Typesetter) -> list[str]:
     lines = _title_lines(finding, layout, f"({counted(finding.cases, 'case')})")
-    for label, text in facts(finding).items():
+    said = facts(finding)
+    if "wrong" in said and said["why"].endswith(" elements are wrong"):
+        del said["why"]  # It has no explanation but that count.
+    for label, text in said.items():
         lines += layout.field(f"  {label}", words_of(text))
     return lines
 

@@ -1,4 +1,8 @@
-"""Finding the smallest subgraph that a backend fails on with nothing inside it exposed."""
+"""Finding the smallest subgraph that a backend fails on with nothing inside it exposed.
+
+Each subgraph is fed the trace's values, and short ones are tried first. One that fails in another
+way than the model did shows nothing, so a slightly longer one is tried in its place.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from tracediff.verdict.options import Options
 from tracediff.workflows.live.closeness import are_the_same
 from tracediff.workflows.live.judge import LiveJudge, describe_wrong
 
-# A set of nodes, as their places in the list that is searched, in order.
+# Some of the nodes that are searched, as their sorted indices.
 Part = tuple[int, ...]
 # How a run went wrong: a report with status 1, or a failure.
 Symptom = Report | BackendFailure
@@ -31,11 +35,11 @@ Symptom = Report | BackendFailure
 _RUNS_PER_DOUBLING = 12
 # Or after this much of tracediff's own processor time: a long subgraph is replayed many times.
 _MOST_JUDGING_SECONDS = 300
-# How many times longer than the last right part the next one is, at most.
+# Each part is at most this many times as long as the last one that was right.
 _GROWTH = 4
 # How many longer parts are tried in the place of one that shows nothing.
 _MOST_SKIPPED = 3
-# Two messages this alike are of one failure: they differ in numbers and temporary paths.
+# Two messages that are this similar report one failure, with other numbers or temporary paths.
 _ALIKE = 0.6
 
 
@@ -113,7 +117,7 @@ def search(judge: LiveJudge, symptom: Symptom, left_out: Collection[str] = ()) -
 
 
 class _SubgraphSearch:
-    """Every part that it settles on has been seen to go wrong."""
+    """It only ever narrows down to a part that it has run and seen to go wrong."""
 
     def __init__(self, judge: LiveJudge, nodes: Sequence[Node], symptom: Symptom) -> None:
         self._judge = judge.for_outputs().with_options(on_failure="continue")
@@ -134,7 +138,7 @@ class _SubgraphSearch:
             if node.op != "Constant" or outputs.intersection(node.outputs)
         )
         start, part = part, self._wrong_beginning(part) or part
-        # None will do: all the nodes may be too large to cut out, and the model has gone wrong.
+        # Go on even if it shows nothing: all the nodes together may be too large to cut out.
         if part and self._is_wrong(part) is not False:
             while (smaller := self._shrink(part)) != part:
                 part = smaller

@@ -1,7 +1,8 @@
 """Comparing a trace with an --exec command.
 
 It first runs on the untouched model. If it dumps its own inner tensors, that dump is judged, since
-it shows what really ran, fusions and all. Otherwise it is driven like any other live backend.
+it shows what really ran, fusions and all; it then gets no second shape. Otherwise it is driven like
+any other live backend.
 """
 
 from __future__ import annotations
@@ -50,17 +51,17 @@ def compare_command(
     command.needs_plain_names = collides
     untouched: Outputs | BackendFailure | None = run.failure
     entries, _ = command.outputs_of(run)
-    # With such names, the first run may have read or written the wrong file.
+    # With colliding or misleading names, the first run may have read or written the wrong file.
     is_doubtful = collides or bool(misleading_names(model))
     if not run.failure and not is_doubtful:
         untouched = Outputs(entries, [run])
-    has_more = not made.issubset({"", *model.outputs}) or any(node.scope for node in trace.nodes)
-    # With nothing to expose, no later run would show whether it reads the model.
-    if (has_more and not is_doubtful) or follows_model(command, trace):
+    has_inner = not made.issubset({"", *model.outputs}) or any(node.scope for node in trace.nodes)
+    # An exposed run shows whether it reads the model that it is given. Without one, test that.
+    if (has_inner and not is_doubtful) or follows_model(command, trace):
         with suppress(FixedModel):
             return LiveComparison(judge, actual.repeat, None if is_doubtful else untouched).run()
     report = report or _judge_own_dump(judge, actual, command, run)
-    if has_more and not run.failure:
+    if has_inner and not run.failure:
         report.notes.append(
             "The command does not run the model that TRACEDIFF_MODEL names, so it is judged on "
             "the tensors that it gave."

@@ -1,4 +1,12 @@
-"""Comparing a trace with a live backend: exposed, untouched, repeated and on a second shape."""
+"""Comparing a trace with a live backend.
+
+1. The model runs with its inner tensors exposed as outputs, which gives each its verdict. If the
+   backend cannot do that, the model is run in pieces. A loop is judged whole, and is unrolled only
+   if it is wrong or fails.
+2. If that passes, the untouched model runs, since exposing a tensor turns off the fusions around
+   it. If only this run is wrong, it is bisected.
+3. The same session then runs on inputs of a second shape.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +41,7 @@ _LOOPS = ("Loop", "Scan", "SequenceMap")
 
 
 class FixedModel(Exception):
-    """The backend runs no other model than the trace's, if it runs any."""
+    """The backend ignores or refuses every model but the trace's own, as generated code does."""
 
 
 def compare_live(
@@ -59,9 +67,9 @@ def compare_live(
 
 
 @dataclass
-class _Exposed:
+class _ExposedRun:
     report: Report
-    # What the report is on.
+    # The backend's tensors, from the first of several runs.
     source: Source
     is_main_graph: bool
 
@@ -96,8 +104,11 @@ class LiveComparison:
         report = exposed.report
         if report.exit_status != 1:
             self._add_untouched(exposed)
-        elif not exposed.is_main_graph and not report.backend_faults:
-            # The backend has yet to meet an If or a function.
+            return self._finish(report)
+        if exposed.source.is_cut:
+            report.drift = []  # The last piece's error is not the model's.
+        if not exposed.is_main_graph and not report.backend_faults:
+            # The exposed model was flattened, so the backend has yet to meet an If or a function.
             untouched = self.untouched
             if isinstance(untouched, BackendFailure):
                 self._add_search(report, untouched)
@@ -132,18 +143,20 @@ class LiveComparison:
         nodes = (node for node in graph.nodes if picked.intersection(node.outputs))
         return made & {name for node in nodes for name in (*node.reads, *node.outputs)}
 
-    def _expose(self, graph: FlatGraph) -> _Exposed:
+    def _expose(self, graph: FlatGraph) -> _ExposedRun:
         trace, backend, wanted = self._trace, self._backend, self._wanted(graph)
         names = [name for node in graph.nodes for name in node.outputs if name in wanted]
-        sources: list[Source] = []
+        first_source: list[Source] = []
 
         def judge(outputs: Outputs) -> Report:
             whole = Pieces(backend, trace, graph, wanted)
             if not graph.is_main_graph:
                 whole.take(graph.nodes, outputs)
                 outputs = whole.outputs
-            sources[1:] = [self._judge.source(outputs, fed=whole.fed)]
-            return self._judge.verdict_on(sources[-1])
+            source = self._judge.source(outputs, fed=whole.fed)
+            if not first_source:
+                first_source.append(source)
+            return self._judge.verdict_on(source)
 
         runs, failure = Runs(judge), None
         try:
@@ -173,13 +186,13 @@ class LiveComparison:
             pass
         if runs.count:
             report = runs.concluded(trace, " with tensors exposed")
-            exposed = _Exposed(report, sources[0], graph.is_main_graph)
+            exposed = _ExposedRun(report, first_source[0], graph.is_main_graph)
         else:
             exposed = self._expose_in_pieces(graph, wanted, failure)
         self._judge.earlier = exposed.source
         return exposed
 
-    def _reach_withheld(self, graph: FlatGraph, exposed: _Exposed) -> _Exposed:
+    def _reach_withheld(self, graph: FlatGraph, exposed: _ExposedRun) -> _ExposedRun:
         """Where a cause shares its blame with nodes whose tensors were withheld, run them alone."""
         report = exposed.report
         withheld = {
@@ -190,7 +203,7 @@ class LiveComparison:
         apart = self._expose_in_pieces(graph, self._wanted(graph), None, withheld)
         causes = apart.report.causes
         has_reached = len(apart.source) > len(exposed.source)
-        # Otherwise the fault is in the fusion that withheld them.
+        # If a cause vanishes when the nodes run alone, it lies in the fusion that withheld them.
         return apart if has_reached and len(causes) >= len(report.causes) else exposed
 
     def _expose_in_pieces(
@@ -199,7 +212,7 @@ class LiveComparison:
         wanted: Collection[str],
         failure: BackendFailure | None,
         apart: Collection[str] = (),
-    ) -> _Exposed:
+    ) -> _ExposedRun:
         """The nodes of the operators in `apart` each run alone."""
         if not self._follows_model:
             raise FixedModel
@@ -208,7 +221,7 @@ class LiveComparison:
         pieces.gather(failure, runs_untouched, apart)
         source = self._judge.source(pieces.outputs, fed=pieces.fed)
         if pieces.failed:
-            # The run has gone on past a failure, which also says why an output is missing.
+            # All the pieces have run, so judge them all. The failure explains a missing output.
             judge = self._judge.with_options(on_failure="continue", allow_partial=True)
             report = judge.verdict_on(source)
             if not source:
@@ -225,7 +238,7 @@ class LiveComparison:
             why = f"it fails ({failure.words})" if failure else "it withholds some"
             when = "With every tensor exposed" if runs_untouched else "On the whole model"
             report.notes.append(f"{when} {why}, so it was run {how}.")
-        return _Exposed(report, source, graph.is_main_graph)
+        return _ExposedRun(report, source, graph.is_main_graph)
 
     @cached_property
     def _follows_model(self) -> bool:
@@ -256,7 +269,8 @@ class LiveComparison:
         is_last = trace.run_number == trace.run_count - 1
         return is_last and trace.header.generation is None and not self._backend.warm_runs
 
-    def _add_untouched(self, exposed: _Exposed) -> None:
+    def _add_untouched(self, exposed: _ExposedRun) -> None:
+        """Run the untouched model, and add what it shows to the exposed run's report."""
         report, judge = exposed.report, self._judge.for_outputs()
         lost: list[Outputs] = []
 
@@ -272,6 +286,8 @@ class LiveComparison:
         try:
             runs = self._run_untouched(Runs(judge_unless_same), with_second_shape=True)
         except BackendFailure as failure:
+            if exposed.source.is_cut:
+                report.drift = []
             self._add_search(report, failure)
             return
         untouched = runs.report

@@ -11,7 +11,7 @@ from tracediff.core.report import BackendFault, Report
 from tracediff.verdict.baseline import Baseline, KnownCause
 
 _LONGEST_LIST = 600
-_VERBS = {"refused": "refuses", "crashed": "crashes on", "hung": "hangs on", "wrong": "is wrong on"}
+VERBS = {"refused": "refuses", "crashed": "crashes on", "hung": "hangs on", "wrong": "is wrong on"}
 _CIRCUMSTANCES = {
     "alone": "",
     "fused": " in the untouched model, but not with tensors exposed, which turns fusions off",
@@ -67,7 +67,7 @@ def _describe(faults: Sequence[BackendFault]) -> str:
         together = f"{len(nodes):,} nodes together, " if len(nodes) > 1 else ""
         subject = together + _listed(f"{_label(node)} ({node.op})" for node in nodes)
         subject += "," * (len(nodes) > 1 and first.when != "alone")
-    sentence = f"The backend {_VERBS[first.kind]} {subject}{_CIRCUMSTANCES[first.when]}"
+    sentence = f"The backend {VERBS[first.kind]} {subject}{_CIRCUMSTANCES[first.when]}"
     return f"{sentence}: {first.words.rstrip('.')}."
 
 

@@ -27,7 +27,7 @@ class Runs(Generic[Tensors]):
         self._judge = judge
         self.count = self.wrong = 0
         self.first_wrong: int | None = None
-        # What ended the runs before their time.
+        # The failure that ended the runs early.
         self.failure: BackendFailure | None = None
         # The tensors that were not the same, bit for bit, in every run.
         self._varying: set[str] = set()
@@ -36,7 +36,7 @@ class Runs(Generic[Tensors]):
     def add(self, tensors: Tensors) -> None:
         self.count += 1
         if self.count == 1:
-            # That of the first wrong run, else the first that could not be judged, else the first.
+            # A later run replaces this report if its own is worse.
             self.report = self._judge(tensors)
             self._first, status = tensors, self.report.exit_status
             self._first_status = status
@@ -103,7 +103,7 @@ class Runs(Generic[Tensors]):
         if (status := self._known_status(digests)) is None:
             report = self._judge(tensors)
             status = self._statuses[_key(digests)] = report.exit_status
-            if _gravity(report) > _gravity(self.report):
+            if _badness(report) > _badness(self.report):
                 self.report = report
         return status
 
@@ -133,5 +133,6 @@ def _digest(value: Value) -> bytes:
     return digest.digest()
 
 
-def _gravity(report: Report) -> int:
+def _badness(report: Report) -> int:
+    """A wrong run is worse than one that could not be judged, and that is worse than a pass."""
     return (0, 2, 1).index(report.exit_status)

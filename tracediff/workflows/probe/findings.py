@@ -21,13 +21,14 @@ from tracediff.probing.variations import fingerprint
 from tracediff.probing.versions import USUAL_OPSET
 from tracediff.workflows.probe.trials import Trial, Trials
 
-# For one operator. Further failures join the last finding of their status.
+# The most findings for one operator. Further failures join the last finding of their status.
 _MOST_FINDINGS = 5
 # How often one case may fail while it is shrunk, in each of the two rounds.
 _MOST_RERUNS = {"wrong": 12, "refused": 12, "crashed": 3, "hung": 0}
 _TRIES_TO_REPEAT = 3
-# In relative L2. Below it, a smaller case is no better if its error is much smaller too.
+# A shrunk case must keep a quarter of its error, or at least this much in relative L2.
 _PLAIN_ERROR = 0.01
+# A float64 result that is off by less than this was probably computed in float32.
 _FLOAT32_ERROR = 1e-6
 
 
@@ -41,17 +42,17 @@ class Proven:
 
 
 class Investigator:
-    """Blame needs proof: a failure must come again, and must be the operator's own."""
+    """Turns failures into findings, if they come again alone and are the operator's own fault."""
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
         self._passing_through: dict[Hashable, Trial | None] = {}
         self._nodes: dict[Hashable, Trial | None] = {}
-        # Failures of cases that pass alone.
+        # Findings on cases that pass alone, and fail beside others in one model.
         self.in_company: list[Proven] = []
         self.unrepeated: list[Trial] = []
 
-    def lost_on_the_way(self, trial: Trial) -> Trial | None:
+    def failing_identity(self, trial: Trial) -> Trial | None:
         """A failure of Identity on one of the case's tensors: no operator could get that right."""
         plain = self._identity(np.arange(6, dtype=np.float32).reshape(2, 3), False)
         case = trial.solved.case
@@ -71,7 +72,7 @@ class Investigator:
         values = {**trace, **case.given}
         for node in case.nodes:
             alone = cut_out([node], values, case.weights, case.opsets, case.origin)
-            # What the group computes is not known as the model loads, even if it is a setting.
+            # Only the group's own weights stay weights. What it computes is fed, even a setting.
             stored = (
                 own
                 for own, name in zip(alone.node.input, node.input, strict=False)
@@ -87,12 +88,12 @@ class Investigator:
         return None
 
     def of_operator(self, failed: Sequence[Trial]) -> list[Proven]:
-        """A failure is of a finding's kind if it has the symptom and all that this needs."""
+        """One operator's findings. A failure joins one whose symptom and needed traits it has."""
         traits = {trial: shrinking.with_implied(shrinking.traits(trial.solved)) for trial in failed}
         proven: list[Proven] = []
         for trial in sorted(failed, key=lambda t: (len(traits[t]), t.solved.case.size)):
             alike = [p for p in proven if p.trials[0].symptom == trial.symptom]
-            is_placed = "panicked at" in trial.words  # Its place in the source tells its kind.
+            is_placed = "panicked at" in trial.words  # Panics at one line are one fault.
             fitting = (p for p in alike if is_placed or traits[trial].issuperset(p.finding.needs))
             home = next(fitting, None)
             if home is None and len(proven) >= _MOST_FINDINGS:
@@ -105,7 +106,7 @@ class Investigator:
         return proven
 
     def of_groups(self, failed: Sequence[Trial]) -> list[Proven]:
-        """A failure is of a finding's kind if it has the symptom, the nodes and a like change."""
+        """The groups' findings. A failure joins one with its symptom, nodes and kind of change."""
         proven: list[Proven] = []
         for trial in sorted(failed, key=lambda t: (len(t.solved.case.nodes), t.solved.case.size)):
             case = trial.solved.case
@@ -161,7 +162,7 @@ class Investigator:
             self.unrepeated.append(trial)
 
     def _identity(self, value: Array, is_weight: bool) -> Trial | None:
-        key = (*_hard_to_hold(value), is_weight)
+        key = (*_kind_of_tensor(value), is_weight)
         if key not in self._passing_through:
             node, opset = helper.make_node("Identity", ["x"], ["y"]), {"": USUAL_OPSET}
             weights = frozenset(["x"] * is_weight)
@@ -205,7 +206,7 @@ class Investigator:
             rerun = self._trials.alone(solved)
             is_plain = _error_of(rerun) >= min(_error_of(trial) / 4, _PLAIN_ERROR)
             is_same = rerun.symptom == trial.symptom and is_plain
-            is_same = is_same and not self.lost_on_the_way(rerun)
+            is_same = is_same and not self.failing_identity(rerun)
             failures.extend([rerun] * is_same)
             return is_same
 
@@ -224,7 +225,7 @@ def _error_of(trial: Trial) -> float:
     return math.inf if error is None else error
 
 
-def _hard_to_hold(value: Array) -> tuple[str, Hashable, tuple[str, ...]]:
+def _kind_of_tensor(value: Array) -> tuple[str, Hashable, tuple[str, ...]]:
     """What may be lost as a tensor goes into a backend and out: its type, its form, its range."""
     largest = np.abs(value.astype(np.float64)).max(initial=0) if is_integer(value.dtype) else 0
     size = ("integers past 2^31",) if largest >= 2**31 else ()
@@ -271,11 +272,12 @@ def _is_same(one: ProbeFinding, other: ProbeFinding) -> bool:
 
 
 def _kind_of_change(case: ProbeCase) -> tuple[str, ...]:
-    """Without its numbers and its place: it is one fault to overlook one constant or another."""
+    """The changes without numbers and node: overlooking one constant or another is one fault."""
     changes = (re.sub(r"\[.*| in .*", "", change) for change in case.changes)
     return tuple("".join(filter(str.isalpha, change)) for change in changes)
 
 
 def _lies_in(ops: Sequence[str], longer: Sequence[str]) -> bool:
+    """Whether `ops` is a subsequence of `longer`."""
     rest: Iterator[str] = iter(longer)
     return all(op in rest for op in ops)

@@ -1,4 +1,10 @@
-"""`probe`: every operator alone and in groups, on the inputs that break backends."""
+"""`probe`: every operator alone and in groups, on the inputs that break backends.
+
+1. Nodes as they are found: each distinct node of the models on its recorded values, so that one
+   missing operator hides nothing. With no model, onnx's own node cases and a few of ours.
+2. Variations of the nodes that ran rightly, made small: one change at a time, then several.
+3. Groups of connected nodes, which an optimiser may fuse: untouched, then with one thing changed.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +35,8 @@ from tracediff.probing.variations import (
     USUAL_CASES,
     at_full_size,
     in_every_style,
+    other_forms,
     variations,
-    ways_in,
 )
 from tracediff.reference.recording import Progress
 from tracediff.verdict.options import Options
@@ -43,6 +49,7 @@ from tracediff.workflows.recording.schedule import Schedule
 _MOST_CASES = 100_000
 # Of a model's distinct nodes of one operator, this many get every style of values.
 _MOST_RESTYLED = 6
+# The length of the progress bar.
 _STEPS = 1000
 
 
@@ -66,7 +73,6 @@ class ProbeRequest:
             raise TracediffError(
                 "inputs, shapes and fills are for a model. Name one, or drop them."
             )
-
         if self.inputs.steps or self.inputs.carry:
             raise TracediffError("probe takes the nodes of one run. Leave out --steps and --carry.")
 
@@ -99,7 +105,7 @@ def _probe(
     if backend is None and options.baseline:
         raise TracediffError("a baseline holds a backend's faults. Give --runtime or --exec.")
     folders = CaseFolders(request.output, request.force) if request.output else None
-    # A wrong name or setting shows now, and the time that a sound run takes is learned.
+    # A first run shows a wrong name or setting at once, and teaches how long to wait for a hang.
     runs_a_relu = backend is None or backend.relu_answer.is_right
     plan, names = _plan(request)
     report = ProbeReport(
@@ -115,7 +121,7 @@ def _probe(
     trials = Trials(backend, options)
     tally = Tally(report, plan, trials)
     _run(cases, trials, tally)
-    if not runs_a_relu and tally.has_nothing_to_go_by:
+    if not runs_a_relu and tally.has_no_right_case:
         said = f": {tally.first_words.rstrip('.')}" if tally.first_words else ""
         raise TracediffError(
             f"{backend.name} ran none of the cases rightly, nor a single Relu{said}. "
@@ -141,9 +147,9 @@ def _run(cases: _Cases, trials: Trials, tally: Tally) -> None:
                 (starts if trial.status == "right" else ran)[case.ops[0]].append(case)
 
     try_as_starts(solved for operator in plan.operators.values() for solved in operator.starts)
-    closed = (o for op, o in plan.operators.items() if op not in starts and op not in ran)
-    first = (start.case for operator in closed for start in operator.starts[:2])
-    try_as_starts(solved for case in first for solved in ways_in(case, cases.seed))
+    never_ran = (o for op, o in plan.operators.items() if op not in starts and op not in ran)
+    first = (start.case for operator in never_ran for start in operator.starts[:2])
+    try_as_starts(solved for case in first for solved in other_forms(case, cases.seed))
     order = {s.case: n for o in plan.operators.values() for n, s in enumerate(o.starts)}
     chosen = {
         op: sorted(starts.get(op) or ran[op], key=lambda c: (order.get(c, -1), c.origin, c.changes))

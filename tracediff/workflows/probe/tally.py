@@ -18,10 +18,9 @@ from tracediff.probing.plan import Plan
 from tracediff.probing.shrinking import traits
 from tracediff.verdict.baseline import Baseline, KnownCause
 from tracediff.workflows.probe.findings import Investigator, Proven, refusal_finding
-from tracediff.workflows.probe.trials import Trial, Trials
+from tracediff.workflows.probe.trials import NOT_RUN, Trial, Trials
 
 _MOST_EXAMPLES = 6
-_NOT_RUN = ("refused", "crashed", "hung")
 _ORDER = (*FAULTS, "refused")
 
 
@@ -36,6 +35,7 @@ class Tally:
         self._unchecked: dict[str, str] = {}
         # Controls, and the nodes of groups, that have been added as cases.
         self._added: set[Trial] = set()
+        # How many cases failed on a tensor that even an Identity gets wrong.
         self._lost = 0
         self.first_words = ""
 
@@ -48,8 +48,8 @@ class Tally:
         return kept
 
     @property
-    def has_nothing_to_go_by(self) -> bool:
-        """Whether no case was right, unless that may be the fault of the one operator."""
+    def has_no_right_case(self) -> bool:
+        """False for a probe of a single operator with wrong cases, which may just be faulty."""
         total = sum((result.counts for result in self._results.values()), Counter[str]())
         is_one_wrong = len(self._results) == 1 and total["wrong"]
         return not (total["right"] or total["shortcut"] or is_one_wrong)
@@ -57,7 +57,7 @@ class Tally:
     def is_missing(self, op: str) -> bool:
         """Whether the operator has been probed, and has never run."""
         counts = self._results[op].counts if op in self._results else None
-        return counts is not None and counts.total() == sum(map(counts.__getitem__, _NOT_RUN))
+        return counts is not None and counts.total() == sum(map(counts.__getitem__, NOT_RUN))
 
     def conclude(
         self, baseline: Baseline | None, counted: Callable[[Sequence[Any]], Iterator[Any]]
@@ -82,7 +82,7 @@ class Tally:
         case, status = trial.solved.case, "unchecked" if trial.is_withheld else trial.status
         self.first_words = self.first_words or trial.words
         is_group = len(case.nodes) > 1
-        if status in FAULTS and (control := self._investigator.lost_on_the_way(trial)):
+        if status in FAULTS and (control := self._investigator.failing_identity(trial)):
             self._add_once(control)
             self._lost += 1
             status = "unchecked"
@@ -204,7 +204,7 @@ def _refusals(refused: Sequence[Trial]) -> list[RefusedCases]:
 
 
 def _examples(trials: Sequence[Trial]) -> list[str]:
-    """The plainest: a case with all the changes of another adds nothing."""
+    """What sets the simplest cases apart. One with all the changes of another is left out."""
     described = (frozenset(t.solved.case.changes) or traits(t.solved) for t in trials)
     kept: list[frozenset[str]] = []
     for found in sorted(dict.fromkeys(described), key=len):

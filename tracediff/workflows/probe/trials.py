@@ -25,8 +25,10 @@ from tracediff.verdict.options import Options
 from tracediff.verdict.rules import rule_for
 from tracediff.workflows.live.judge import LiveJudge
 
+NOT_RUN = ("refused", "crashed", "hung")
 # An operator gets no more cases once it has hung, or crashed, this often.
 _MOST_FAILURES = {"hung": 3, "crashed": 24}
+# A batch that does not run is split into this many.
 _PARTS = 4
 # Sizes, positions and the names of tensors and nodes, which differ between like failures.
 _PARTICULARS = re.compile(r"""\w*\d\w*|"[^"]*"|'[^']*'|\[[^\]]*\]|[^\w\s]""")
@@ -52,7 +54,7 @@ class Trial:
 
     @property
     def has_run(self) -> bool:
-        return self.status not in ("refused", "crashed", "hung")
+        return self.status not in NOT_RUN
 
     @property
     def symptom(self) -> tuple[str, str]:
@@ -75,7 +77,7 @@ class Trials:
         self.failed_together: list[Sequence[SolvedCase]] = []
 
     def of(self, cases: Iterable[SolvedCase]) -> Iterator[Trial]:
-        """In no fixed order."""
+        """Run the cases in batches. Their trials come in no fixed order."""
         wanted = (solved for solved in cases if solved.case.ops not in self.abandoned)
         for batch in self._batcher.batches(wanted):
             for trial in self._split_on_failure(batch):
@@ -119,7 +121,8 @@ class Trials:
             # A backend may withhold all outputs for the sake of one.
             return [trial if trial.has_run else self.alone(trial.solved) for trial in trials]
         is_refusal = trials[0].status == "refused"
-        # Each crash or hang that is spared pays for many runs of single cases.
+        # Splitting in stages meets the failure again at each stage. A hang or a crash costs as
+        # much as many runs, so its batch mostly goes straight to single cases.
         is_cheap = is_refusal or (trials[0].status == "crashed" and len(batch) > _PARTS**2)
         step = -(-len(batch) // _PARTS) if is_cheap else 1
         parts = (batch[start : start + step] for start in range(0, len(batch), step))
@@ -142,15 +145,15 @@ class Trials:
             report = judge.with_options(explain=True)(outputs)
             self._proven_shortcuts.update([kind] if report.shortcuts else [])
         has_product = any(rule_for(node).is_product for node in trace.nodes)
-        if "--precision" in report.accept and not has_product and self._computes_in_full:
+        if "--precision" in report.accept and not has_product and self._is_full_precision:
             return _as_wrong(solved, report)
         if report.shortcuts and report.causes[0].info.dtype == "float64":
             return _as_wrong(solved, report)  # The shortcuts are those of float32 kernels.
         return _trial(solved, report, outputs)
 
     @cached_property
-    def _computes_in_full(self) -> bool:
-        """If a plain Mul is right, no lower precision excuses a node, other than a product."""
+    def _is_full_precision(self) -> bool:
+        """Whether a plain Mul is right. If so, lower precision is a shortcut only in products."""
         x, z = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
         node, opsets = helper.make_node("Mul", ["x", "z"], ["y"]), {"": USUAL_OPSET}
         control = solve(
@@ -172,7 +175,7 @@ def _as_wrong(solved: SolvedCase, report: Report) -> Trial:
 
 
 def _is_for_a_sequence(actual: object, expected: object) -> bool:
-    """As a binding does that has no sequences."""
+    """Whether a tensor stands where a sequence belongs, as from a binding that has none."""
     return isinstance(actual, np.ndarray) and isinstance(expected, list)
 
 
