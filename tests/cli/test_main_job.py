@@ -167,3 +167,11 @@ def test_help_loads_no_numpy():
     command = [sys.executable, "-X", "importtime", "-m", "tracediff", "--help"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert "record" in result.stdout and "numpy" not in result.stderr
+
+
+def test_record_takes_its_model_with_or_without_the_flag():
+    onnx.save(small_cnn()[0], "cnn.onnx")
+    assert "in traces/cnn.h5" in run("record", "cnn.onnx").stdout
+    both, neither = (run("record", *w) for w in (["cnn.onnx", "-m", "resnet"], []))
+    assert both.returncode == 2 and "two models" in both.stderr
+    assert neither.returncode == 2 and "no model is named" in neither.stderr

@@ -1,11 +1,13 @@
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
+import tracediff
 from tests.support.backend import run_backend, write_dump
 from tests.support.cli import tracediff_command as run
-from tests.support.models import small_cnn
+from tests.support.models import make_model, node, normal, small_cnn
 
 
 @pytest.fixture
@@ -54,3 +56,30 @@ def test_a_model_that_has_moved_is_named_with_m():
     compare = "compare", "golden.h5", "--runtime", "onnxruntime"
     assert "Name the model with -m" in run(*compare).stderr
     assert run(*compare, "-m", "moved.onnx").returncode == 0
+
+
+def test_the_work_on_many_outputs_grows_with_the_model_and_not_with_its_square():
+    calls = []
+
+    @tracediff.register_operator("Counted", domain="golden.test")
+    def counted(x):
+        calls.append(1)
+        return np.tanh(x)
+
+    def calls_for(depth):
+        feeds, nodes = {"h0": normal(4, 64)}, []
+        for at in range(depth):
+            nodes += [
+                node("Counted", [f"h{at}"], [f"y{at}"], domain="golden.test"),
+                node("Add", [f"h{at}", f"y{at}"], [f"h{at + 1}"]),
+            ]
+        outputs = [f"y{at}" for at in range(depth)]
+        model = make_model(nodes, feeds, outputs, domains=["golden.test"])
+        onnx.save(model, f"{depth}.onnx")
+        trace = tracediff.record(f"{depth}.onnx", feeds, f"{depth}.h5", outputs_only=True)
+        calls.clear()
+        wrong = {name: trace[name] * np.float32(1.02) for name in outputs}
+        assert len(tracediff.compare(trace, wrong, "continue").causes) == depth
+        return len(calls)
+
+    assert calls_for(32) < 6 * calls_for(8)
