@@ -91,7 +91,10 @@ SIZES = {
         backend._VOTERS noise._PERIOD recognition._SURVEYED residual._SAMPLE scan._SAMPLE
         signs._SAMPLE spread._MOST_PAIRS spread._SAMPLE
     """,
-    "a memory budget": "baseline._MOST_BYTES blame._EVIDENCE_BYTES noise._KEPT_AMPLITUDE_BYTES",
+    "a memory budget": """
+        backend._LARGEST_READ_AGAIN baseline._MOST_BYTES blame._EVIDENCE_BYTES
+        noise._KEPT_AMPLITUDE_BYTES
+    """,
     "a code that ONNX defines": "noise._INT8_LEVEL rules._FLOAT_TYPES.*",
     "ends the sample of perturbed replays early": """
         judge._FEWEST_PAIRS judge._HOPELESS judge._HOPELESS_AT_ONCE

@@ -11,6 +11,8 @@ from onnx.backend.test.case.node import collect_testcases
 import tracediff
 from tests.reference.differential import assert_same, run_reference
 from tests.support.backend import run_onnxruntime
+from tracediff.reference.direct import DirectKernels
+from tracediff.reference.evaluator import Reference
 
 # The cases that fail, and why. Each pattern must still match a failure.
 EXCEPTIONS = {
@@ -35,6 +37,7 @@ DEPARTURES = (
 )
 # Random ones, and types or attribute values that an older version does not have.
 NOT_COMPARABLE = "test_(bernoulli|training_dropout|cast.*FLOAT8|scatter.*_mean)"
+RUN_DIRECTLY = set()
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +69,23 @@ def check(case):
                 coarse = declared.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16
                 rtol = max(case.rtol, 2**-6) if coarse else case.rtol
                 assert_same(trace[declared.name], expected, rtol, case.atol)
+            check_direct_replays(trace)
+
+
+def check_direct_replays(trace):
+    """A node that runs from its record alone must give what the reference does, bit for bit."""
+    direct, reference = DirectKernels(trace), Reference(trace.model)
+    for node in filter(direct.knows, trace.nodes):
+        inputs = [
+            None if not name else trace[name] if name in trace else trace.model.weights[name]
+            for name in node.inputs
+        ]
+        outputs = direct.run(node, inputs) or []
+        rights = reference.run_node(node, inputs) if outputs else []
+        for value, right in zip(outputs, rights, strict=True):
+            assert (value.dtype, value.shape) == (right.dtype, right.shape), node.outputs
+            assert value.tobytes() == right.tobytes(), node.outputs
+            RUN_DIRECTLY.add(node.op)
 
 
 def test_conformance_cases(cases):
@@ -82,6 +102,7 @@ def test_conformance_cases(cases):
         for name in excepted:
             del failures[name]
     assert not failures, "\n\n".join(f"{name}: {error}" for name, error in failures.items())
+    assert len(RUN_DIRECTLY) > 80
 
 
 def at_version(model, schema):

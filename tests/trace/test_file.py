@@ -92,11 +92,12 @@ def test_no_flipped_bit_or_lost_block_changes_a_verdict(keep_time, outputs_only)
 
 @pytest.mark.parametrize("keep_time", [False, True])
 def test_a_damaged_weight_is_never_used(keep_time):
-    model, feeds = small_cnn()
+    feeds, weights = {"x": normal(2, 128)}, {"w": normal(128, 128, seed=1)}
+    model = make_model([node("MatMul", ["x", "w"], ["y"])], feeds, weights=weights)
     with tracediff.record(model, feeds, "t.h5") as trace:
         dump = write_dump(Path("dump"), trace)
     data = bytearray(Path("t.h5").read_bytes())
-    data[data.index(model.graph.initializer[2].raw_data) + 3] ^= 0x80
+    data[data.index(model.graph.initializer[0].raw_data) + 3] ^= 0x80
     spoil("t.h5", data, keep_time)
     for command in (["export", "t.h5"], ["compare", "t.h5", dump, *["--replay-all"] * keep_time]):
         result = tracediff_command(*command)

@@ -9,7 +9,7 @@ from tests.support.models import make_model, node, normal
 from tests.verdict import kernels
 from tests.verdict.kernels import TYPES, Single, accepting, rounded, truncated
 from tests.verdict.test_shortcuts import PADDED, assert_is_fault, assert_is_shortcut, rms
-from tracediff.reference.evaluator import Reference
+from tracediff.reference.direct import DirectKernels
 
 EPS = {"fp16": 2.0**-10, "bf16": 2.0**-7}
 
@@ -173,10 +173,8 @@ def test_a_region_that_passes_through_dumped_nodes_is_replayed_once(monkeypatch)
         nodes.append(node("Split", [f"s{at}"], [f"cache{at}", f"h{at}"], num_outputs=2))
         nodes.append(node("Concat", [f"h{at}", f"h{at}"], [f"t{at + 1}"], axis=0))
     trace = record(nodes, normal(64), [f"cache{at}" for at in range(12)])
-    ops, run_node = [], Reference.run_node
-    monkeypatch.setattr(
-        Reference, "run_node", lambda *a, **k: ops.append(a[1].op) or run_node(*a, **k)
-    )
+    ops, run = [], DirectKernels.run  # Every replay of a node asks it first.
+    monkeypatch.setattr(DirectKernels, "run", lambda *a: ops.append(a[1].op) or run(*a))
     dump = {name: rounded(trace[name], "fp16") + np.float32(2e-4) for name in trace.outputs}
     assert tracediff.compare(trace, dump, precision="fp16").passed
     assert 12 < ops.count("Sin") < 60

@@ -259,10 +259,38 @@ def test_exact_arithmetic_on_a_drifted_input_passes_without_onnx(tmp_path):
     tracediff.record(model, feeds, "t.h5")
     one_step = {"a": lambda value, *_: np.nextafter(value, np.float32(9))}
     np.savez("dump.npz", **run_backend(model, feeds, one_step))
+    assert passes_and_imports_onnx() == (True, False)
+
+
+def test_a_transformer_s_replays_need_no_onnx_and_still_find_a_fault():
+    feeds = {"x": normal(6, 128) + np.float32(7)}
+    weights = {"scale": normal(128, seed=1), "w": normal(128, 256, seed=2, scale=0.1)}
+    nodes = [
+        make_node("Exp", ["x"], ["large"]),
+        make_node("Sin", ["large"], ["drifted"]),  # It turns one step into a large drift.
+        make_node("LayerNormalization", ["drifted", "scale"], ["normal"], epsilon=1e-3),
+        make_node("MatMul", ["normal", "w"], ["both"]),
+        make_node("Split", ["both"], ["left", "right"], axis=1, num_outputs=2),
+        make_node("Tanh", ["left"], ["gate"]),
+        make_node("Softmax", ["right"], ["scores"]),
+        make_node("Mul", ["gate", "scores"], ["y"]),
+    ]
+    model = make_model(nodes, feeds, weights=weights)
+    tracediff.record(model, feeds, "t.h5").close()
+    one_step = {"large": lambda value, *_: np.nextafter(value, np.float32(0))}
+    np.savez("dump.npz", **run_backend(model, feeds, one_step))
+    replayed = [t.name for t in tracediff.compare("t.h5", "dump.npz").tensors if t.local_error]
+    assert {"normal", "both", "scores"} <= set(replayed)
+    assert passes_and_imports_onnx() == (True, False)
+    for name in "normal", "both", "right", "scores":
+        faults = one_step | {name: lambda value, *_: value * np.float32(1.0002)}
+        report = tracediff.compare("t.h5", run_backend(model, feeds, faults), "continue")
+        assert [cause.name for cause in report.causes] == [name]
+
+
+def passes_and_imports_onnx():
     code = "import sys, tracediff; report = tracediff.compare('t.h5', 'dump.npz'); "
     code += "print(report.passed, 'onnx' in sys.modules)"
     environment = os.environ | {"PYTHONPATH": str(Path(tracediff.__file__).parents[1])}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment).split() == [
-        b"True",
-        b"False",
-    ]
+    words = subprocess.check_output([sys.executable, "-c", code], env=environment).split()
+    return tuple(word == b"True" for word in words)

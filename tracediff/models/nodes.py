@@ -25,10 +25,15 @@ def node_record(proto: NodeProto, position: int) -> Node:
         domain=proto.domain,
         inputs=tuple(proto.input),
         outputs=tuple(proto.output),
-        attributes={attribute.name: _shown(attribute) for attribute in proto.attribute},
+        attributes=shown_attributes(proto.attribute),
         position=position,
         captures=captures(proto),
     )
+
+
+def shown_attributes(attributes: Iterable[AttributeProto]) -> dict[str, Any]:
+    """As JSON values. Tensors, graphs and long lists are described, not held."""
+    return {attribute.name: _shown(attribute) for attribute in attributes}
 
 
 def subgraphs(proto: NodeProto) -> Iterator[GraphProto]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto
@@ -11,11 +12,14 @@ from onnx import NodeProto
 from tracediff.core.dtypes import Value
 from tracediff.core.graph import Node
 from tracediff.models.model import Model
-from tracediff.models.nodes import given_names
+from tracediff.models.nodes import given_names, shown_attributes
+from tracediff.reference.custom import find_custom
 from tracediff.reference.functions import Functions
 from tracediff.reference.loader import Loader
 from tracediff.reference.ops.random import drops
 from tracediff.reference.program import Invocation, Program, Runner, RunState, Visit
+from tracediff.reference.schemas import default_attributes
+from tracediff.reference.scopes import has_bodies
 from tracediff.reference.survey import Survey
 
 __all__ = ["Reference", "Visit"]
@@ -51,6 +55,20 @@ class Reference:
         with np.errstate(all="ignore"):
             outputs = Program(steps, model.outputs).run_main({**weights, **feeds}, RunState(visit))
         return dict(zip(model.outputs, outputs, strict=True))
+
+    def default_attributes(self) -> dict[str, dict[str, Any]]:
+        """Those of the main graph's standard operators, as a node's record would show them."""
+        model, opset = self.model, self._loader.opset("")
+        ops = {node.op for node in model.nodes if not node.domain}
+        return {
+            op: shown_attributes(default_attributes("", op, opset))
+            for op in sorted(ops)
+            if not (
+                has_bodies("", op)
+                or self._loader.functions.may_define("", op)
+                or find_custom("", op)
+            )
+        }
 
     def definition(self, node: Node) -> NodeProto:
         if node.definition:

@@ -6,11 +6,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.graph import Node
-from tracediff.reference.schemas import attributes_with_defaults
+from tracediff.reference.element_types import FLOAT, numbered_type
 
 _TYPE_ATTRIBUTES = {
     "Attention": "softmax_precision",
@@ -35,10 +33,10 @@ def inner_precision(node: Node, opset: int) -> np.dtype[Any] | None:
     rounded_constant = node.op in ("Attention", "HardSwish") or (
         node.op == "Gelu" and node.attributes.get("approximate") == "tanh"
     )
-    codes: list[int] = [TensorProto.FLOAT] if rounded_constant else []
+    codes: list[int] = [FLOAT] if rounded_constant else []
     if name := _TYPE_ATTRIBUTES.get(node.op):
-        # onnx has no schema for this one to take the default from.
-        default = TensorProto.FLOAT if node.op == "SimplifiedLayerNormalization" else 0
-        codes.append(attributes_with_defaults(node, opset).get(name, default))
-    dtypes = [tensor_dtype_to_np_dtype(code) for code in codes if code]
+        # The default of stash_type is float32, and GroupNormalization has it from opset 21 on.
+        has_default = name == "stash_type" and (node.op != "GroupNormalization" or opset >= 21)
+        codes.append(node.attributes.get(name, FLOAT if has_default else 0))
+    dtypes = [numbered_type(code) for code in codes if code]
     return max(dtypes, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps), default=None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,17 @@ from tracediff.core.dtypes import Value
 from tracediff.reference.custom import CustomOperator, describe_failure
 from tracediff.reference.onnx_internals import stock_operator
 from tracediff.reference.program import Computation, Invocation
-from tracediff.reference.registry import Call, Kernel
+from tracediff.reference.registry import Call, Kernel, call_kernel
 from tracediff.reference.schemas import attribute_values, attributes_of, default_attributes
 
 
 def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation:
     attributes = attributes_of(proto, opset)
-    op, outputs, wants_call = proto.op_type, tuple(proto.output), _wants_call(kernel)
+    op, outputs = proto.op_type, tuple(proto.output)
 
     def compute(inputs: Sequence[Value], invocation: Invocation) -> Sequence[Value]:
-        call = {"call": Call(op, opset, outputs, invocation.node.scope)} if wants_call else {}
-        result = kernel(*inputs, **attributes, **call)
-        return result if isinstance(result, tuple) else (result,)
+        call = Call(op, opset, outputs, invocation.node.scope)
+        return call_kernel(kernel, inputs, attributes, call)
 
     return compute
 
@@ -64,11 +62,6 @@ def custom_computation(custom: CustomOperator, proto: NodeProto, opset: int) -> 
         return [_checked(value) for value in (result if several else [result])]
 
     return compute
-
-
-@lru_cache(maxsize=1024)
-def _wants_call(kernel: Kernel) -> bool:
-    return "call" in inspect.signature(kernel).parameters
 
 
 def _accepts(function: Callable[..., Any], keyword: str) -> bool:

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx.defs import OpSchema
 
 from tracediff.core.dtypes import Array, Value, is_float, is_string
-from tracediff.reference.schemas import find_schema
 
 # These only move data or read its shape, so their inputs are not even copied into alignment.
 _MOVES = frozenset(
@@ -46,10 +43,13 @@ class OperandTypes:
         self._op = op
         self._moves = op in _MOVES
         self._exact = exact_types or self._moves or op in _READS_TYPES
-        schema = find_schema(domain, op, opset)
-        self._sources = (
-            [_type_source(schema, output) for output in schema.outputs] if schema else []
-        )
+        self._schema_key = domain, op, opset
+
+    @cached_property
+    def _sources(self) -> list[np.dtype[Any] | list[int]]:
+        from tracediff.reference.schemas import output_types  # `prepared` needs no onnx.
+
+        return output_types(*self._schema_key)
 
     def prepared(self, inputs: Sequence[Value]) -> Sequence[Value]:
         return inputs if self._moves else [self._prepared(value) for value in inputs]
@@ -91,18 +91,6 @@ class OperandTypes:
 
 
 operand_types = cache(OperandTypes)
-
-
-def _type_source(schema: OpSchema, output: OpSchema.FormalParameter) -> np.dtype[Any] | list[int]:
-    """An output's only type, or the inputs that share its type. With neither, attributes decide."""
-    if len(output.types) == 1 and (only := next(iter(output.types))).startswith("tensor("):
-        element = onnx.TensorProto.DataType.Value(only[len("tensor(") : -1].upper())
-        return onnx.helper.tensor_dtype_to_np_dtype(element)
-    return [
-        position
-        for position, parameter in enumerate(schema.inputs)
-        if parameter.type_str == output.type_str and parameter.is_homogeneous
-    ]
 
 
 def _as_value(result: Any) -> Value:

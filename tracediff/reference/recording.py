@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tracediff.core.dtypes import Value
 from tracediff.core.errors import OperatorError
-from tracediff.core.graph import Node
+from tracediff.core.graph import Node, TensorInfo
 from tracediff.models.feeds.generation import Generation
 from tracediff.models.model import Model
 from tracediff.models.storage.external import WeightFile
@@ -23,7 +23,6 @@ from tracediff.trace.writer import write_trace
 if TYPE_CHECKING:
     from tracediff.reference.program import Visit
 
-_PLAIN_ARITHMETIC = ("Add", "Concat", "Div", "Mul", "Sub", "Where")
 # In elements. More would make the index slow to read.
 _SMALL_WEIGHT = 1 << 13
 _SMALL_WEIGHTS_IN_ALL = 1 << 18
@@ -63,13 +62,14 @@ def record_trace(
     With `borrows_model` the file has no copy of the model, and serves only as the returned Trace.
     """
     # A golden trace has no model, so it holds the outputs that are weights.
-    weights = [name for name in model.weights if not outputs_only or name in model.outputs]
+    listed = (name for name in model.weights if not outputs_only or name in model.outputs)
+    weights = {name: model.weights.info(name) for name in listed}
     header = Header(
         name=model.name,
         inputs=list(feeds),
         outputs=model.outputs,
-        weights={name: model.weights.info(name) for name in weights},
-        small_weights={} if outputs_only else _small_weights(model),
+        weights=weights,
+        small_weights={} if outputs_only else _small_weights(model, weights),
         producer=producer[0] if producer else "reference",
         outputs_only=outputs_only,
         model_path=_relative(model.path, path.parent) if model.path else None,
@@ -105,7 +105,12 @@ def record_trace(
         # Only now, so that the model is copied while this is imported.
         from tracediff.reference.evaluator import Reference
 
-        produce = producer[1] if producer else Reference(model).run
+        reference = Reference(model)
+        produce = producer[1] if producer else reference.run
+        if holds_model and not producer:
+            header.opset = model.opsets.get("", 0)
+            header.default_attributes = reference.default_attributes()
+            header.weight_offsets = model.weights.offsets_in(model.data)
         while True:
             held = {name: model.weights[name] for name in weights if outputs_only}
             for name, value in {**held, **feeds}.items():
@@ -128,15 +133,14 @@ def record_trace(
     return trace
 
 
-def _small_weights(model: Model) -> dict[str, str]:
-    """Those that plain arithmetic reads, in base64."""
-    read = (name for node in model.nodes if node.op in _PLAIN_ARITHMETIC for name in node.reads)
+def _small_weights(model: Model, weights: Mapping[str, TensorInfo]) -> dict[str, str]:
+    """In base64. They are biases, scales and settings such as axes."""
     copies, room = {}, _SMALL_WEIGHTS_IN_ALL
-    for name in dict.fromkeys(name for name in read if name in model.weights):
-        info = model.weights.info(name)
-        if info.dtype in ("float32", "bool") and math.prod(info.shape) <= min(_SMALL_WEIGHT, room):
+    for name, info in sorted(weights.items(), key=lambda item: math.prod(item[1].shape)):
+        size = math.prod(info.shape)
+        if info.dtype in ("float32", "int64", "bool") and size <= min(_SMALL_WEIGHT, room):
             copies[name] = b64encode(model.weights[name].tobytes()).decode()
-            room -= math.prod(info.shape)
+            room -= size
     return copies
 
 

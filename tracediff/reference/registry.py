@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import pkgutil
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
@@ -48,8 +51,26 @@ def find_kernel(domain: str, op: str, opset: int) -> Kernel | None:
     _import_package("ops")
     if (domain, op) not in _kernels and (domain or not _is_standard(op)):
         _import_package("contrib")
+    return find_standard_kernel(domain, op, opset)
+
+
+def find_standard_kernel(domain: str, op: str, opset: int) -> Kernel | None:
+    """As `find_kernel`, for a standard operator. It does not import onnx."""
+    _import_package("ops")
     matching = (kernel for opsets, kernel in _kernels.get((domain, op), ()) if opset in opsets)
     return next(matching, None)
+
+
+def call_kernel(
+    kernel: Kernel, inputs: Sequence[Any], attributes: Mapping[str, Any], call: Call
+) -> tuple[Any, ...]:
+    result = kernel(*inputs, **attributes, **({"call": call} if _wants_call(kernel) else {}))
+    return result if isinstance(result, tuple) else (result,)
+
+
+@cache
+def _wants_call(kernel: Kernel) -> bool:
+    return not isinstance(kernel, np.ufunc) and "call" in inspect.signature(kernel).parameters
 
 
 def _is_standard(op: str) -> bool:

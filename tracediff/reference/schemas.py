@@ -60,6 +60,23 @@ def attribute_values(attributes: Iterable[AttributeProto]) -> dict[str, Any]:
     return {a.name: _converted(onnx.helper.get_attribute_value(a)) for a in attributes}
 
 
+def output_types(domain: str, op: str, opset: int) -> list[np.dtype[Any] | list[int]]:
+    schema = find_schema(domain, op, opset)
+    return [_type_source(schema, output) for output in schema.outputs] if schema else []
+
+
+def _type_source(schema: OpSchema, output: OpSchema.FormalParameter) -> np.dtype[Any] | list[int]:
+    """An output's only type, or the inputs that share its type. With neither, attributes decide."""
+    if len(output.types) == 1 and (only := next(iter(output.types))).startswith("tensor("):
+        element = onnx.TensorProto.DataType.Value(only[len("tensor(") : -1].upper())
+        return onnx.helper.tensor_dtype_to_np_dtype(element)
+    return [
+        position
+        for position, parameter in enumerate(schema.inputs)
+        if parameter.type_str == output.type_str and parameter.is_homogeneous
+    ]
+
+
 def has_function(domain: str, op: str, opset: int) -> bool:
     schema: Any = find_schema(domain, op, opset)
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))

@@ -41,8 +41,12 @@ class Header:
     nodes: list[Node] = field(default_factory=list)
     # In execution order, inputs first. Entry N describes /tensors/N.
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
-    # Copies in base64 of the small weights that plain arithmetic reads.
+    # With the rest, plain nodes are replayed without parsing the model. They are copies in base64
+    # of small weights, the places of others in /model, and what onnx's schemas would tell.
     small_weights: dict[str, str] = field(default_factory=dict)
+    weight_offsets: dict[str, int] = field(default_factory=dict)
+    opset: int = 0
+    default_attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def to_fields(self) -> dict[str, Any]:
         # Iterations of a loop share their definitions.

@@ -145,6 +145,18 @@ class Trace(Mapping[str, Value]):
         info = header.weights[name]
         return np.frombuffer(a2b_base64(text), dtype_named(info.dtype)).reshape(info.shape)
 
+    def unparsed_weight(self, name: str) -> Array | None:
+        """A weight, if it can be had without parsing the model, and that has not been done."""
+        header = self._owner.header
+        if "model" in vars(self._owner):
+            return None
+        if name in header.small_weights or name not in header.weight_offsets:
+            return self.small_weight(name)
+        info = header.weights[name]
+        data = self.model_bytes[header.weight_offsets[name] :]
+        with self._reading():
+            return np.ndarray(info.shape, dtype_named(info.dtype), data)
+
     @cached_property
     def model(self) -> Model:
         """The recorded model. A golden trace has only the digest of one."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class SealedFile:
     def __init__(self, data: memoryview, index: Span, modified_ns: int) -> None:
         self._data = data
         self._checked: set[Span] = set()
+        self._model_lock = threading.Lock()
         self._index = json.loads(bytes(self._read(index, "the index")))
         self._indexes = {0: self._index}
         self._is_untouched = self._index["written_ns"] == modified_ns
@@ -41,7 +43,8 @@ class SealedFile:
         return self._read(self._index["item_spans"][number], f"item {number}")
 
     def model(self) -> memoryview:
-        return self._read(self._index["model_span"], "the model")
+        with self._model_lock:  # Its checksum may be under way in the background.
+            return self._read(self._index["model_span"], "the model")
 
     def check_if_touched(self) -> None:
         """Compare every checksum, unless the file still has the time that its writer gave it."""

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # How many tensors, from all over the run, are asked for the storage type.
 _VOTERS = 24
+# In elements.
+_LARGEST_READ_AGAIN = 1 << 16
 
 
 class BackendTensor(NamedTuple):
@@ -67,6 +69,7 @@ class BackendTensors:
         self._unjudgeable: dict[str, Unjudgeable] = {}
         # The latest supposition comes first.
         self._replaced: tuple[Mapping[str, Value], ...] = ()
+        self._weights_read: set[str] = set()
         self._hidden: frozenset[str] = frozenset()
 
     @property
@@ -117,8 +120,13 @@ class BackendTensors:
 
     def given(self, name: str) -> BackendTensor:
         """The trace's own value: a graph input or a weight."""
-        is_recorded = name in self.trace
-        return self._held(self.trace[name] if is_recorded else self.model.weights.for_kernels(name))
+        if name in self.trace:
+            return self._held(self.trace[name])
+        weight = self.trace.unparsed_weight(name) if name not in self._weights_read else None
+        # The model keeps a weight that is read again and again in a form that is quicker to use.
+        if weight is not None and weight.size > _LARGEST_READ_AGAIN:
+            self._weights_read.add(name)
+        return self._held(self.model.weights.for_kernels(name) if weight is None else weight)
 
     def operand(self, node: Node, name: str) -> BackendTensor | None:
         """As `find`, for one reader: where the model was cut, it read the trace's value."""

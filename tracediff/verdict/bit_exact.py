@@ -6,6 +6,7 @@ This is a quicker way to the judge's own answer. A tensor that fails it still go
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tracediff.core.blocks import in_row_order
 from tracediff.core.dtypes import Array, Value, type_name
 from tracediff.core.graph import Node
 from tracediff.reference.custom import find_custom
+from tracediff.trace.reader import Trace
 from tracediff.verdict.backend import BackendTensors
 
 # These keep every element, so the result differs from the trace just as their input did.
@@ -47,7 +49,7 @@ def is_bit_exact(backend: BackendTensors, node: Node, name: str, actual: Value) 
             in_row_order(right).reshape(info.shape), actual
         )
     # A converted node reads rounded copies of its operands.
-    kernel = None if source.types_are_declared else _kernel(node, name)
+    kernel = None if source.types_are_declared else _kernel(node, name, backend.trace)
     if kernel is None or actual.dtype not in (np.float32, np.float64):
         return False
     operands = [_operand(backend, read) for read in node.inputs if read]
@@ -61,10 +63,12 @@ def is_bit_exact(backend: BackendTensors, node: Node, name: str, actual: Value) 
     return right.dtype == actual.dtype and np.array_equal(right, actual)
 
 
-def _kernel(node: Node, name: str) -> Callable[..., Any] | None:
+def _kernel(node: Node, name: str, trace: Trace) -> Callable[..., Any] | None:
     attributes = node.attributes
     if node.op == "Concat":
         return lambda *parts: np.concatenate(parts, attributes["axis"])
+    if node.op == "Split" and all(output in trace for output in node.outputs):
+        return partial(_part_of_split, node, name, trace)
     if node.op == "MaxPool" and node.outputs == (name,):
         from tracediff.reference.ops.pooling import max_pool
         from tracediff.reference.registry import Call
@@ -72,6 +76,17 @@ def _kernel(node: Node, name: str) -> Callable[..., Any] | None:
         return lambda x: max_pool(x, call=Call(node.op, 0, node.outputs), **attributes)
     # Before opset 7, attributes said how to broadcast.
     return None if attributes else _ARITHMETIC.get(node.op)
+
+
+def _part_of_split(node: Node, name: str, trace: Trace, x: Array, *given: Array) -> Array:
+    """Where the input and the sizes are as recorded, the cuts are too."""
+    axis = node.attributes.get("axis", 0)
+    sizes = [trace.info(output).shape[axis] for output in node.outputs]
+    if x.ndim != len(trace.info(name).shape) or x.shape[axis] != sum(sizes):
+        raise ValueError("another input")
+    if any(other.tolist() != sizes for other in given):
+        raise ValueError("other sizes")
+    return np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)[node.outputs.index(name)]
 
 
 def _operand(backend: BackendTensors, name: str) -> Array | None:

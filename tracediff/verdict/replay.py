@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import field
-from functools import partial
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from tracediff.core.dtypes import Array, Value, computable
 from tracediff.core.errors import OperatorError
@@ -17,7 +18,7 @@ from tracediff.core.light_dataclass import light_dataclass
 from tracediff.core.precision import EXACT, Precision, precision_of
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
-from tracediff.reference.evaluator import Reference
+from tracediff.reference.direct import DirectKernels
 from tracediff.reference.inner_precision import inner_precision
 from tracediff.reference.region import Regions
 from tracediff.verdict.backend import BackendTensor, BackendTensors
@@ -26,6 +27,9 @@ from tracediff.verdict.noise import RoundingNoise
 from tracediff.verdict.operation import Operation
 from tracediff.verdict.profile import Profile
 from tracediff.verdict.rules import rule_for
+
+if TYPE_CHECKING:
+    from tracediff.reference.evaluator import Reference, Visit
 
 
 @light_dataclass
@@ -64,7 +68,8 @@ class Replay:
     def __init__(self, backend: BackendTensors, nodes: Sequence[Node]) -> None:
         self.backend = backend
         self.nodes = nodes
-        self.reference = Reference(backend.model)
+        self._direct = DirectKernels(backend.trace)
+        self._reference = cache(partial(_reference_for, backend))
         self._regions = Regions(nodes)
         self.producer = self._regions.producer
         self.readers: dict[str, list[int]] = defaultdict(list)
@@ -72,6 +77,11 @@ class Replay:
             for name in dict.fromkeys(node.reads):
                 self.readers[name].append(index)
         self._start_afresh()
+
+    @property
+    def reference(self) -> Reference:
+        """Loaded on first use, since that imports onnx."""
+        return self._reference()
 
     def supposing(
         self,
@@ -109,7 +119,8 @@ class Replay:
     def is_weight(self, name: str) -> bool:
         if name in self.producer:
             return self.nodes[self.producer[name]].op == "Constant"
-        return name in self.backend.model.weights
+        header = self.backend.trace.header
+        return name in (self.backend.model.weights if header.outputs_only else header.weights)
 
     def run(self, index: int, run: int = 0, precision: Precision = EXACT) -> NodeRun:
         """Replay a node, and first its region. Any `run` but 0 is perturbed by rounding noise.
@@ -151,7 +162,8 @@ class Replay:
 
     def bound(self, run: NodeRun, output: int, precision: Precision = EXACT) -> Bound:
         """The rounding of one output, for a backend that holds it in `precision`."""
-        node, rule, opset = run.node, rule_for(run.node), self.reference.opset(run.node)
+        node, rule = run.node, rule_for(run.node)
+        opset = self._direct.opset if self._direct.knows(node) else self.reference.opset(node)
         result = as_array(run.outputs[output])
         own = precision_of(result.dtype)
         if own is EXACT or own.is_quantised:
@@ -162,7 +174,7 @@ class Replay:
                 precision = max(precision, precision_of(inner))
 
         def rerun(inputs: Sequence[Value]) -> Array:
-            return computable(as_array(self.reference.run_node(node, inputs, run.captured)[output]))
+            return computable(as_array(self._outputs(node, inputs, run.captured)[output]))
 
         operation = Operation(node, opset, run.inputs, computable(result), rerun)
         return Bound(rule, operation, self.backend.profile, precision, precision.eps > own.eps)
@@ -186,11 +198,17 @@ class Replay:
         inputs, captured = values[: len(node.inputs)], values[len(node.inputs) :]
         if is_judged and state.run and not (state.noisy or rule_for(node).nudge):
             return NodeRun(node, inputs, captured, [])  # It would give what run 0 did.
-        is_random = self.reference.is_random(node, inputs)
+        is_random = not self._direct.knows(node) and self.reference.is_random(node, inputs)
         if is_random and not is_judged:
             raise Unjudgeable(f"{node.op} is random, and its result is not in the dump")
-        outputs = self.reference.run_node(node, inputs, captured, visit=self._inner_visit(state))
+        outputs = self._outputs(node, inputs, captured, self._inner_visit(state))
         return NodeRun(node, inputs, captured, outputs, narrowed_to, state.noisy, is_random)
+
+    def _outputs(
+        self, node: Node, inputs: Sequence[Value], captured: list[Value], visit: Visit | None = None
+    ) -> list[Value]:
+        outputs = self._direct.run(node, inputs)
+        return outputs or self.reference.run_node(node, inputs, captured, visit=visit)
 
     def _operand(self, node: Node, name: str, state: _Estimates) -> BackendTensor:
         if not name:
@@ -239,3 +257,9 @@ class Replay:
         """Whether no later region will run the node again, for an output that is missing."""
         outputs = self.nodes[index].outputs
         return all(self.backend.has(name) or not self.readers.get(name) for name in outputs)
+
+
+def _reference_for(backend: BackendTensors) -> Reference:
+    from tracediff.reference.evaluator import Reference
+
+    return Reference(backend.model)

@@ -14,8 +14,6 @@ from tracediff.core.forms import as_array, form_difference
 from tracediff.core.precision import precision_of
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
-from tracediff.reference.open_values import open_elements
-from tracediff.reference.readings import other_readings
 from tracediff.verdict.allowance import Block, finite_or_zero, part_of
 from tracediff.verdict.case import Case, Question
 from tracediff.verdict.fusions import fusible_inputs, wrong_products
@@ -39,6 +37,8 @@ class Answer(NamedTuple):
 
 
 def _second_readings(case: Case, question: Question) -> Iterator[Answer]:
+    from tracediff.reference.readings import other_readings  # It imports onnx.
+
     run = case.run
     for sentence, outputs in other_readings(run.node, run.inputs, case.bound.operation.opset):
         yield Answer(case, outputs[case.output], sentence)
@@ -198,6 +198,8 @@ def open_to_the_backend(
     case: Case, question: Question, expected: Array, actual: Array
 ) -> Callable[[Block], Array | bool]:
     """The elements for which the backend's value is right whatever the replay gives."""
+    from tracediff.reference.open_values import open_elements  # It imports onnx.
+
     run, bound = case.run, case.bound
     unspecified = open_elements(run.node, run.inputs, bound.operation.opset)[case.output]
     is_float = bound.precision.eps > 0

@@ -111,7 +111,7 @@ class Walk:
     def replay(self) -> Replay:
         if not self.model:
             self.trace.check_model_soon()
-        from tracediff.verdict.replay import Replay  # It imports onnx, which a pass seldom needs.
+        from tracediff.verdict.replay import Replay
 
         return Replay(self.backend, self.trace.nodes)
 
@@ -286,9 +286,10 @@ class Walk:
             return by_record or judge_by_record(self.backend, question.name, None, whole_model)
         if is_bit_exact(self.backend, node, question.name, held.value):
             return Judgement(0.0)
+        replay = self.replay
         from tracediff.verdict.judge import judge
 
-        return judge(self.replay, question, self.options.tolerance)
+        return judge(replay, question, self.options.tolerance)
 
     def _match_or_inherit(
         self, result: TensorResult, index: int, held: BackendTensor, found: Scan, lineage: Lineage

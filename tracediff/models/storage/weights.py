@@ -59,6 +59,16 @@ class Weights(Mapping[str, Array]):
         values = proto.values if isinstance(proto, SparseTensorProto) else proto
         return TensorInfo(type_name(_element_type(values)), tuple(proto.dims))
 
+    def offsets_in(self, model: memoryview) -> dict[str, int]:
+        """Where in the model's bytes each weight lies that numpy can read there as it is."""
+        start = np.frombuffer(model, np.uint8).ctypes.data
+        return {
+            name: np.frombuffer(data, np.uint8).ctypes.data - start
+            for name, data in self._embedded.items()
+            if self._protos[name].data_location != TensorProto.EXTERNAL
+            and not is_extension(_element_type(self._protos[name]))
+        }
+
     def external_bytes(self, tensor: TensorProto) -> memoryview:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))

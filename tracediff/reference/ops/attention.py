@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.dtypes import Array, computable
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.ops.heads import grouped_product, join_heads, split_heads
 from tracediff.reference.ops.softmax import softmax
 from tracediff.reference.registry import operator
@@ -90,5 +90,5 @@ def _as_bias(mask: Array, keys: int, like: Array) -> Array:
 def _softmax_in(precision: int, scores: Array) -> Array:
     if not precision:
         return softmax(scores)
-    dtype = tensor_dtype_to_np_dtype(precision)
+    dtype = numbered_type(precision)
     return softmax(computable(scores.astype(dtype))).astype(dtype).astype(scores.dtype)

@@ -6,15 +6,15 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import helper, numpy_helper
 
 from tracediff.core.dtypes import Array, computable, is_extension, is_float, is_string
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.registry import Call, operator
 
 
 @operator("Cast", since=6)
 def cast(x: Array, *, to: int, call: Call, **rounding: Any) -> Array:
-    return _converted(x, helper.tensor_dtype_to_np_dtype(to), call.opset, **rounding)
+    return _converted(x, numbered_type(to), call.opset, **rounding)
 
 
 @operator("CastLike")
@@ -33,7 +33,9 @@ def _converted(
         return x.astype(dtype, copy=False)
     x = computable(x)
     if dtype == ml_dtypes.float8_e8m0fnu:
-        return np.asarray(numpy_helper.to_float8e8m0(x, bool(saturate), round_mode)).astype(dtype)
+        from onnx.numpy_helper import to_float8e8m0
+
+        return np.asarray(to_float8e8m0(x, bool(saturate), round_mode)).astype(dtype)
     if saturate and dtype.name.startswith("float8"):
         limit = float(ml_dtypes.finfo(dtype).max)
         # Until opset 24, the types without an infinity or a negative zero turn it into NaN.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from tracediff.core.dtypes import Array, is_string
+from tracediff.reference.element_types import FLOAT, INT64, STRING
 from tracediff.reference.ops.cast import cast
 from tracediff.reference.registry import Call, operator
 
@@ -28,7 +28,9 @@ def cast_map(x: dict[int, Any], *, call: Call, cast_to: str, map_form: str, max_
     keys = sorted(x) if map_form == "DENSE" else range(max_map)
     textual = any(isinstance(value, str) for value in x.values())
     values = np.array([[x.get(key, 0) for key in keys]], str if textual else np.float32)
-    return cast(values, to=TensorProto.DataType.Value(cast_to.removeprefix("TO_")), call=call)
+    return cast(
+        values, to={"TO_FLOAT": FLOAT, "TO_INT64": INT64, "TO_STRING": STRING}[cast_to], call=call
+    )
 
 
 @operator("DictVectorizer", domain=ML)

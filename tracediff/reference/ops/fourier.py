@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.blocks import blocks
 from tracediff.core.dtypes import Array
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.registry import Call, operator
 
 
@@ -51,4 +51,4 @@ _WINDOWS = {
 def cosine_window(size: Array, *, call: Call, periodic: int, output_datatype: int) -> Array:
     angles = 2 * np.pi * np.arange(size.item()) / (size.item() - (not periodic))
     terms = [weight * np.cos(k * angles) for k, weight in enumerate(_WINDOWS[call.op])]
-    return np.sum(terms, axis=0).astype(tensor_dtype_to_np_dtype(output_datatype))
+    return np.sum(terms, axis=0).astype(numbered_type(output_datatype))

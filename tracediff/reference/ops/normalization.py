@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from tracediff.core.blocks import blocks
 from tracediff.core.dtypes import Array
+from tracediff.reference.element_types import DOUBLE, numbered_type
 from tracediff.reference.ops.pooling import window_sums
 from tracediff.reference.ops.sliding import sweeps
 from tracediff.reference.registry import Call, operator
@@ -67,7 +67,7 @@ def layer_normalization(
 ) -> tuple[Array, Array, Array]:
     """The result, the mean and the inverse standard deviation."""
     y, mean, inverse = standardize(stashed(x, stash_type), axis, epsilon, scale, bias)
-    stash = helper.tensor_dtype_to_np_dtype(stash_type)
+    stash = numbered_type(stash_type)
     return y, mean.astype(stash), inverse.astype(stash)
 
 
@@ -128,7 +128,7 @@ def local_response_normalization(
 
 def stashed(x: Array, stash_type: int) -> Array:
     """`stash_type` only ever widens the reference; `inner_precision` tells what it may narrow."""
-    return x.astype(np.float64, copy=False) if stash_type == TensorProto.DOUBLE else x
+    return x.astype(np.float64, copy=False) if stash_type == DOUBLE else x
 
 
 def standardize(

@@ -6,9 +6,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.dtypes import Array, computable, is_integer
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.registry import Call, operator
 
 
@@ -25,7 +25,7 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Array:
-    dtype = tensor_dtype_to_np_dtype(output_dtype) if output_dtype else np.dtype(np.uint8)
+    dtype = numbered_type(output_dtype) if output_dtype else np.dtype(np.uint8)
     if zero_point is None:
         zero_point = np.zeros((), dtype)
     elif output_dtype and zero_point.dtype != dtype:
@@ -38,7 +38,7 @@ def quantize_linear(
 
 def _division_type(scale: Array, precision: int, opset: int) -> np.dtype[Any]:
     if precision:
-        return tensor_dtype_to_np_dtype(precision)
+        return numbered_type(precision)
     # Only from opset 23 does the spec tie the division to the scale's type.
     if opset >= 23 and scale.dtype.name in ("float16", "bfloat16"):
         return scale.dtype
@@ -58,7 +58,7 @@ def dequantize_linear(
     if zero_point is not None:
         zero_point = spread(zero_point, x.shape, axis, block_size)
     y = dequantise(x, spread(scale, x.shape, axis, block_size), zero_point)
-    dtype = tensor_dtype_to_np_dtype(output_dtype) if output_dtype else scale.dtype
+    dtype = numbered_type(output_dtype) if output_dtype else scale.dtype
     return y.astype(dtype, copy=False)
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from tracediff.core.dtypes import Array
+from tracediff.reference.element_types import FLOAT, numbered_type
 from tracediff.reference.registry import Call, operator
 
 ALWAYS_RANDOM = frozenset(
@@ -108,5 +108,5 @@ def _generator(call: Call, seed: float | None) -> np.random.RandomState:
 
 def _result_type(dtype: int, like: Array | None) -> np.dtype[Any]:
     if dtype or like is None:
-        return helper.tensor_dtype_to_np_dtype(dtype or TensorProto.FLOAT)
+        return numbered_type(dtype or FLOAT)
     return like.dtype
