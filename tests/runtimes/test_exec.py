@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -113,3 +114,24 @@ def test_an_endless_loop_hangs(monkeypatch):
     model = Model.from_proto(make_model([node("Neg", ["x"], ["y"])], feeds))
     with pytest.raises(BackendFailure, match="no sign of progress"):
         Command("while :; do :; done").run(model, feeds)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it sends a signal")
+def test_ctrl_c_while_a_command_starts_does_not_leave_it_running():
+    program = """
+import os, signal, subprocess, time
+from tracediff.backends.child import Child
+
+class Interrupted(subprocess.Popen):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+
+subprocess.Popen = Interrupted
+signal.signal(signal.SIGINT, signal.default_int_handler)
+Child(["sleep", "100"], {})
+"""
+    # `sleep` holds the standard output open for as long as it lives.
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=30)
+    assert b"KeyboardInterrupt" in done.stderr

@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO, Any
 
@@ -32,40 +34,41 @@ _WINDOWS_CRASHES = 0xC0000000
 
 
 class Child:
-    """A process in a group of its own. Its standard error is its log."""
+    """A process in a group of its own, which does not outlive this object.
+
+    Its standard error is its log.
+    """
 
     def __init__(
         self, command: str | Sequence[str], variables: Mapping[str, str], **options: Any
     ) -> None:
         """`variables` are added to this process's environment. `options` are those of Popen."""
         env = {**os.environ, **variables, **_NO_BACKTRACES}
-        try:
+
+        def start() -> None:
             self.process = subprocess.Popen(
                 command, stderr=subprocess.PIPE, start_new_session=True, env=env, **options
             )
+            weakref.finalize(self, _kill_if_running, self.process)
+
+        # Ctrl-C does not reach a group of its own, and would lose the process if it interrupted
+        # Popen. It interrupts only the main thread.
+        try:
+            with ThreadPoolExecutor(1) as other_thread:
+                other_thread.submit(start).result()
         except (OSError, ValueError) as error:
             raise TracediffError(f"cannot start {command!r}: {error}.") from error
-        try:
-            self._log = bytearray()
-            self._reader = _thread(_keep_tail, self.process.stderr, self._log)
-            # `wait` with a time limit polls, which can double the time of a short command.
-            self._waiter = _thread(self.process.wait)
-        except BaseException:  # Ctrl-C does not reach a group of its own.
-            self.kill()
-            raise
+        self._log = bytearray()
+        self._reader = _thread(_keep_tail, self.process.stderr, self._log)
+        # `wait` with a time limit polls, which can double the time of a short command.
+        self._waiter = _thread(self.process.wait)
 
     def has_ended(self, within: float) -> bool:
         self._waiter.join(within)
         return self.process.returncode is not None
 
     def kill(self) -> None:
-        with suppress(OSError):
-            if os.name == "posix":
-                os.killpg(self.process.pid, signal.SIGKILL)
-            else:
-                pid = str(self.process.pid)
-                subprocess.run(["taskkill", "/F", "/T", "/PID", pid], capture_output=True)
-        self.process.wait()
+        _kill_group(self.process)
 
     def forget_log(self) -> None:
         self._log.clear()
@@ -89,6 +92,20 @@ class Child:
             return f"was killed by signal {_SIGNALS.get(-status, -status)}"
         meaning = _SHELL_ERRORS.get(status) or _SIGNALS.get(status - _SHELL_SIGNALS)
         return f"exited with status {status}{f' ({meaning})' if meaning else ''}"
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError):
+        if os.name == "posix":
+            os.killpg(process.pid, signal.SIGKILL)
+        else:
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    process.wait()
+
+
+def _kill_if_running(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:
+        _kill_group(process)
 
 
 def _thread(target: Callable[..., object], *arguments: Any) -> threading.Thread:
