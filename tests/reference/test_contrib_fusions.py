@@ -16,7 +16,7 @@ from tests.reference.differential import (
 )
 from tests.reference.quantised import SEEDS, levels, maybe, scales, weight_levels
 from tests.support.models import normal
-from tracediff.core.dtypes import HALVES
+from tracediff.core.dtypes import dtype_named
 from tracediff.core.errors import OperatorError
 
 agrees = partial(assert_agrees_with_onnxruntime, domain="com.microsoft")
@@ -152,7 +152,7 @@ def cast(values, source, target):
     return [v.astype(target) if v is not None and v.dtype == source else v for v in values]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", [dtype_named("float16"), dtype_named("bfloat16")])
 def test_narrow_floats_are_computed_in_float32_and_rounded_once(dtype):
     x, w, ids = normal(1, 4, 4), normal(4, 12, seed=1), np.int32([[0, 3]])
     bias, levels8 = x[0, 0], weight_levels(0, (4, 4), np.uint8)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 DType: TypeAlias = np.dtype[Any]
@@ -15,14 +14,22 @@ Shape: TypeAlias = tuple[int, ...]
 # optional (None). An optional that has an element is that element.
 Value: TypeAlias = Any
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-HALVES = (np.dtype(np.float16), BFLOAT16)
-
 
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
     """The inverse of `type_name`."""
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  It adds its names to numpy's, and most runs need none.
     return np.dtype(object if name == "string" else name)
+
+
+def float_limits(dtype: np.dtype[Any]) -> Any:
+    """`np.finfo`, for any float type."""
+    if not is_extension(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 @cache  # numpy works a name out anew each time, in Python.

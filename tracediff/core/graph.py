@@ -1,7 +1,5 @@
 """Plain records of a graph, readable without importing onnx."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tracediff.core.blocks import map_elements
-from tracediff.core.dtypes import BFLOAT16, Array, computable, finite_or, is_float
+from tracediff.core.dtypes import Array, computable, finite_or, float_limits, is_float
 
 
 class Precision(NamedTuple):
@@ -54,7 +53,7 @@ def precision_of(dtype: np.dtype[Any]) -> Precision:
     """A type's precision; integers, booleans and strings have `EXACT`."""
     if not is_float(dtype) and dtype.kind != "c":
         return EXACT
-    limits = ml_dtypes.finfo(dtype)
+    limits = float_limits(dtype)
     name = {"float16": "fp16", "bfloat16": "bf16"}.get(dtype.name, dtype.name)
     return Precision(float(limits.eps), float(limits.tiny), float(limits.max), name)
 
@@ -62,6 +61,6 @@ def precision_of(dtype: np.dtype[Any]) -> Precision:
 EXACT = Precision(0.0, 0.0, float("inf"), "exact")
 FLOAT32 = precision_of(np.dtype(np.float32))
 FP16 = precision_of(np.dtype(np.float16))
-BF16 = precision_of(BFLOAT16)
+BF16 = FLOAT32._replace(eps=2.0**-7, largest=(2 - 2.0**-7) * 2.0**127, name="bf16")
 TF32 = FLOAT32._replace(eps=FP16.eps, name="tf32")
 NAMED = {precision.name: precision for precision in (TF32, FP16, BF16)}

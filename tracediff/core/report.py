@@ -1,7 +1,5 @@
 """The result of a comparison, as plain data."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -71,7 +69,7 @@ class Statistics(NamedTuple):
     sqnr_db: float
 
 
-@dataclass(slots=True)
+@dataclass
 class TensorResult:
     """The verdict on one tensor, and what it rests on. A field that does not apply is None.
 
@@ -124,8 +122,7 @@ class TensorResult:
     steps: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Drift:
+class Drift(NamedTuple):
     """A graph output's distance from the reference."""
 
     output: str
@@ -142,8 +139,7 @@ class Drift:
     step: int | None = None
 
 
-@dataclass(frozen=True)
-class BackendFault:
+class BackendFault(NamedTuple):
     """A way in which a live backend fails that no tensor's verdict shows."""
 
     # refused, crashed, hung or wrong.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, format_shape, is_float
+from tracediff.core.dtypes import Array, Value, computable, dtype_named, format_shape, is_float
 from tracediff.core.precision import FP16, Precision, precision_of
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.normalisations import rows_in_order
@@ -36,7 +36,7 @@ def _with_fewer_bits(dropped_bits: int, rounds: bool, values: Array) -> Array:
 
 _STORED: dict[str, Rounding] = {
     "rounded to fp16": partial(_through, np.float16),
-    "rounded to bf16": partial(_through, BFLOAT16),
+    "rounded to bf16": partial(_through, dtype_named("bfloat16")),
     "truncated to bf16": partial(_with_fewer_bits, 16, False),
     "rounded to float32": partial(_through, np.float32),
 }
@@ -124,7 +124,11 @@ def long_sums(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
         return
     count = x.size // suspect.outputs[0].size
     rows = np.moveaxis(x, suspect.axes, range(-len(suspect.axes), 0)).reshape(-1, count)
-    for name, dtype in ("float32", np.float32), ("fp16", np.float16), ("bf16", BFLOAT16):
+    for name, dtype in (
+        ("float32", np.float32),
+        ("fp16", np.float16),
+        ("bf16", dtype_named("bfloat16")),
+    ):
         sums = computable(rows_in_order(rows.astype(dtype))) / (1 if op == "ReduceSum" else count)
         text = f"lower precision: its {count:,} terms are accumulated one by one in {name}"
         yield Hypothesis(text, suspect.with_output(sums.view), "sums", is_rounding=True)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, computable
+from tracediff.core.dtypes import Array, computable, dtype_named
 from tracediff.core.forms import as_array
 from tracediff.core.precision import FP16, precision_of
 from tracediff.core.scan import scan, typical_size
@@ -272,7 +272,7 @@ def _narrow_values(target: Target) -> str | None:
     """Words for an operator that works in a narrow type throughout, which no replay matches."""
     if target.actual.dtype != np.float32 or target.actual.size < _FEWEST_ELEMENTS:
         return None
-    for name, dtype in ("bf16", BFLOAT16), ("fp16", np.dtype(np.float16)):
+    for name, dtype in ("bf16", dtype_named("bfloat16")), ("fp16", np.dtype(np.float16)):
         if fits_in(dtype, target.actual) and not fits_in(dtype, target.expected):
             if scan(target.expected, target.actual).peak > _FEW_EPS * precision_of(dtype).eps:
                 return None

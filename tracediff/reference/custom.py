@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import runpy
 import sys
 import traceback
 from collections.abc import Callable
@@ -89,6 +88,8 @@ def load_operators(spec: str) -> None:
     before, was_imported = dict(_operators), not is_file and spec in sys.modules
     try:
         if is_file:
+            import runpy
+
             runpy.run_path(str(path), run_name="tracediff_operators")
         else:
             importlib.import_module(spec)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, is_float
+from tracediff.core.dtypes import Array, Value, computable, dtype_named, is_float
 from tracediff.core.graph import Node
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.ops.sliding import sweeps
@@ -90,7 +90,7 @@ def rounded_activations(a: Array, attributes: Mapping[str, Any]) -> Iterator[tup
     level = attributes.get("accuracy_level", 0)
     if level >= 4:
         yield "quantised to int8 in blocks", _through_int8(a, attributes["block_size"])
-    for least, dtype in (3, BFLOAT16), (2, np.dtype(np.float16)):
+    for least, dtype in (3, dtype_named("bfloat16")), (2, np.dtype(np.float16)):
         if level >= least:
             yield f"rounded to {dtype.name}", a.astype(dtype).astype(a.dtype)
 

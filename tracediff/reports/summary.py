@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from tracediff.core.report import Drift, Report, ShortcutFinding, TensorResult, Verdict
@@ -208,7 +207,7 @@ def main_drift(report: Report) -> list[str]:
     if not report.is_conversion or not report.drift:
         return []
     main, *others = report.drift
-    words = _drift_words(replace(main, began_at=None), cosine=False)
+    words = _drift_words(main._replace(began_at=None), cosine=False)
     if floats := [drift for drift in others if drift.agreement is None]:
         worst = ratio(max(map(_distance, floats)))
         words[-1] += ";"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 from collections.abc import Iterator
@@ -49,6 +48,8 @@ def trace_of_file(name: str, variant: str | None, model: Path) -> Path | None:
 
 def namesakes(name: str, variant: str | None = None) -> list[Path]:
     """The traces of the models of one name, newest first."""
+    import glob
+
     usual = default_path(name, variant)
     with suppress(OSError):  # As for a name that is too long.
         return _newest_first([usual, *TRACES.glob(f"{glob.escape(usual.stem)}@*.h5")])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import base64
+from binascii import a2b_base64, b2a_base64
 from dataclasses import field
 from typing import Any
 
@@ -57,14 +57,16 @@ class Header:
         ]
         return vars(self) | {
             "nodes": nodes,
-            "definitions": [base64.b64encode(definition).decode() for definition in definitions],
+            "definitions": [
+                b2a_base64(definition, newline=False).decode() for definition in definitions
+            ],
             "tensors": [(name, *info) for name, info in self.tensors.items()],
         }
 
     @classmethod
     def from_fields(cls, index: dict[str, Any]) -> Header:
         fields = {key: value for key, value in index.items() if key in cls.__dataclass_fields__}
-        definitions = [base64.b64decode(definition) for definition in index["definitions"]]
+        definitions = [a2b_base64(definition) for definition in index["definitions"]]
         fields["nodes"] = [
             Node(
                 name, op, domain, tuple(inputs), tuple(outputs), attributes,

@@ -20,7 +20,6 @@ from tracediff.models.places.names import (
 from tracediff.trace.find import default_path, find_trace, namesakes, trace_of_file
 from tracediff.trace.reader import Trace
 from tracediff.trace.storage import is_trace
-from tracediff.workflows.record import record_model
 from tracediff.workflows.recording.inputs import Inputs
 
 if TYPE_CHECKING:
@@ -154,6 +153,7 @@ def _recorded(
     spec: Any, inputs: Inputs, converted: Model | None, progress: Progress | None
 ) -> Expected:
     from tracediff.models.places.locate import locate_model
+    from tracediff.workflows.record import record_model
 
     located = locate_model(spec, inputs.data_set)
     if converted and inputs.given is None and (inputs.request or not located.inputs):

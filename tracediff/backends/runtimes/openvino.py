@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from tracediff.backends.failure import last_words
 from tracediff.backends.plug_in import RunFunction
-from tracediff.core.dtypes import BFLOAT16, Value, is_extension
+from tracediff.core.dtypes import Value, dtype_named, is_extension
 from tracediff.core.errors import TracediffError
 from tracediff.models.model import Model
 
@@ -52,7 +52,7 @@ def load(
         outputs = {}
         for index, (name, element) in enumerate(zip(names, types, strict=True)):
             if element == openvino.Type.bf16:
-                outputs[name] = results[index].view(BFLOAT16)
+                outputs[name] = results[index].view(dtype_named("bfloat16"))
             elif not (element.bitwidth < 8 or (element.is_real() and element.bitwidth == 8)):
                 outputs[name] = results[index]  # Narrower types arrive packed, as bytes.
         return outputs

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Value, is_float, is_floats
+from tracediff.core.dtypes import Value, float_limits, is_float, is_floats
 from tracediff.core.source import Resolution
 from tracediff.sources.dumps.entry import Entry
 from tracediff.sources.dumps.formats.text import TextFile
@@ -97,7 +96,7 @@ def agree(one: Value, other: Value, resolutions: tuple[Resolution, Resolution]) 
     relative = sum(resolution.relative for resolution in resolutions)
     absolute = sum(float(np.max(resolution.absolute)) for resolution in resolutions)
     if one.dtype != other.dtype:
-        limits = [ml_dtypes.finfo(side.dtype) for side in (one, other) if is_float(side.dtype)]
+        limits = [float_limits(side.dtype) for side in (one, other) if is_float(side.dtype)]
         relative += max(float(limit.eps) for limit in limits)
         absolute += max(float(limit.smallest_subnormal) for limit in limits)
     wide = one.astype(np.float64), other.astype(np.float64)

@@ -8,18 +8,17 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import chain, islice
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, is_float
+from tracediff.core.dtypes import Array, Value, float_limits, is_float
 from tracediff.core.errors import TracediffError
 from tracediff.core.graph import TensorInfo
 from tracediff.core.source import FULL_RESOLUTION, Resolution, Source, Unjudgeable
 from tracediff.sources.dumps.ages import age_of, left_over
 from tracediff.sources.dumps.conventions.evidence import ConventionSamples, sample_distance
-from tracediff.sources.dumps.conventions.headerless import Headerless
 from tracediff.sources.dumps.conventions.layout import NHWC_NOTE, AmbiguousLayout, LayoutConvention
 from tracediff.sources.dumps.conventions.shapes import Shapes
 from tracediff.sources.dumps.conventions.types import Types, as_written
@@ -28,10 +27,13 @@ from tracediff.sources.dumps.entry import Entry, Items
 from tracediff.sources.dumps.formats.memory import MappingItem
 from tracediff.sources.dumps.fused_names import FusedNames
 from tracediff.sources.dumps.listing import Listing
-from tracediff.sources.dumps.naming.collisions import Attribution, settle
 from tracediff.sources.dumps.naming.pairing import EntryPairing, Group
 from tracediff.sources.dumps.provenance import Provenance
 from tracediff.trace.reader import Trace
+
+if TYPE_CHECKING:
+    from tracediff.sources.dumps.conventions.headerless import Headerless
+    from tracediff.sources.dumps.naming.collisions import Attribution
 
 # The error that a backend piles up, in units of its type's precision.
 _ROUNDINGS = 8
@@ -68,7 +70,6 @@ class Dump(Source):
         self._trace = trace
         self._attributions: dict[int, Attribution] = {}
         self._samples = ConventionSamples(trace, pairing, self.notes, provenance, known)
-        self._headerless = Headerless(self._samples)
         self._types = Types(self._samples)
         # Looking at a mapping's value can mean computing it; a file's header is nearly free.
         looks_ahead = not isinstance(listing.entries[0], MappingItem)
@@ -102,8 +103,10 @@ class Dump(Source):
             if error.damaged and name not in self._trace.producers:
                 self._add_problem(f"{error}. Write it again, or delete it.")
             raise
+        if (entry := self._entry(filed)).has_header:
+            return value
         try:
-            self._headerless.check_digits(name, value, self._entry(filed))
+            self._headerless.check_digits(name, value, entry)
         except Unjudgeable as error:
             # An inner tensor is judged with the nodes after it, but nothing follows an output.
             if name in self._trace.outputs:
@@ -168,6 +171,12 @@ class Dump(Source):
             value, right = self._read(name), self._trace[name]
             return not (np.array_equal(value, right) and value.dtype == right.dtype)
         return True
+
+    @cached_property
+    def _headerless(self) -> Headerless:
+        from tracediff.sources.dumps.conventions.headerless import Headerless
+
+        return Headerless(self._samples)
 
     @cached_property
     def _read_by_nodes(self) -> set[str]:
@@ -269,6 +278,8 @@ class Dump(Source):
         return attribution.held[name]
 
     def _settle(self, group: Group) -> Attribution:
+        from tracediff.sources.dumps.naming.collisions import settle
+
         attribution = settle(group, self._measure)
         # An inherited difference is judged where it began. A new one here would go unjudged.
         unexplained = attribution.unexplained
@@ -298,7 +309,7 @@ class Dump(Source):
             return 1.0, 0.0
         coarseness = 0.0 if entry.has_header else self._headerless.resolution(name, entry).relative
         if is_float(value.dtype):
-            coarseness += float(ml_dtypes.finfo(value.dtype).eps)
+            coarseness += float(float_limits(value.dtype).eps)
         return sample_distance(self._trace[name], value), min(_ROUNDINGS * coarseness, 0.02)
 
     def _fitted(self, name: str, entry: Entry) -> Value:

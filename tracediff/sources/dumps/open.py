@@ -12,7 +12,6 @@ from tracediff.core.source import Source
 from tracediff.sources.dumps.copies import take_copies
 from tracediff.sources.dumps.dump import Dump
 from tracediff.sources.dumps.listing import Listing, list_dump
-from tracediff.sources.dumps.naming.names_file import NamesFile
 from tracediff.sources.dumps.naming.pairing import Group, Pairer
 from tracediff.sources.dumps.naming.targets import Targets
 from tracediff.sources.dumps.provenance import Provenance
@@ -101,7 +100,15 @@ def _pairer(trace: Trace, names: Path | None, by_position: bool) -> Pairer:
         trace.nodes,
         frozenset(name for name, info in header.tensors.items() if info.dtype == "sequence"),
     )
-    return Pairer(targets, NamesFile(Path(names), targets) if names else None, by_position)
+    return _pairer_of(targets, names, by_position)
+
+
+def _pairer_of(targets: Targets, names: Path | None, by_position: bool) -> Pairer:
+    if not names:
+        return Pairer(targets, None, by_position)
+    from tracediff.sources.dumps.naming.names_file import NamesFile
+
+    return Pairer(targets, NamesFile(Path(names), targets), by_position)
 
 
 def _rknn_names_file(dump: Path) -> Path | None:
@@ -114,7 +121,7 @@ def pair_command_dump(
     dump: Path, targets: Targets, names: Path | None, fresh: Callable[[Path], bool]
 ) -> dict[str, Group]:
     """The entries of each tensor in what a command wrote. Empty if nothing pairs."""
-    pairer = Pairer(targets, NamesFile(names, targets) if names else None, by_position=True)
+    pairer = _pairer_of(targets, names, by_position=True)
     try:
         return pair_listings(list_dump(dump, fresh), pairer, targets.results, "")[0][1].groups
     except TracediffError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -94,7 +93,7 @@ def add_conversion_drift(report: Report, source: ConvertedSource) -> None:
     for name in filter(source.pairs.__contains__, ordered_outputs(source.original)):
         drift, wrong = _measure(source, name, index_sources.get(name))
         if origin := origins.get(name):
-            drift = replace(drift, began_at=origin.began_at, began_with=origin.began_with)
+            drift = drift._replace(began_at=origin.began_at, began_with=origin.began_with)
         report.drift.append(drift)
         if wrong and name not in random:
             ruined.append(f"{name} is more than half wrong: {wrong}")
@@ -121,13 +120,13 @@ def _measure(
         agreement, count = _index_agreement(source, index_source or name)
         is_wrong = agreement < 0.5 and count >= _FEWEST_INDICES
         wrong = f"only {agreement:.0%} of its indices agree" if is_wrong else None
-        return replace(drift, agreement=agreement), wrong
+        return drift._replace(agreement=agreement), wrong
     if form or math.isinf(found.largest):
         return drift, form or "it has NaN or Inf where the original has none"
     moved = 0.0
     if is_logits(source.original, name):
         top_1, divergence, moved = compare_logits(expected, actual)
-        drift = replace(drift, top_1=top_1, kl=divergence)
+        drift = drift._replace(top_1=top_1, kl=divergence)
     if not found.expected_square or not is_floats(expected):
         return drift, None
     if found.relative > 0.5:

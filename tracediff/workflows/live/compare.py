@@ -11,7 +11,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from tracediff.backends.backend import Backend
@@ -296,7 +296,7 @@ class LiveComparison:
         if runs.wrong:
             if runs.wrong < runs.count:  # A search needs a fault that shows in every run.
                 fault = fault_of(untouched, (), "untouched")
-                add_faults(report, [replace(fault, words=f"{fault.words}. {runs.tally}")])
+                add_faults(report, [fault._replace(words=f"{fault.words}. {runs.tally}")])
             elif not self._add_search(report, untouched):
                 return
             report.drift = untouched.drift

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 from tracediff.core.graph import Node
@@ -53,7 +52,7 @@ def _looked_up(fault: BackendFault, baseline: Baseline, report: Report) -> Backe
     known = KnownCause(name, ops, fault.error, form=f"{fault.kind}, {fault.when}", why=fault.words)
     # With tensors exposed, a fused fault's tensor is right, but the fault has not gone.
     report.gone = [other for other in report.gone if other != name]
-    return replace(fault, is_known=baseline.admits(known)[0])
+    return fault._replace(is_known=baseline.admits(known)[0])
 
 
 def _describe(faults: Sequence[BackendFault]) -> str:

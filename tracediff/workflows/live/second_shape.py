@@ -115,7 +115,7 @@ def add_second_shape(report: Report, run: SecondRun, judge: LiveJudge) -> None:
             second = replace(judge.for_outputs(), trace=trace)
             explained = second.with_options(explain=judge.options.explain)
             faults = _faults(run, judge.trace.inputs, explained)
-    worded = (replace(fault, words=f"for {run.shapes}, {fault.words}") for fault in faults)
+    worded = (fault._replace(words=f"for {run.shapes}, {fault.words}") for fault in faults)
     add_faults(report, worded, judge.options.baseline)
     if not faults:
         report.notes.append(f"No fault shows on a second shape, {run.shapes}.")
@@ -157,7 +157,7 @@ def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> lis
     if is_stale:
         return [fault_of(symptom, (), when)]
     found = search(judge, symptom)
-    return [] if found.symptom is None else [replace(found.fault, when=when)]
+    return [] if found.symptom is None else [found.fault._replace(when=when)]
 
 
 def _other_sizes(sizes: _Sizes, leading: set[str]) -> Iterator[_Sizes]:

@@ -141,7 +141,7 @@ class Ledger:
         for fault in report.backend_faults:
             key = fault.kind, fault.when, tuple(node.outputs for node in fault.nodes)
             if key not in self._faults or self._faults[key].is_known > fault.is_known:
-                self._faults[key] = replace(fault, step=number)
+                self._faults[key] = fault._replace(step=number)
         for kind in "notes", "problems", "failures":
             self._add_sentences(kind, number, getattr(report, kind))
         for kind in "unpaired", "gone", "uncompared_outputs":

@@ -24,7 +24,7 @@ class PooledMeasures:
         positions = max(math.prod(shape[:-1]), 1)
         self._positions += positions
         for drift in report.drift:
-            self._drift[drift.output].append((replace(drift, step=number), positions))
+            self._drift[drift.output].append((drift._replace(step=number), positions))
         for tensor in report.ranking:
             self._ranked[tensor.node.outputs[0]].append((replace(tensor, step=number), positions))
         self._kept |= dict.fromkeys(report.keep_float32)
@@ -60,6 +60,6 @@ def _pooled_drift(drifts: list[tuple[Drift, int]]) -> Drift:
     rows = [(d.top_1, d.kl, n) for d, n in drifts if d.top_1 is not None and d.kl is not None]
     if total := sum(count for *_, count in rows):
         top_1 = sum(share * count for share, _, count in rows) / total
-        worst = replace(worst, top_1=top_1, kl=sum(kl * count for _, kl, count in rows) / total)
+        worst = worst._replace(top_1=top_1, kl=sum(kl * count for _, kl, count in rows) / total)
     shares = [drift.agreement for drift, _ in drifts if drift.agreement is not None]
-    return replace(worst, agreement=min(shares, default=None))
+    return worst._replace(agreement=min(shares, default=None))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.dtypes import BFLOAT16, Array, Value, computable, format_shape, is_floats
+from tracediff.core.dtypes import Array, Value, computable, dtype_named, format_shape, is_floats
 
 # How many wrong positions are looked for elsewhere in the tensor, and how many are named.
 _MOST_TRACED = 16
@@ -69,7 +69,7 @@ def find_slip(
             return f"its axes {one} and {other} are exchanged"
     if right.shape != held.shape:
         return _length_slip(right, held, slack, axis)
-    for name, dtype in ("fp16", np.float16), ("bf16", BFLOAT16):
+    for name, dtype in ("fp16", np.float16), ("bf16", dtype_named("bfloat16")):
         with np.errstate(over="ignore"):
             if is_floats(right) and slack.same(right.astype(dtype), held):
                 return f"it is rounded to {name}, which --precision {name} accepts"

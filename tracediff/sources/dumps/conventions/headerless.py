@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache, cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from tracediff.core.dtypes import (
-    BFLOAT16,
     Array,
     DType,
     Value,
@@ -237,6 +236,6 @@ def _is_half_of_int64(array: Array, wanted: DType) -> bool:
 
 def _possible_types(wanted: DType) -> list[DType]:
     """The earlier wins a tie."""
-    others: list[Any] = ["f4", "f2", BFLOAT16, "f8"] if is_float(wanted) else ["i4", "f4", "i8"]
+    others = ["f4", "f2", "bfloat16", "f8"] if is_float(wanted) else ["i4", "f4", "i8"]
     swapped = [wanted.newbyteorder()] if wanted.kind in "fiu" else []
-    return list(dict.fromkeys([wanted, *map(np.dtype, others), *swapped]))
+    return list(dict.fromkeys([wanted, *map(dtype_named, others), *swapped]))

@@ -8,7 +8,6 @@ from functools import cache
 import numpy as np
 
 from tracediff.core.dtypes import (
-    BFLOAT16,
     Array,
     DType,
     as_text,
@@ -93,8 +92,8 @@ def as_written(array: Array, wanted: DType | None, entry: Entry) -> Array:
     if stored.kind == "V" and not is_extension(stored):
         if wanted is not None and is_extension(wanted) and wanted.itemsize == stored.itemsize:
             return array.view(wanted)
-        if stored.itemsize == BFLOAT16.itemsize:
-            return array.view(BFLOAT16)
+        if stored.itemsize == 2:
+            return array.view(dtype_named("bfloat16"))
         raise entry.damaged(f"its type, {stored.str}, does not say what the bits are")
     return array if stored.isnative else array.astype(stored.newbyteorder("="))
 

@@ -16,16 +16,16 @@ from tracediff.sources.dumps.entry import Entry, element_type
 from tracediff.sources.dumps.formats.disk import first_bytes
 
 _SAMPLE_BYTES = 16 << 10
-_COMMENT = re.compile(r"(?<!1\.)#[^\n\r]*")
+_COMMENT = r"(?<!1\.)#[^\n\r]*"
 # Microsoft's C library writes `-nan(ind)`, and its old one `1.#INF00`, `-1.#IND` or `1.#QNAN0`.
-_NAN = re.compile(r"nan\(\w*\)|1\.#(?:ind|[qs]nan)0*(?:e\+0+)?")
-_OLD_INFINITY = re.compile(r"1\.#inf0*(?:e\+0+)?")
+_NAN = r"nan\(\w*\)|1\.#(?:ind|[qs]nan)0*(?:e\+0+)?"
+_OLD_INFINITY = r"1\.#inf0*(?:e\+0+)?"
 # What numpy, PyTorch, Rust's ndarray and candle print before and after the numbers.
-_OPENING = re.compile(r"\A\s*(?:array|tensor)\(")
-_CLOSING = re.compile(r"(?:\b(?:shape|dtype|device|grad_fn|requires_grad)=|\btensor\[).*|\)\s*\Z")
-_QUOTED_DECIMAL_COMMA = re.compile(r'"([-+]?\d+),(\d+(?:e[-+]?\d+)?)"')
-_NUMBER = re.compile(r"[-+.\0]*(\d|nan$|inf(inity)?$)")
-_NO_INTEGER = re.compile(rb"[.ein]")
+_OPENING = r"\A\s*(?:array|tensor)\("
+_CLOSING = r"(?:\b(?:shape|dtype|device|grad_fn|requires_grad)=|\btensor\[).*|\)\s*\Z"
+_QUOTED_DECIMAL_COMMA = r'"([-+]?\d+),(\d+(?:e[-+]?\d+)?)"'
+_NUMBER = r"[-+.\0]*(\d|nan$|inf(inity)?$)"
+_NO_INTEGER = rb"[.ein]"
 _WITHOUT_PLAIN_NUMBERS = str.maketrans(dict.fromkeys("0123456789.e+- \t\r\n,;[]{}"))
 _SEPARATORS = str.maketrans(dict.fromkeys(' \t\r,;[]{}"', "\n"))
 _BRACKETS_AND_SPACE = str.maketrans(dict.fromkeys(' \t\r;[]{}"', "\n"))
@@ -55,7 +55,7 @@ class TextFile(Entry):
     def is_prose(self) -> bool:
         """Whether it is a log, as opposed to numbers, however badly those are written."""
         words = [word for word in self.sample(TensorInfo("float32", (-1,)))[:256] if word != "\0"]
-        numbers = sum(bool(_NUMBER.match(word.lstrip("\0\ufffd"))) for word in words)
+        numbers = sum(bool(re.match(_NUMBER, word.lstrip("\0\ufffd"))) for word in words)
         return bool(words) and 2 * numbers <= len(words)
 
     def _read(self, expected: TensorInfo) -> Array:
@@ -72,7 +72,7 @@ class TextFile(Entry):
         if not lines or lines.isspace():
             return np.empty(0)
         # Before 2.3, numpy would read 3.5 as the integer 3.
-        if not is_float(dtype) and not _NO_INTEGER.search(lines):
+        if not is_float(dtype) and not re.search(_NO_INTEGER, lines):
             with suppress(ValueError, OverflowError):
                 return _load(lines, np.uint64 if dtype == np.uint64 else np.int64)
         try:
@@ -103,14 +103,14 @@ def _one_a_line(text: str, expected: TensorInfo) -> str:
 def _undecorated(text: str, expected: TensorInfo) -> str:
     """Without comments and what libraries print around numbers, and with one spelling a word."""
     if "#" in text:
-        text = _COMMENT.sub("", text)
+        text = re.sub(_COMMENT, "", text)
     text = text.lower().replace("true", "1").replace("false", "0")
     if "nan(" in text or "#" in text:
-        text = _OLD_INFINITY.sub("inf", _NAN.sub("nan", text))
+        text = re.sub(_OLD_INFINITY, "inf", re.sub(_NAN, "nan", text))
     if "=" in text or "tensor" in text or ")" in text:
-        text = _CLOSING.sub("", _OPENING.sub("", text))
+        text = re.sub(_CLOSING, "", re.sub(_OPENING, "", text))
     if '"' in text and "." not in text and is_float(element_type(expected)):
-        text = _QUOTED_DECIMAL_COMMA.sub(r"\1.\2", text)
+        text = re.sub(_QUOTED_DECIMAL_COMMA, r"\1.\2", text)
     return text
 
 

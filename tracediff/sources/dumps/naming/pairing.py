@@ -6,15 +6,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import field
 from itertools import count, takewhile
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tracediff.core.light_dataclass import light_dataclass
 from tracediff.sources.dumps.entry import Entry, Items
 from tracediff.sources.dumps.formats.proto import ProtoFile
 from tracediff.sources.dumps.formats.text import TextFile
-from tracediff.sources.dumps.naming.names_file import NamesFile
 from tracediff.sources.dumps.naming.rules import find_rule
 from tracediff.sources.dumps.naming.targets import Targets
+
+if TYPE_CHECKING:
+    from tracediff.sources.dumps.naming.names_file import NamesFile
 
 _TEST_DATA = re.compile(r"(input|output)_(\d{1,9})")
 _LIKE_TEST_DATA = re.compile(r"/*(in|out)put(.\d|\.|$)", re.IGNORECASE)

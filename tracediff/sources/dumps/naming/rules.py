@@ -37,6 +37,11 @@ def _replace(characters: Sequence[str], replacement: str) -> NameEdit:
     return NameEdit(f"{words} as `{replacement}`", lambda lines: lines.translate(table))
 
 
+def _percent_decoded(lines: str) -> str:
+    # `unquote` takes a step in Python for each escape, and nearly all of them are slashes.
+    return unquote(lines.replace("%0A", "\0").replace("%2F", "/"))
+
+
 _KEEP = NameEdit("", lambda lines: lines)
 
 # Steps from a tensor's or node's name to a file's. Within a list, the earlier wins a tie.
@@ -58,7 +63,7 @@ _ENDS = (
 # Steps from a file's name back towards a tensor's.
 _READINGS = (
     _KEEP,
-    NameEdit("percent-encoded", lambda lines: unquote(lines.replace("%0A", "\0"))),
+    NameEdit("percent-encoded", _percent_decoded),
     _substitute("an index in front", r"^\d+[-_. ]", ""),
     _substitute("an index in front", r"^\d+__", ""),
     _substitute("`_native` behind", r"_native$", ""),
