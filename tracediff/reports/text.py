@@ -11,7 +11,7 @@ from typing import Any
 _MOST_RANGES = 6
 # Controls, which start escape codes; marks that reorder or break a line, or hide in it; lone
 # surrogates, which cannot be encoded; and the two characters that XML also forbids.
-_UNPRINTABLE = re.compile(
+_UNPRINTABLE = (
     "[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff"
     "\ud800-\udfff\ufffe\uffff]"
 )
@@ -19,7 +19,9 @@ _UNPRINTABLE = re.compile(
 
 def printable(text: str) -> str:
     """One line that shows as it is written: an escape character becomes `\\x1b`, and so on."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    if text.isprintable():
+        return text
+    return re.sub(_UNPRINTABLE, lambda found: ascii(found[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:

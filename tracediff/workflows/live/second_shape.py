@@ -142,7 +142,7 @@ def _faults(run: SecondRun, first: Mapping[str, Value], judge: LiveJudge) -> lis
     try:
         fresh = backend.run(model, run.feeds)
     except BackendFailure as failure:
-        return [replace(search(judge, failure).fault, when="second shape")]
+        return [search(judge, failure).fault._replace(when="second shape")]
     is_stale = not isinstance(run.result, Outputs) or (
         not are_the_same(fresh, run.result, model.outputs) and judge(fresh).exit_status != 1
     )

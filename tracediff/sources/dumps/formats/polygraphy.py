@@ -5,7 +5,7 @@ Its own loader decodes every tensor at once, and hands some to torch's unpickler
 
 from __future__ import annotations
 
-import base64
+import binascii
 import json
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ class EncodedArray(Entry):
         values = self._encoded.get("values", self._encoded)
         if "tensor" in values:
             raise ValueError("it is a pickled torch tensor, which is never loaded")
-        return parse_npy(base64.b64decode(values["array"], validate=True))
+        return parse_npy(binascii.a2b_base64(values["array"], strict_mode=True))
 
 
 def polygraphy_runners(label: str, path: str) -> dict[str, list[Entry]]:
