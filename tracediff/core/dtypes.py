@@ -41,11 +41,13 @@ def is_string(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "OUST"
 
 
+@cache
 def is_extension(dtype: np.dtype[Any]) -> bool:
     """Whether the type comes from ml_dtypes (bfloat16, float8, int4...), which files lack."""
     return dtype.type.__module__ == "ml_dtypes"
 
 
+@cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or (is_extension(dtype) and "float" in dtype.name)
 

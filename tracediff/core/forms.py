@@ -21,6 +21,9 @@ def as_array(value: Value) -> Array:
 
 def form_difference(expected: Value, actual: Value) -> str | None:
     """How the shapes or types differ, if they do. Float types differ only in precision."""
+    are_arrays = type(expected) is type(actual) is np.ndarray
+    if are_arrays and expected.dtype is actual.dtype and expected.shape == actual.shape:
+        return None
     if _form(expected) == _form(actual):
         return None
     if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):

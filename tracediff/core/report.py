@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from operator import attrgetter
 from typing import NamedTuple
 
 from tracediff.core.dtypes import Array
@@ -304,7 +305,8 @@ class Report(HasExitStatus):
 
     @property
     def causes(self) -> list[TensorResult]:
-        causes = (tensor for tensor in self.tensors if tensor.verdict is Verdict.CAUSE)
+        blamed = Verdict.CAUSE  # Looking a member up takes longer than the rest.
+        causes = [tensor for tensor in self.tensors if tensor.verdict is blamed]
         return sorted(causes, key=lambda cause: cause.step or 0)
 
     @property
@@ -319,7 +321,7 @@ class Report(HasExitStatus):
 
     @property
     def counts(self) -> dict[str, int]:
-        counted = Counter(tensor.verdict for tensor in self.tensors)
+        counted = Counter(map(attrgetter("verdict"), self.tensors))
         return {verdict.value: counted[verdict] for verdict in Verdict}
 
     @property

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tracediff.core.blocks import in_row_order
-from tracediff.core.dtypes import Array, computable, is_float, is_string
+from tracediff.core.dtypes import Array, DType, computable, is_float, is_string
 from tracediff.core.masks import SMALLEST_MASK, is_mask, masks_agree
 from tracediff.core.report import Difference
 from tracediff.core.threads import in_shares
@@ -38,7 +39,7 @@ class Scan(NamedTuple):
 
     @property
     def relative(self) -> float:
-        if self.identical:
+        if not self.largest:
             return 0.0
         if math.isinf(self.largest) or not self.expected_square:
             return math.inf
@@ -46,27 +47,34 @@ class Scan(NamedTuple):
 
     @property
     def difference(self) -> Difference:
+        if not self.largest:
+            return _NO_DIFFERENCE
         actual_square = self.expected_square + 2 * self.product + self.error_square
         norms = math.sqrt(self.expected_square) * math.sqrt(max(actual_square, 0.0))
-        if self.identical or math.isinf(self.largest) or not 0 < norms < math.inf:
-            return Difference(self.relative, float(self.identical), self.largest)
+        if math.isinf(self.largest) or not 0 < norms < math.inf:
+            return Difference(self.relative, 0.0, self.largest)
         cosine = (self.expected_square + self.product) / norms
         return Difference(self.relative, max(-1.0, min(1.0, cosine)), self.largest)
 
 
+IDENTICAL = Scan()
+_NO_DIFFERENCE = Difference(0.0, 1.0, 0.0)
 INCOMPARABLE = Scan(math.inf, math.inf, math.inf)
 
 
 def scan(expected: Array, actual: Array) -> Scan:
     """Compare two tensors of one shape."""
+    is_small = expected.size <= _SAMPLE and expected.dtype == actual.dtype
+    if is_small and not expected.dtype.hasobject and expected.tobytes() == actual.tobytes():
+        return IDENTICAL
     expected, actual = _flat_pair(expected, actual)
     if not is_float(expected.dtype) and expected.dtype.kind != "c":
         return _scan_discrete(expected, actual)
-    if expected.size <= _SAMPLE and expected.tobytes() == actual.tobytes():
-        return Scan()
     if expected.dtype.kind == "c":
         expected, actual = (side.view(side.real.dtype) for side in (expected, actual))
     typical = typical_size(expected)
+    if expected.size <= _BLOCK:
+        return _scan_floats(expected, actual, typical)
     return combine(
         in_shares(lambda part: _scan_floats(expected[part], actual[part], typical), expected.size)
     )
@@ -107,7 +115,7 @@ def _flat_pair(expected: Array, actual: Array) -> tuple[Array, Array]:
 
 def _scan_discrete(expected: Array, actual: Array) -> Scan:
     if np.array_equal(expected, actual):
-        return Scan()
+        return IDENTICAL
     if is_string(expected.dtype):
         return Scan(1.0, 1.0, float(np.sum(expected != actual)), expected.size)
     found = _scan_floats(expected.astype(np.float64), actual.astype(np.float64), 1.0)
@@ -115,16 +123,23 @@ def _scan_discrete(expected: Array, actual: Array) -> Scan:
     return found._replace(largest=max(found.largest, 1.0), peak=max(found.peak, 1e-19))
 
 
+@cache
+def _working_type(*dtypes: DType) -> tuple[DType, float]:
+    """The type in which to subtract, and its smallest normal number."""
+    wide = np.result_type(*(computable(np.empty(0, dtype)) for dtype in dtypes))
+    return wide, float(np.finfo(wide).tiny)
+
+
 def _scan_floats(expected: Array, actual: Array, typical: float) -> Scan:
-    wide = np.result_type(computable(expected[:0]), computable(actual[:0]))
+    wide, tiny = _working_type(expected.dtype, actual.dtype)
     buffers = np.empty((2, min(_BLOCK, expected.size)), wide)
-    typical = max(typical, float(np.finfo(wide).tiny))
+    typical = max(typical, tiny)
     peak = largest = error_square = expected_square = product = 0.0
     unusual = []
     with np.errstate(all="ignore"):
         for start in range(0, expected.size, _BLOCK):
-            right = computable(expected[start : start + _BLOCK])
-            got = computable(actual[start : start + _BLOCK])
+            right = expected[start : start + _BLOCK].astype(wide, copy=False)
+            got = actual[start : start + _BLOCK].astype(wide, copy=False)
             error, size = buffers[:, : right.size]
             np.subtract(got, right, out=error)
             errors, squares = float(error.dot(error)), float(right.dot(right))

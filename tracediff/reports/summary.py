@@ -134,7 +134,8 @@ def coverage_remarks(findings: Findings, most: int | None) -> list[Remark]:
     """What was not judged, and why. At most `most` names stand for each kind."""
     report = findings.report
     missing = [printable(t.name) for t in report.tensors if t.verdict is Verdict.MISSING]
-    fused = Counter(printable(t.node.op) for t in report.tensors if _ends_a_region(t, findings))
+    ends = (t for t in report.tensors if missing and _ends_a_region(t, findings))
+    fused = Counter(printable(t.node.op) for t in ends)
     unchecked = defaultdict(list)
     for tensor in report.tensors:
         if tensor.verdict is Verdict.UNCHECKED:

@@ -244,8 +244,10 @@ class Trace(Mapping[str, Value]):
         if name in self._weight_outputs:
             return self.model.weights[name]
         number = self._numbers[name]
-        with self._reading():
+        try:  # As `_reading`, which costs as much as reading a small tensor.
             return self._value(self.file.tensor(self.run_number, number), self.header.tensors[name])
+        except _DAMAGE as error:
+            raise self._unreadable(error) from error
 
     def __contains__(self, name: object) -> bool:
         return name in self._numbers or name in self._weight_outputs
@@ -276,12 +278,15 @@ class Trace(Mapping[str, Value]):
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        if self._owner._is_closed:
-            raise TracediffError(f"{self.path} has been closed. Open it again.")
         try:
             yield
         except _DAMAGE as error:
-            raise TracediffError(
-                f"{self.path} is damaged or is no trace ({first_line(error)}). "
-                "Make it again with `tracediff record`."
-            ) from error
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: Exception) -> TracediffError:
+        if self._owner._is_closed:  # Its map has been released, so every read fails.
+            return TracediffError(f"{self.path} has been closed. Open it again.")
+        return TracediffError(
+            f"{self.path} is damaged or is no trace ({first_line(error)}). "
+            "Make it again with `tracediff record`."
+        )

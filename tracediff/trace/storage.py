@@ -24,7 +24,7 @@ class SealedFile:
 
     def __init__(self, data: memoryview, index: Span, modified_ns: int) -> None:
         self._data = data
-        self._checked: set[Span] = set()
+        self._checked: set[tuple[Any, ...]] = set()
         self._model_lock = threading.Lock()
         self._index = json.loads(bytes(self._read(index, "the index")))
         self._indexes = {0: self._index}
@@ -69,10 +69,10 @@ class SealedFile:
         return self._indexes[run]
 
     def _read(self, place: Any, what: str) -> memoryview:
-        span = Span(*place)
-        data = self._data[span.offset : span.offset + span.size]
+        offset, size, digest = span = tuple(place)
+        data = self._data[offset : offset + size]
         if span not in self._checked:
-            if checksum(data) != span.checksum:
+            if checksum(data) != digest:
                 raise ValueError(f"the checksum of {what} is wrong")
             self._checked.add(span)
         return data

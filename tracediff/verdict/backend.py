@@ -150,7 +150,7 @@ class BackendTensors:
 
     def _conform(self, name: str, value: Value) -> tuple[Value, Precision]:
         stored, info = precision_of(as_array(value).dtype), self.trace.info(name)
-        if isinstance(value, np.ndarray) and info.is_tensor:
+        if isinstance(value, np.ndarray) and stored.eps and info.is_tensor:
             dtype = dtype_named(info.dtype)
             if value.dtype != dtype and is_float(dtype) and is_float(value.dtype):
                 if not self._has_voted and stored.eps > precision_of(dtype).eps:

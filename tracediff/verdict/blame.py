@@ -14,10 +14,8 @@ from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
 from tracediff.core.report import Evidence, Mismatch, Report, ShortcutFinding, TensorResult, Verdict
 from tracediff.core.source import Source, Unjudgeable
-from tracediff.verdict.allowance import Allowance
 from tracediff.verdict.case import Case, Explain, Explanation, Judgement, Question
 from tracediff.verdict.options import Options
-from tracediff.verdict.residual import Residual
 from tracediff.verdict.rules import ARITHMETIC, READ_NO_VALUES
 
 if TYPE_CHECKING:
@@ -58,6 +56,8 @@ class Blame:
         # Undumped tensors: those that a cause was computed from, and those that a right one was.
         self._suspects: dict[str, str] = {}
         self._vouched: set[str] = set()
+        # Not yet sorted into those, since a run with no cause never asks.
+        self._read_by_right_nodes: list[str] = []
         # Graph outputs that were written over, by the tensor that took their place.
         self._lost_outputs: dict[str, Overwrite] = {}
 
@@ -125,7 +125,7 @@ class Blame:
     def vouch_for(self, node: Node) -> None:
         """A right tensor clears the undumped ones that its node read."""
         if node.op not in READ_NO_VALUES:
-            self._vouched.update(name for name in node.reads if name not in self._source)
+            self._read_by_right_nodes += node.reads
 
     @cached_property
     def _recogniser(self) -> Recogniser:
@@ -182,6 +182,8 @@ class Blame:
         return next((self._suspects[name] for name in names if name in self._suspects), None)
 
     def _undumped_sources(self, case: Case) -> list[str]:
+        self._vouched.update(name for name in self._read_by_right_nodes if name not in self._source)
+        self._read_by_right_nodes.clear()
         nodes = case.replay.nodes
         region = (nodes[step] for step in case.replay.region(case.index, self._vouched))
         return [name for node in region if node.reads for name in node.outputs if name]
@@ -223,6 +225,9 @@ class Blame:
         results = reversed(self._report.tensors)
         writer = next((result for result in results if result.name == overwrite.writer), None)
         if writer and writer.verdict is not Verdict.CAUSE:
+            from tracediff.verdict.allowance import Allowance
+            from tracediff.verdict.residual import Residual
+
             backend = self._replay().backend
             before = (backend.find(overwrite.lost) or backend.given(overwrite.lost)).value
             with np.errstate(all="ignore"):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from tracediff.core.dtypes import Array, computable
 from tracediff.core.graph import Node
-from tracediff.verdict.operation import Operation
+
+if TYPE_CHECKING:
+    from tracediff.verdict.operation import Operation
 
 # Approximations of bounded functions aim at an absolute error, as if every result were 1. That
 # must not swallow a tensor whose results are all tiny: it counts up to this many times the largest.

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING
 
 from tracediff.core.errors import TracediffError
 from tracediff.core.light_dataclass import light_dataclass
-from tracediff.verdict.shortcuts import SHORTCUTS
-from tracediff.verdict.tolerance import Tolerance
 
 if TYPE_CHECKING:
     from tracediff.core.graph import Node
@@ -18,6 +16,7 @@ if TYPE_CHECKING:
     from tracediff.trace.reader import Trace
     from tracediff.verdict.baseline import Baseline
     from tracediff.verdict.case import Case
+    from tracediff.verdict.tolerance import Tolerance
 
 PRECISION_NAMES = ("tf32", "fp16", "bf16")
 
@@ -82,6 +81,8 @@ class Options:
         if self.precision not in (None, *PRECISION_NAMES):
             raise TracediffError(f"precision is {self.precision!r}. Use fp16, bf16 or tf32.")
         for name in self.allow:
+            from tracediff.verdict.shortcuts import SHORTCUTS
+
             if name not in SHORTCUTS:
                 raise TracediffError(f"there is no shortcut {name!r}. Use {', '.join(SHORTCUTS)}.")
         if self.allow and self.tolerance:

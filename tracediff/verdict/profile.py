@@ -9,7 +9,6 @@ from tracediff.core.graph import Node
 from tracediff.core.precision import EXACT, FP16, NAMED, TF32, Precision
 from tracediff.core.report import ProfileSummary
 from tracediff.verdict.rules import rule_for
-from tracediff.verdict.shortcuts import SHORTCUTS
 
 
 class Profile(NamedTuple):
@@ -43,7 +42,11 @@ class Profile(NamedTuple):
         return self.in_products if rule_for(node).is_product else self.between_nodes
 
     def takes(self, shortcut: str, node: Node) -> bool:
-        return shortcut in self.shortcuts and SHORTCUTS[shortcut].applies_to(node)
+        if shortcut not in self.shortcuts:
+            return False
+        from tracediff.verdict.shortcuts import SHORTCUTS
+
+        return SHORTCUTS[shortcut].applies_to(node)
 
     def summary(self, model_type: Precision, layout: str | None) -> ProfileSummary:
         """`model_type` is that of most of the model's float tensors."""

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tracediff.core.blocks import blocks
-from tracediff.core.dtypes import Array, Shape, computable, is_float
-from tracediff.core.masks import is_mask
+from tracediff.core.dtypes import Array, Shape, Value, computable, is_float
+from tracediff.core.forms import as_array, form_difference
+from tracediff.core.masks import is_mask, masks_agree
 from tracediff.core.report import Element, Mismatch
 from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, part_of
 
@@ -218,6 +219,20 @@ def distance(expected: Array, actual: Array) -> Array:
         # At least 1, since float64 cannot tell large integers apart.
         return np.asarray(np.maximum(np.abs(actual.astype(np.float64) - expected), differs))
     return differs.astype(np.float32)
+
+
+def new_non_finite(expected: Value, actual: Value) -> str | None:
+    """The words "a NaN" or "an infinity", if the tensor has one where the reference has none."""
+    if form_difference(expected, actual) or computable(as_array(actual)).dtype.kind not in "fc":
+        return None
+    right, got, kind = as_array(expected), as_array(actual), None
+    for block in row_blocks(right.shape):
+        wanted, given = computable(part_of(right, block)), computable(part_of(got, block))
+        if np.any(np.isnan(given) & ~np.isnan(wanted)):
+            return "a NaN"
+        if np.any(np.isinf(given) & np.isfinite(wanted) & ~masks_agree(wanted.real, given.real)):
+            kind = "an infinity"
+    return kind
 
 
 def element(expected: Array, actual: Array, flat: int) -> Element:

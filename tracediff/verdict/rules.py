@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tracediff.core.dtypes import Array, Shape
 from tracediff.core.graph import Node
 from tracediff.core.light_dataclass import light_dataclass
 from tracediff.verdict import magnitudes
-from tracediff.verdict.operation import Operation
+
+if TYPE_CHECKING:
+    from tracediff.verdict.operation import Operation
 
 # How many terms each element sums, given the shapes of the inputs and of the output.
 Terms = Callable[[Node, Sequence[Shape], Shape], float]

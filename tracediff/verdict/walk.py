@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tracediff.core.dtypes import Value, computable
+from tracediff.core.dtypes import Value
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.graph import Node
-from tracediff.core.masks import masks_agree
 from tracediff.core.precision import FLOAT32
 from tracediff.core.report import Report, TensorResult, Verdict
 from tracediff.core.scan import INCOMPARABLE, Scan, scan
 from tracediff.core.source import Source, Unjudgeable
 from tracediff.trace.reader import Trace
-from tracediff.verdict.allowance import part_of
 from tracediff.verdict.backend import BackendTensor, BackendTensors
 from tracediff.verdict.bit_exact import REARRANGING, is_bit_exact
 from tracediff.verdict.blame import Blame
@@ -28,15 +26,12 @@ from tracediff.verdict.lineage import CLEAN, Lineage, Origin
 from tracediff.verdict.look_ahead import LookAhead
 from tracediff.verdict.options import Options, Selection
 from tracediff.verdict.profile import Profile
-from tracediff.verdict.randomness import IsRandom
-from tracediff.verdict.recorded import judge_by_record
-from tracediff.verdict.residual import row_blocks
 from tracediff.verdict.rules import Rule, rule_for
-from tracediff.verdict.statistics import statistics
 
 if TYPE_CHECKING:
     from tracediff.models.model import Model
     from tracediff.verdict.replay import Replay
+    from tracediff.verdict.tolerance import Tolerance
 
 # Correct float32 runtimes end within about 35 eps of the reference.
 _USUAL_DRIFT = 64 * FLOAT32.eps
@@ -139,7 +134,7 @@ class Walk:
         # What the nodes inside a body pass on to its owner.
         inner = CLEAN
         for index, node in enumerate(nodes):
-            reads = node.reads
+            reads = all_reads = node.reads
             if source.is_cut:
                 reads = tuple(name for name in reads if not source.was_fed(node, name))
             parents = [self._lineages.get(name, CLEAN) for name in reads]
@@ -158,7 +153,7 @@ class Walk:
                     self.blame.blame_for_lost_output(name)
                     if node.scope and self._lineages[name].origin:
                         inner = Lineage.joined([inner, self._lineages[name]])
-            for name in node.reads + node.outputs:
+            for name in all_reads + node.outputs:
                 if last_reader.get(name, index) <= index:
                     self.backend.forget(name)
 
@@ -184,9 +179,10 @@ class Walk:
 
     def _visit(self, index: int, node: Node, name: str, lineage: Lineage) -> None:
         result = TensorResult(name, node, self.trace.info(name), Verdict.MISSING)
-        if name in self.source or not node.scope:
+        is_given = name in self.source
+        if is_given or not node.scope:
             self.report.tensors.append(result)
-        if name not in self.source:
+        if not is_given:
             self._pass_on(name, node, lineage)
             return
         self._ahead.reach(name)
@@ -204,6 +200,8 @@ class Walk:
             or _scan(self.trace[name], held.value)
         )
         if self.options.statistics and not form_difference(self.trace[name], held.value):
+            from tracediff.verdict.statistics import statistics
+
             result.statistics = statistics(as_array(self.trace[name]), as_array(held.value), found)
         origin: Origin | None
         if fault := self.source.fault_at(name):
@@ -219,12 +217,11 @@ class Walk:
             return
         result.difference, self._scans[name] = found.difference, found
         self._lineages[name] = Lineage.of(found, held, origin)
-        if (
-            math.isinf(found.largest)
-            and name not in self._read_otherwise
-            and (kind := _new_non_finite(self.trace[name], held.value))
-        ):
-            self.gaps.non_finite[name] = kind
+        if math.isinf(found.largest) and name not in self._read_otherwise:
+            from tracediff.verdict.residual import new_non_finite
+
+            if kind := new_non_finite(self.trace[name], held.value):
+                self.gaps.non_finite[name] = kind
 
     def _scan_of_rearranged(self, node: Node, name: str, held: BackendTensor) -> Scan | None:
         """A correct reshape or transpose differs from the trace exactly as its input did."""
@@ -243,7 +240,7 @@ class Walk:
     ) -> Origin | None:
         """Set the verdict, and return where the tensor's difference began, if it has one."""
         name, index, tolerance = result.name, question.index, self.options.tolerance
-        by_record = judge_by_record(self.backend, name, tolerance) if tolerance else None
+        by_record = self._judge_by_record(name, tolerance) if tolerance else None
         if by_record:
             is_cleared = by_record.mismatch is None
         elif not (is_cleared := found.identical):
@@ -261,6 +258,8 @@ class Walk:
         try:
             judgement = self._judge(result.node, question, held, by_record)
         except Unjudgeable as error:
+            from tracediff.verdict.randomness import IsRandom
+
             result.verdict, result.reason = Verdict.UNCHECKED, str(error)
             (self.gaps.random if isinstance(error, IsRandom) else self.gaps.in_doubt).append(result)
             return lineage.origin or Origin(True, index, name)
@@ -282,14 +281,19 @@ class Walk:
         self, node: Node, question: Question, held: BackendTensor, by_record: Judgement | None
     ) -> Judgement:
         if self.report.is_golden:
-            whole_model = self._whole_model if self.model else None
-            return by_record or judge_by_record(self.backend, question.name, None, whole_model)
+            return by_record or self._judge_by_record(question.name, None)
         if is_bit_exact(self.backend, node, question.name, held.value):
             return Judgement(0.0)
         replay = self.replay
         from tracediff.verdict.judge import judge
 
         return judge(replay, question, self.options.tolerance)
+
+    def _judge_by_record(self, name: str, tolerance: Tolerance | None) -> Judgement:
+        from tracediff.verdict.recorded import judge_by_record
+
+        whole_model = self._whole_model if self.model and self.report.is_golden else None
+        return judge_by_record(self.backend, name, tolerance, whole_model)
 
     def _match_or_inherit(
         self, result: TensorResult, index: int, held: BackendTensor, found: Scan, lineage: Lineage
@@ -322,20 +326,6 @@ class Walk:
         return rule.limit + rule.length_limit(
             rule.count_terms(node, shapes, header.tensors[name].shape)
         )
-
-
-def _new_non_finite(expected: Value, actual: Value) -> str | None:
-    """ "a NaN" or "an infinity", if the tensor has one where the reference has none."""
-    if form_difference(expected, actual) or computable(as_array(actual)).dtype.kind not in "fc":
-        return None
-    right, got, kind = as_array(expected), as_array(actual), None
-    for block in row_blocks(right.shape):
-        wanted, given = computable(part_of(right, block)), computable(part_of(got, block))
-        if np.any(np.isnan(given) & ~np.isnan(wanted)):
-            return "a NaN"
-        if np.any(np.isinf(given) & np.isfinite(wanted) & ~masks_agree(wanted.real, given.real)):
-            kind = "an infinity"
-    return kind
 
 
 def _scan(expected: Value, actual: Value) -> Scan:

@@ -133,11 +133,11 @@ class Dump(Source):
         return FULL_RESOLUTION
 
     def is_mapped(self, name: str) -> bool:
-        group = self._groups.get(name)
-        return bool(group and group.is_single and group.entries[0].is_mapped)
+        entry = self._samples.single.get(name)
+        return bool(entry and entry.is_mapped)
 
     def peek(self, name: str) -> Array:
-        entry = self._groups[name].entries[0]
+        entry = self._samples.single[name]
         self._peeked[entry] = array = entry.read(self._trace.info(name))
         return array
 
@@ -267,9 +267,9 @@ class Dump(Source):
             return 1.0
 
     def _entry(self, name: str) -> Entry:
+        if entry := self._samples.single.get(name):
+            return entry
         group = self._groups[name]
-        if group.is_single:
-            return group.entries[0]
         if id(group) not in self._attributions:
             self._attributions[id(group)] = self._settle(group)
         attribution = self._attributions[id(group)]
@@ -316,9 +316,7 @@ class Dump(Source):
         if not self._trace.info(name).is_tensor:
             return self._container(name, entry)
         value = self._stored(name, entry)
-        if not isinstance(value, np.ndarray):
-            return value
-        return self._shapes.fit(name, value, entry)
+        return self._shapes.fit(name, value, entry) if isinstance(value, np.ndarray) else value
 
     def _stored(self, name: str, entry: Entry) -> Value:
         """A tensor in the trace's type where a convention allows, but shaped as it is stored."""

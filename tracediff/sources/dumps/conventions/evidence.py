@@ -93,7 +93,12 @@ class ConventionSamples:
         self.fewest_witnesses = _FEWEST_OF_A_COMMAND if provenance is Provenance.COMMAND else 1
         # The notes on an earlier dump of the same backend: each convention has its sentence.
         self.known = known
-        self._groups = pairing.groups
+        # The entries that a tensor has to itself.
+        self.single = {
+            name: group.entries[0]
+            for name, group in pairing.groups.items()
+            if len(group.tensors) == len(group.entries) == 1
+        }
         self._notes = notes
         self._forms: dict[str, Form | None] = {}
 
@@ -102,9 +107,9 @@ class ConventionSamples:
     ) -> Iterator[tuple[str, TensorInfo, Entry]]:
         """Inputs often come from another writer than the rest, so they are asked for apart."""
         for name in self.trace.header.inputs if inputs else self.trace:
-            group, info = self._groups.get(name), self.trace.info(name)
-            if group and group.is_single and info.is_tensor and wanted(info):
-                yield name, info, group.entries[0]
+            entry, info = self.single.get(name), self.trace.info(name)
+            if entry and info.is_tensor and wanted(info):
+                yield name, info, entry
 
     def forms(self, wanted: Callable[[TensorInfo], bool]) -> Iterator[tuple[str, TensorInfo, Form]]:
         """Those with a readable header."""

@@ -25,6 +25,7 @@ from tracediff.sources.sentinels import is_narrowed_sentinel
 
 # Models say "to the end" with the largest int64, which a backend with less clamps or wraps.
 _MOST_AXES = 32
+_INT32_ENDS = {sign * end for sign in (1, -1) for end in (2**31 - 1, 2**31)}
 # Text usually gives a float six digits.
 _SMALLEST_ROUNDED_IN_TEXT = 10**6
 _SIX_DIGITS = 5e-6
@@ -100,8 +101,7 @@ def as_written(array: Array, wanted: DType | None, entry: Entry) -> Array:
 
 def _may_hold_clamped_ends(array: Array) -> bool:
     """OpenVINO computes in int32 and hands back int64. Such a tensor has one value an axis."""
-    values = array.ravel().tolist() if array.size <= _MOST_AXES else ()
-    return any(2**31 - 1 <= abs(value) <= 2**31 for value in values)
+    return array.size <= _MOST_AXES and not _INT32_ENDS.isdisjoint(array.ravel().tolist())
 
 
 def _is_discrete(dtype: DType) -> bool:

@@ -28,10 +28,6 @@ class Group(NamedTuple):
     tensors: list[str]
     entries: list[Entry]
 
-    @property
-    def is_single(self) -> bool:
-        return len(self.tensors) == len(self.entries) == 1
-
 
 @light_dataclass
 class EntryPairing:

@@ -196,7 +196,9 @@ def _any_numbered(names: Sequence[str], separator: str) -> bool:
 
 
 def _lines(names: Sequence[str]) -> str:
-    return _normalised("\n".join(name.replace("\n", "\0") for name in names))
+    if "\n" in "".join(names):
+        names = [name.replace("\n", "\0") for name in names]
+    return _normalised("\n".join(names))
 
 
 def _normalised(text: str) -> str:
