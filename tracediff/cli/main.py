@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tracediff.cli.earlier_reports import wipe_earlier_reports
 from tracediff.cli.signals import explain_vanished_pages, stop_cleanly_on_signals
-from tracediff.cli.tuning import on_a_roomy_stack, tune_process
+from tracediff.cli.tuning import import_numpy_without_blas_threads, on_a_roomy_stack, tune_process
 
 
 def main() -> None:
@@ -33,9 +33,12 @@ def _leave_at_once(statuses: list[int]) -> None:
 
 
 def _start(arguments: list[str]) -> None:
-    wiped = [] if {"--help", "-h"} & set(arguments) else wipe_earlier_reports(arguments)
+    wants_help = bool({"--help", "-h"} & set(arguments))
+    wiped = [] if wants_help else wipe_earlier_reports(arguments)
     explain_vanished_pages()
     tune_process()
+    if not wants_help and arguments[:1] not in ([], ["--version"]):
+        import_numpy_without_blas_threads()
 
     from tracediff.cli.application import run_application
 

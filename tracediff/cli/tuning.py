@@ -6,15 +6,15 @@ import os
 import sys
 from collections.abc import Callable
 
+from tracediff.core import threads
+
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _MOST_KEPT_BYTES = 512 << 20
 _STACK_SLOTS = 1 << 15
 
 
 def tune_process() -> None:
-    """Call it before numpy is imported."""
-    # By default, idle BLAS threads spin for 30 ms on the cores that writing and scanning need.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
     # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
     # again, costs a tenth of a small run.
     gc.set_threshold(200_000)
@@ -24,6 +24,22 @@ def tune_process() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+
+
+def import_numpy_without_blas_threads() -> None:
+    """OpenBLAS's threads spin while they wait for each other, or for work.
+
+    That starves the threads that write and scan, and on a busy machine takes several times as
+    long. Backends inherit the environment, so it is left as it was.
+    """
+    if _BLAS_THREADS in os.environ or "OMP_NUM_THREADS" in os.environ:
+        return
+    os.environ[_BLAS_THREADS] = "1"
+    try:
+        import numpy  # noqa: F401
+    finally:
+        del os.environ[_BLAS_THREADS]
+    threads.shares_products = True
 
 
 def on_a_roomy_stack(work: Callable[[], None]) -> None:

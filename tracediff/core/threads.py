@@ -13,21 +13,28 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Memory bandwidth runs out before more would help.
-_THREADS = min(4, os.cpu_count() or 1)
+_CORES = min(16, os.cpu_count() or 1)
+# For all but matrix products, memory bandwidth runs out before more would help.
+_MOST_STREAMS = 4
 # Threads take turns at the interpreter between calls, so they pay only on large pieces.
 _SMALLEST_SHARE = 1 << 18
 
+# Set where BLAS was told to start no threads of its own. Large products are then shared out here.
+shares_products = False
 
-def in_shares(work: Callable[[slice], T], count: int, weight: int = 1) -> list[T]:
+
+def in_shares(
+    work: Callable[[slice], T], count: int, weight: int = 1, most: int = _MOST_STREAMS
+) -> list[T]:
     """`work` on consecutive slices of `count` items, each of which has `weight` elements."""
-    shares = max(1, min(_THREADS, count, count * weight // _SMALLEST_SHARE))
+    shares = max(1, min(_CORES, most, count, count * weight // _SMALLEST_SHARE))
     if shares == 1:
         return [work(slice(0, count))]
     ends = [count * share // shares for share in range(shares + 1)]
     first, *rest = map(slice, ends, ends[1:])
-    others = [in_background(partial(work, part)) for part in rest]
-    return [work(first), *(other.result() for other in others)]
+    others = [(part, in_background(partial(work, part))) for part in rest]
+    # On a busy machine, a share that no thread has begun is done sooner here.
+    return [work(first), *(work(part) if job.cancel() else job.result() for part, job in others)]
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
@@ -40,7 +47,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 def _pool() -> ThreadPoolExecutor:
     from concurrent.futures import ThreadPoolExecutor  # It imports logging, which takes 2 ms.
 
-    return ThreadPoolExecutor(_THREADS)
+    return ThreadPoolExecutor(_CORES)
 
 
 if hasattr(os, "register_at_fork"):

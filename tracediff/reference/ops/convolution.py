@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tracediff.core.blocks import Index, blocks
 from tracediff.core.dtypes import Array
-from tracediff.reference.ops.matmul import for_blas
+from tracediff.reference.ops.matmul import for_blas, product
 from tracediff.reference.ops.sliding import Ints, Sweep, all_taps, sweeps, transposed_sweeps
 from tracediff.reference.registry import operator
 
@@ -49,7 +49,7 @@ def conv(
         count = math.prod(out.shape[3:])
         out = out.reshape(*out.shape[:3], count, copy=False)
         columns = patches[images, groups, ..., *places].reshape(*out.shape[:2], depth, count)
-        np.matmul(filters[groups], for_blas(columns), out=out)
+        product(filters[groups], for_blas(columns), out)
         if bias is not None:
             out += bias.reshape(group, maps, 1)[groups]
     return y.reshape(len(x), len(w), *stops)
@@ -100,7 +100,7 @@ def conv_transpose(
     for images, groups, *places in blocks((len(x), group, *x.shape[2:]), depth, budget):
         piece = grouped[images, groups, :, *places]
         flat = piece.reshape(*piece.shape[:3], math.prod(piece.shape[3:]))
-        patches = filters[groups] @ for_blas(flat)
+        patches = product(filters[groups], for_blas(flat))
         shifted = [
             axis._replace(before=axis.before - at.start * axis.stride, stops=at.stop - at.start)
             for axis, at in zip(axes, places, strict=True)

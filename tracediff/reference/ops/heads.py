@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from tracediff.core.dtypes import Array
+from tracediff.reference.ops.matmul import product
 
 
 def split_heads(x: Array, heads: int) -> Array:
@@ -29,4 +28,4 @@ def grouped_product(a: Array, b: Array) -> Array:
     """`b` may have fewer heads: each then serves a run of neighbours in `a`."""
     batch, heads, length, depth = a.shape
     rows = a.reshape(batch, b.shape[1], heads // b.shape[1] * length, depth)
-    return np.matmul(rows, b).reshape(batch, heads, length, b.shape[-1])
+    return product(rows, b).reshape(batch, heads, length, b.shape[-1])

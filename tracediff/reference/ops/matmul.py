@@ -6,8 +6,12 @@ import math
 
 import numpy as np
 
+from tracediff.core import threads
 from tracediff.core.dtypes import Array
 from tracediff.reference.registry import operator
+
+# BLAS adds this many terms in the time that other work takes for one element.
+_TERMS_AN_ELEMENT = 32
 
 
 @operator("MatMul")
@@ -15,7 +19,27 @@ def matmul(a: Array, b: Array) -> Array:
     if a.ndim > 2 and b.ndim == 2:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return matmul(rows, b).reshape(*a.shape[:-1], b.shape[1])
-    return np.asarray(np.matmul(for_blas(a), for_blas(b), order="C"))
+    return product(for_blas(a), for_blas(b))
+
+
+def product(a: Array, b: Array, out: Array | None = None) -> Array:
+    """`np.matmul`, on all cores."""
+    is_plain = min(a.ndim, b.ndim) > 1 and a.size and b.size and a.shape[-1] == b.shape[-2]
+    if not (threads.shares_products and is_plain):
+        return np.asarray(np.matmul(a, b, out=out, order="C"))
+    rows, columns = a.shape[-2], b.shape[-1]
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    y = np.empty((*batch, rows, columns), np.result_type(a, b)) if out is None else out
+
+    def fill(part: slice) -> None:
+        if rows > columns:
+            np.matmul(a[..., part, :], b, out=y[..., part, :])
+        else:
+            np.matmul(a, b[..., part], out=y[..., part])
+
+    count = max(rows, columns)
+    threads.in_shares(fill, count, y.size // count * a.shape[-1] // _TERMS_AN_ELEMENT, most=count)
+    return y
 
 
 @operator("Gemm")
