@@ -17,7 +17,7 @@ _CORES = min(16, os.cpu_count() or 1)
 # For all but matrix products, memory bandwidth runs out before more would help.
 _MOST_STREAMS = 4
 # Threads take turns at the interpreter between calls, so they pay only on large pieces.
-_SMALLEST_SHARE = 1 << 18
+_SMALLEST_SHARE = 1 << 19
 
 # Set where BLAS was told to start no threads of its own. Large products are then shared out here.
 shares_products = False

@@ -18,7 +18,7 @@ from tracediff.core.source import Source
 from tracediff.trace.reader import Trace
 
 # In elements. For less, the two threads would only wait for each other.
-_SMALLEST = 1 << 16
+_SMALLEST = 1 << 15
 # What lies ahead stays mapped, and each map holds a descriptor.
 _MOST_TENSORS_AHEAD = 64
 _MOST_ELEMENTS_AHEAD = 1 << 28

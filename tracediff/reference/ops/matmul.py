@@ -11,7 +11,7 @@ from tracediff.core.dtypes import Array
 from tracediff.reference.registry import operator
 
 # BLAS adds this many terms in the time that other work takes for one element.
-_TERMS_AN_ELEMENT = 32
+_TERMS_AN_ELEMENT = 16
 
 
 @operator("MatMul")
