@@ -110,8 +110,8 @@ def main() -> None:
     parser.add_argument("--live", action="store_true", help="only the live comparisons")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the dumps for next time")
     arguments = parser.parse_args()
-    # Idle BLAS threads spin, which would count as work. Backtraces would slow tract alone down.
-    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENBLAS_NUM_THREADS="1", RUST_BACKTRACE="0")
+    # Each would slow only the backend alone down: tracediff sets the same for its own.
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENBLAS_THREAD_TIMEOUT="19", RUST_BACKTRACE="0")
     every = LIVE_JOBS if arguments.live else JOBS
     jobs = {label: job for label, job in every.items() if fnmatch(label, arguments.only)}
     models = {"tiny": "tiny"} | {

@@ -175,3 +175,34 @@ def test_record_takes_its_model_with_or_without_the_flag():
     both, neither = (run("record", *w) for w in (["cnn.onnx", "-m", "resnet"], []))
     assert both.returncode == 2 and "two models" in both.stderr
     assert neither.returncode == 2 and "no model is named" in neither.stderr
+
+
+def test_the_command_shares_large_products_out_and_gets_the_same_tensors():
+    feeds = {"x": normal(2, 8, 64, 600), "tall": normal(700, 300, seed=1)}
+    weights = {"kernel": normal(32, 8, 3, 3, seed=2), "w": normal(600, 333, seed=3)}
+    nodes = [
+        node("Conv", ["x", "kernel"], ["maps"], pads=[1, 1, 1, 1]),
+        node("MatMul", ["maps", "w"], ["rows"]),
+        node("MatMul", ["x", "w"], ["columns"]),
+        node("Gemm", ["tall", "tall"], ["square"], transB=1),
+        node("Transpose", ["x"], ["turned"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["x", "turned"], ["batched"]),
+    ]
+    model = make_model(nodes, feeds, ["rows", "columns", "square", "batched"], weights)
+    onnx.save(model, "m.onnx")
+    np.savez("inputs.npz", **feeds)
+    unset = {key: value for key, value in os.environ.items() if "NUM_THREADS" not in key}
+    assert run("record", "m.onnx", "--inputs", "inputs.npz", env=unset).returncode == 0
+    shared = tracediff.open_trace("traces/m.h5")
+    for name, right in tracediff.record(model, feeds).items():
+        np.testing.assert_allclose(shared[name], right, atol=1e-5 * np.abs(right).max())
+
+
+@posix_only
+def test_a_backend_keeps_its_own_blas_threads():
+    onnx.save(small_cnn()[0], "cnn.onnx")
+    unset = {key: value for key, value in os.environ.items() if "NUM_THREADS" not in key}
+    run("compare", "cnn.onnx", "--exec", "env > seen.txt", env=unset)
+    with open("seen.txt") as seen:
+        names = [line.partition("=")[0] for line in seen]
+    assert "TRACEDIFF_MODEL" in names and "OPENBLAS_NUM_THREADS" not in names

@@ -15,6 +15,8 @@ _STACK_SLOTS = 1 << 15
 
 
 def tune_process() -> None:
+    # Where BLAS has threads, as in a backend's process, idle ones would spin for 30 ms.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
     # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
     # again, costs a tenth of a small run.
     gc.set_threshold(200_000)
@@ -30,7 +32,7 @@ def import_numpy_without_blas_threads() -> None:
     """OpenBLAS's threads spin while they wait for each other, or for work.
 
     That starves the threads that write and scan, and on a busy machine takes several times as
-    long. Backends inherit the environment, so it is left as it was.
+    long. Backends inherit the environment, so the setting is taken out again.
     """
     if _BLAS_THREADS in os.environ or "OMP_NUM_THREADS" in os.environ:
         return
