@@ -43,6 +43,7 @@ class Allowance(NamedTuple):
         return cls(resolution.relative * size + absolute)
 
     def plus(self, other: Allowance) -> Allowance:
+        """Both allowances at once. Worst cases add up, and independent noises add in squares."""
         if not (np.ndim(other.peak) or other.peak):
             return self._replace(fixed=self.fixed + other.fixed)
         return Allowance(
@@ -64,7 +65,7 @@ class Allowance(NamedTuple):
 
 
 def noise(deviation: Array | float, peak: float, bias: float = 0.0) -> Allowance:
-    """Noise that reaches `peak` deviations."""
+    """An allowance for noise whose worst element may reach `peak` times `deviation`."""
     return Allowance(0.0, peak * deviation, deviation, bias)
 
 

@@ -21,9 +21,9 @@ from tracediff.verdict.profile import Profile
 if TYPE_CHECKING:
     from tracediff.models.model import Model
 
-# How many tensors, from all over the run, are asked for the storage type.
+# At most this many tensors, from all over the run, are sampled to find the backend's storage type.
 _VOTERS = 24
-# In elements.
+# In elements. A larger weight is read from the trace only once, and from the model after that.
 _LARGEST_READ_AGAIN = 1 << 16
 
 
@@ -37,7 +37,7 @@ class BackendTensor(NamedTuple):
 
 
 class ChangedOnRead(Mapping[str, Value]):
-    """Tensors to suppose in the place of others. Made all at once, they would double a model."""
+    """Stand-ins for tensors, each made when it is read. All at once, they would double a model."""
 
     def __init__(self, names: Collection[str], changed: Callable[[str], Value]) -> None:
         # A node that is replayed alone asks for its few operands again and again.
@@ -183,7 +183,10 @@ class BackendTensors:
         return stored if stored.eps > own.eps and not stored.is_quantised else EXACT
 
     def _with_masks(self, name: str, value: Array) -> Array:
-        """A mask overflows a narrow type, and may have done so only on its way into the dump."""
+        """`value`, with the trace's mask wherever that has overflowed to -inf.
+
+        A mask overflows a narrow type, and may have done so only on its way into the dump.
+        """
         overflowed = np.isneginf(value)
         if not overflowed.any() or self.trace.info(name).shape != value.shape:
             return value

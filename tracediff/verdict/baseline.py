@@ -31,14 +31,14 @@ _HEADER = """\
 
 
 class KnownCause(NamedTuple):
-    # A tensor's name. Each command says what it stands for.
+    # A tensor's name. Which tensor stands for a cause depends on the command.
     name: str
     op: str
     error: float = 0.0
     wrong: float = 1.0
     # What is wrong where no number says it, such as a shape or a crash.
     form: str = ""
-    # For the reader alone.
+    # The explanation, for people who read the file. It is never compared.
     why: str = ""
     non_finite: float = 0.0
 
@@ -91,7 +91,7 @@ class Baseline:
         return cls(path, update, {(cause.name, cause.op): cause for cause in _read(path)})
 
     def admits(self, cause: KnownCause) -> tuple[bool, str | None]:
-        """Whether the cause is within its entry, and if it is listed but worse, how."""
+        """Record a cause. Returns whether it is known and no worse, and how it grew if it has."""
         key = cause.name, cause.op
         earlier = self.seen.get(key)
         if earlier is None or cause.growth_from(earlier):
@@ -137,7 +137,7 @@ def _entry(cause: KnownCause) -> str:
         if isinstance(value, float) and (value or key != "non_finite"):
             lines.append(f"{key} = {'inf' if math.isinf(value) else repr(float(f'{value:.3g}'))}")
         elif value or key == "name":
-            # JSON's strings are TOML's, but for DEL.
+            # A JSON string is valid TOML, except that TOML needs DEL escaped.
             text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
             lines.append(f"{key} = {text}")
     return "\n".join([*lines, ""])

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tracediff.verdict.recognition import Offer, Recogniser
     from tracediff.verdict.replay import Replay
 
+# The report keeps the tensors of its causes until they take this much memory.
 _EVIDENCE_BYTES = 256 << 20
 _LATE_NOTE = (
     "Some tensors were dumped after a node had written its result over them in place. "
@@ -53,16 +54,25 @@ class Blame:
         self._evidence_room = _EVIDENCE_BYTES
         self._shortcuts: dict[Offer, ShortcutFinding] = {}
         self._first_cause_of_node: dict[int, str] = {}
-        # Undumped tensors: those that a cause was computed from, and those that a right one was.
+        # Undumped tensors that a cause was computed from, each with that cause's name.
         self._suspects: dict[str, str] = {}
+        # Undumped tensors that a right tensor was computed from, and so are no suspects.
         self._vouched: set[str] = set()
-        # Not yet sorted into those, since a run with no cause never asks.
+        # Names not yet added to `_vouched`. That waits, since a run with no cause never needs it.
         self._read_by_right_nodes: list[str] = []
         # Graph outputs that were written over, by the tensor that took their place.
         self._lost_outputs: dict[str, Overwrite] = {}
 
     def settle(self, result: TensorResult, question: Question, judgement: Judgement) -> str | None:
-        """Set the verdict, and return the cause that the tensor's difference goes back to."""
+        """Set the verdict of a tensor that is wrong for its inputs.
+
+        It becomes a new cause only if nothing else accounts for it: another output of its node, a
+        shortcut found earlier, an undumped node that is already blamed, or a buffer that was
+        written over.
+
+        Returns the name of the cause that its difference goes back to. That is None if the dump
+        turns out to hold another tensor under this name.
+        """
         self.wrong.add(result.name)
         case = judgement.case
         if case is None:
@@ -118,7 +128,7 @@ class Blame:
         return self._blame(result, Judgement(mismatch=mismatch), Explanation(fault, False))
 
     def blame_for_lost_output(self, name: str) -> None:
-        """Once a tensor has its verdict: it may be right, but lie where a graph output should."""
+        """Blame a tensor's node if it wrote over a graph output, even if the tensor is right."""
         if name in self._lost_outputs:
             self._blame_writer(self._lost_outputs[name], "is a graph output")
 
@@ -164,20 +174,22 @@ class Blame:
         return result.name
 
     def _add_to_shortcut(self, offer: Offer, result: TensorResult) -> str:
-        """Returns the first tensor that showed it, which stands for them all."""
+        """List a tensor under a shortcut's finding. Returns the first tensor of that finding."""
         if offer not in self._shortcuts:
             self._shortcuts[offer] = ShortcutFinding(offer.name, offer.description, offer.words)
             self._report.shortcuts.append(self._shortcuts[offer])
         finding, result.shortcut = self._shortcuts[offer], offer.name
         finding.tensors.append(result.name)
-        self.wrong.discard(
-            result.name
-        )  # Its readers are judged as they will be once it is accepted.
+        # Its readers are judged as they will be once the shortcut is accepted.
+        self.wrong.discard(result.name)
         finding.largest_error = max(finding.largest_error, result.local_error or 0)
         return finding.tensors[0]
 
     def _shared_fault(self, case: Case) -> str | None:
-        """A fault in an undumped node shows in every dumped tensor that it feeds."""
+        """An earlier cause that was computed from the same undumped nodes as this tensor.
+
+        A fault in an undumped node shows in every dumped tensor that it feeds, but counts once.
+        """
         names = self._undumped_sources(case) if self._suspects else ()
         return next((self._suspects[name] for name in names if name in self._suspects), None)
 
@@ -191,9 +203,11 @@ class Blame:
     def _as_fused_pattern(
         self, question: Question, judgement: Judgement
     ) -> tuple[Judgement, Explanation] | None:
-        """Arithmetic that did not read its own inputs.
+        """Widen the blame from plain arithmetic to the fused pattern that ends in it.
 
-        Its error is a curve of an earlier tensor, or a slip in an earlier node reproduces it.
+        A backend may compute a written-out Gelu in one kernel, so that its last Mul looks wrong for
+        inputs that it never read. This needs evidence: the error is a smooth function of the
+        pattern's input, or a slip in one of its nodes reproduces the error.
         """
         from tracediff.verdict import signs
         from tracediff.verdict.fusions import fused_pattern
@@ -221,7 +235,7 @@ class Blame:
         return replace(judgement, case=whole), explanation or _ONE_FUNCTION
 
     def _blame_writer(self, overwrite: Overwrite, use: str) -> str | None:
-        """None if a selection has left the writer out."""
+        """Blame the node that wrote over a buffer. Returns its output, or None if unselected."""
         results = reversed(self._report.tensors)
         writer = next((result for result in results if result.name == overwrite.writer), None)
         if writer and writer.verdict is not Verdict.CAUSE:
@@ -247,6 +261,7 @@ class Blame:
 
 
 def _is_a_slip(explanation: Explanation | None) -> bool:
+    """Whether a known mistake, and not a loss of precision, reproduces the backend's output."""
     return bool(explanation and explanation.is_reproduced and not explanation.is_rounding)
 
 

@@ -21,15 +21,19 @@ from tracediff.verdict.profile import Profile
 from tracediff.verdict.rules import Rule
 from tracediff.verdict.shortcuts import SHORTCUTS, likely_winograd, textbook_winograd
 
-# In eps of a narrow type. One rounding to nearest has a root mean square of 0.21.
+# The root mean square error that a narrow type, such as fp16, is allowed, in eps of that type. It
+# is about twice that of one rounding to nearest, which is 0.21.
 _NARROW_DEVIATION = 0.45
-# In deviations.
+# How far one element may be off, as a multiple of that root mean square.
 _NARROW_PEAK = 5.5
-# Each rounding toward zero shrinks a result by 0.36 eps, and a product has two that are unknown.
+# The relative error that all elements may share, in eps. Rounding toward zero shrinks a value by
+# 0.36 eps on average, and a product has two such roundings that the dump does not show.
 _NARROW_BIAS = 0.8
-# `fixed` is a worst case, and noise of its full size at every element would be far worse.
+# The share of a worst-case allowance that perturbed replays use as their noise. No real kernel is
+# at its worst in every element.
 _LIKELY_SHARE = 1 / 5
-# An error of this share, or of this many eps, could hide a fault.
+# Rounding never excuses a relative error past the larger of these two, a share and a number of eps,
+# since that much could hide a fault.
 _MOST_BELIEVED = 0.05
 _MOST_BELIEVED_EPS = 16
 
@@ -57,9 +61,10 @@ class Bound:
         return whole.of_block(block, operation.result.shape)
 
     def likely_error(self) -> Array | float:
-        """What the node itself adds for later nodes to read, as an amplitude of noise.
+        """The error that the node usually adds, for each element.
 
-        The rounding of a narrow result is left to its readers.
+        Perturbed replays add noise of this size to an undumped result. It leaves out the rounding
+        of a narrow result, which is added when a node reads it.
         """
         if self.precision is EXACT or self.rule.picks or self.rule.is_exact:
             return 0.0
@@ -80,7 +85,7 @@ class Bound:
         )
 
     def one_rounding(self) -> Allowance:
-        """Of a narrow result."""
+        """The allowance for rounding the result once to a narrow type."""
         return self._narrow_noise(self.size)
 
     @cached_property
@@ -91,7 +96,7 @@ class Bound:
 
     @property
     def least_peak(self) -> float:
-        """A `Scan.peak` that the worst element may reach whatever the magnitudes are."""
+        """A `Scan.peak` that is always allowed, and so passes with no bound for each element."""
         if self.rule.is_exact or self.precision is EXACT:
             return 0.0
         wide = self._wide_eps * (self.rule.limit + self.rule.length_limit(self.terms))
@@ -115,7 +120,10 @@ class Bound:
 
     @cached_property
     def random_terms(self) -> Array:
-        """What independent errors in the terms of a sum add up to, for a relative error of 1."""
+        """The root of the summed squares of each element's terms.
+
+        If each term has an independent relative error e, the sum is off by about e times this.
+        """
         if self.rule.is_plain_product:
             return finite_or_zero(magnitudes.of_random_terms(self.operation))
         return self._magnitude / max(self.terms, 1) ** 0.5
@@ -153,7 +161,7 @@ class Bound:
 
     @property
     def _wide_eps(self) -> float:
-        """Narrow kernels do their inner steps in float32."""
+        """The eps of the node's inner steps, which narrow kernels do in float32."""
         return min(self.precision.eps, FLOAT32.eps)
 
     def _wide(self, typical: float) -> Array:

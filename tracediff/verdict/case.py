@@ -32,11 +32,11 @@ class Case:
     # The node's place in `replay.nodes`, and which of its outputs is judged.
     index: int
     output: int
-    # The node on the backend's own inputs, with its right outputs.
+    # The node's replay: the backend's own inputs, and the outputs that are right for them.
     run: NodeRun
     actual: Value
     bound: Bound
-    # None until the tensor is found wrong, and if its shape or type is.
+    # Set once the values are found wrong. It stays None for a wrong shape or type.
     residual: Residual | None = None
 
     @classmethod

@@ -17,7 +17,8 @@ from tracediff.verdict.options import Options
 from tracediff.verdict.rules import READ_NO_VALUES
 
 _JUDGED = (Verdict.MATCH, Verdict.CAUSE, Verdict.INHERITED)
-# Output made from other inputs is unrelated to the right one, but of about its size.
+# The range of relative L2 errors that suggests other inputs. Such output is unrelated to the right
+# one but of about its size, which gives an error near 1.4.
 _UNRELATED_ERRORS = 0.3, 2.0
 
 
@@ -163,12 +164,14 @@ def _all_readers_fail(name: str, report: Report, trace: Trace) -> bool:
         and (result.mismatch or result.node.op not in READ_NO_VALUES)
         and reads_it(result)
     ]
-    # One wrong tensor does not suggest other inputs. Right ones after it show a working backend.
+    # One wrong reader alone does not suggest other inputs. It takes a second one, or later nodes
+    # that are right for their inputs and so show that the backend works.
     works = report.counts["inherited"] > 0 or len(readers) > 1
     return bool(readers) and all(_is_unrelated(reader, works) for reader in readers)
 
 
 def _is_unrelated(result: TensorResult, works: bool) -> bool:
+    """Whether a wrong tensor looks like the right result for other inputs."""
     mismatch = result.mismatch
     if mismatch is None or result.is_reproduced:
         return False

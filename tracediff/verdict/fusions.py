@@ -11,9 +11,9 @@ from tracediff.verdict.case import Question
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import ARITHMETIC, rule_for
 
-# Gelu, written out, is five nodes deep.
+# How many nodes back a fusion may reach. Gelu, written out, is five nodes deep.
 _LONGEST_FUSED_CHAIN = 5
-# Its tanh form has nine nodes.
+# In nodes. The tanh form of Gelu, written out, has nine.
 _MOST_IN_A_PATTERN = 10
 _AFFINE = ("Add", "BatchNormalization", "Div", "Mul", "QuantizeLinear", "Sub")
 _ROW_STATISTICS = ("ReduceMax", "ReduceMean", "ReduceSum")
@@ -21,7 +21,7 @@ _FOLDED_INTO = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def fusible_inputs(replay: Replay, question: Question) -> set[str]:
-    """Those of the elementwise chains that end in the node, or in its region."""
+    """The dumped tensors of the elementwise chains that end in the node or in its region."""
     region = [replay.nodes[step] for step in replay.region(question.index)]
     found = _chains(replay, question, [replay.nodes[question.index]], may_fold=True)
     found |= _chains(replay, question, region, may_fold=False)
@@ -29,7 +29,10 @@ def fusible_inputs(replay: Replay, question: Question) -> set[str]:
 
 
 def wrong_products(replay: Replay, question: Question) -> Iterator[tuple[int, Question]]:
-    """By position, the node's inputs that are causes and that it may have been folded into."""
+    """The node's inputs that come from a faulty product, which it may have been folded into.
+
+    Yields each one's position among the inputs, and the question that replays the product.
+    """
     node = replay.nodes[question.index]
     for position, name in enumerate(node.inputs if node.op in _AFFINE else ()):
         index = replay.producer.get(name) if name in question.wrong else None
@@ -38,7 +41,11 @@ def wrong_products(replay: Replay, question: Question) -> Iterator[tuple[int, Qu
 
 
 def _chains(replay: Replay, question: Question, ends: list[Node], may_fold: bool) -> set[str]:
-    """A chain that only scales and shifts may also be folded into the product before it."""
+    """The tensors that elementwise nodes make on the way to `ends`.
+
+    With `may_fold`, a chain that only scales and shifts also takes in the product before it, as
+    when a BatchNormalization is folded into a Conv.
+    """
     nodes, producer = replay.nodes, replay.producer
     found: set[str] = set()
     last = [node for node in ends if rule_for(node).is_elementwise or node.op in _AFFINE]
@@ -63,7 +70,7 @@ class Pattern(NamedTuple):
 
 
 def fused_pattern(replay: Replay, question: Question) -> Pattern | None:
-    """The smallest one that ends in the node, and holds a function that kernels approximate."""
+    """The smallest pattern that ends in the node and has a function that kernels approximate."""
     steps = {question.index}
     inner: set[str] = set()
     while len(steps) <= _MOST_IN_A_PATTERN:

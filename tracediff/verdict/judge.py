@@ -27,27 +27,34 @@ from tracediff.verdict.spread import refuse_a_fragile_shape, spreads, steps_behi
 from tracediff.verdict.ties import is_a_choice
 from tracediff.verdict.tolerance import Tolerance
 
-# In eps. One rounding has a relative L2 error of 0.21; below this, no statistic can be off.
+# A relative L2 error, in eps. One rounding gives 0.21, so a narrow tensor below this needs no test
+# of its bias or its root mean square.
 _ONE_ROUNDING = 0.3
-# More perturbed replays fill gaps in the spread. They do not widen it this many times over: after
-# the first pair, and after the third.
+# When to stop replaying with noise. More replays widen the allowance only a little, so give up if
+# the error is still 20 times the allowance after the first pair, or twice it after the third.
 _HOPELESS_AT_ONCE = 20
 _HOPELESS = 2
 _FEWEST_PAIRS = 3
-# Rounding carries few elements across a tie. More than this share is systematic.
+# Rounding carries few elements across a step, such as that of Floor. Wrong elements are systematic
+# once they are this share of the tensor, and at least this many.
 _MOST_FLIPPED = 1 / 5
 _FEWEST_FOR_A_RULE = 8
-# With a spread past this share of the tensor's typical size, a wrong tensor proves nothing either.
+# A tensor cannot be judged if rounding alone moves it by more than this share of its typical size.
 _SWAMPED = 1 / 3
-# It must be so in this share of the elements: more than lie near a pole, and fewer than are loud
-# in speech.
+# The share of the elements that must move so far. It is more than usually lie near a pole, and less
+# than the loud part of a speech signal.
 _LOUD = 0.1
 
 Exempt = Callable[[Block], Array | bool]
 
 
 def judge(replay: Replay, question: Question, tolerance: Tolerance | None = None) -> Judgement:
-    """Raises Unjudgeable if the tensor is neither right nor wrong."""
+    """Replay the node on the backend's own inputs, and hold the backend's tensor against that.
+
+    The tensor is right if it is within the allowance of the replay, or of one of `RIGHT_ANSWERS`.
+    If it is not, the mismatch is always that against the plain replay. Raises Unjudgeable if the
+    tensor can be shown neither right nor wrong.
+    """
     with np.errstate(all="ignore"):
         try:
             case = Case.of(replay, question)
@@ -91,7 +98,11 @@ def _judge_random(case: Case, question: Question) -> Judgement:
 
 
 def _against(answer: Answer, question: Question, tolerance: Tolerance | None) -> Judgement:
-    """Tries the cheap parts of the allowance first. Each later one only adds to it."""
+    """Hold the backend's tensor against one right answer.
+
+    The cheap parts of the allowance are tried first. Each later part only adds to it, so a tensor
+    that passes early would also pass with all of them.
+    """
     case = answer.case
     bound, expected, actual = case.bound, as_array(answer.right), as_array(case.actual)
     if form := form_difference(answer.right, case.actual):
@@ -120,7 +131,8 @@ def _against(answer: Answer, question: Question, tolerance: Tolerance | None) ->
             Allowance.of_resolution(stored, expected, block)
         )
 
-    # One flipped value moves a whole row of the product after it, by all that it may.
+    # Rows are not tested after a node that jumps: one flipped value moves a whole row of the next
+    # product, as far as its allowance goes.
     tests_slices = bound.precision.is_narrow and not _has_jumps(case)
     quick = partial(allowance, thorough=False)
     if not Residual(expected, actual, quick, tests_slices=tests_slices):
@@ -154,9 +166,8 @@ def with_spread(residual: Residual, case: Case, relative_error: float) -> Residu
             raise Unjudgeable(
                 "rounding alone could change it as much as a fault would. Dump more tensors"
             )
-        if (
-            has_jumps or case.bound.rule.quantises
-        ):  # One flip moves an element that no replay has moved yet.
+        if has_jumps or case.bound.rule.quantises:
+            # A later replay may still flip an element that none has moved, so count them instead.
             is_hopeless = pair >= _FEWEST_PAIRS and _flips_many(widened)
         else:
             is_hopeless = widened.excess > (
@@ -183,7 +194,10 @@ def _is_swamped(residual: Residual, spread: Allowance) -> bool:
 
 
 def _with_masks_as_expected(actual: Array, expected: Array, recorded: Value) -> Array:
-    """A mask is beyond a narrow type's range, so any of its stand-ins will do."""
+    """`actual`, with the expected value wherever it rightly stands in for a mask.
+
+    A mask such as -3.4e38 does not fit in fp16, so a backend may hold -65504 or -inf instead.
+    """
     recorded = computable(as_array(recorded))
     if recorded.shape != actual.shape or not is_deep_mask(recorded).any():
         return actual

@@ -13,21 +13,23 @@ from tracediff.core.precision import Precision
 from tracediff.core.scan import Scan
 from tracediff.verdict.backend import BackendTensor
 
-# All in eps. The scan never clears a tensor whose worst element is further off than this, or, in
-# a long product, than this many of the node's least allowances: a replay allows about as much.
+# The scan never clears a tensor whose worst element is further off than this many eps. A product
+# may instead reach `_MOST_ALLOWANCES` times its node's limit, since a replay allows about as much.
 _HIGHEST_CLEARED_PEAK = 64
 _MOST_ALLOWANCES = 4
-# How far the error may grow from a node's inputs to its output without having jumped.
+# The error has jumped at a node if it is more than these factors times that of the inputs: for the
+# worst element, and in relative L2.
 _PEAK_GROWTH = 4
 _LEVEL_GROWTH = 2
+# The relative L2 error, in eps, that a node may add on top of that.
 _LEVEL_ADDED = 4
-# A tensor after a cause or a flip still matches if its peak is below this.
+# In eps. A tensor after a cause or a flip still matches if its worst element is within this.
 _FAINT_PEAK = 64
 _FAINT_PEAK_NARROW = 8
-# With nothing wrong before it, a relative error past this is drift rather than rounding.
+# In eps. With nothing wrong before it, a relative L2 error past this is drift and not rounding.
 _DRIFT_LEVEL = 8192
 _DRIFT_LEVEL_NARROW = 32
-# The square of anything larger overflows float32.
+# Values past this count as overflowing, since their squares are near the limit of float32.
 _POISON = 1e18
 
 
@@ -46,7 +48,7 @@ class Lineage(NamedTuple):
     origin: Origin | None = None
     # A NaN, an infinity or a value near overflow that the reference does not have.
     poisoned: bool = False
-    # Not in the dump, and rounded on its way from the tensors that are.
+    # Whether the error is a guess, since an undumped node that rounds lies on the way.
     estimated: bool = False
 
     @classmethod

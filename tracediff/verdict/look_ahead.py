@@ -19,7 +19,7 @@ from tracediff.trace.reader import Trace
 
 # In elements. For less, the two threads would only wait for each other.
 _SMALLEST = 1 << 15
-# What lies ahead stays mapped, and each map holds a descriptor.
+# A tensor that was scanned ahead stays mapped, and each map holds a file descriptor.
 _MOST_TENSORS_AHEAD = 64
 _MOST_ELEMENTS_AHEAD = 1 << 28
 

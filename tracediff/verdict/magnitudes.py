@@ -12,12 +12,15 @@ from tracediff.core.graph import Node
 if TYPE_CHECKING:
     from tracediff.verdict.operation import Operation
 
-# Approximations of bounded functions aim at an absolute error, as if every result were 1. That
-# must not swallow a tensor whose results are all tiny: it counts up to this many times the largest.
+# An approximation of a bounded function, such as tanh, aims at an absolute error, as if every
+# result were 1. That would excuse anything in a tensor of tiny results, so the magnitude is also
+# capped at this many times the largest result.
 _FLOOR_REACH = 256
-# A sigmoid that is computed from tanh is off by an eps, however little it lets through.
+# The least magnitude of a recurrent state. A sigmoid that is computed from tanh is off by about an
+# eps, even where its result is near zero.
 _LEAST_GATE = 1 / 16
-# A function's slope times its argument's rounding counts for far less than its own error may.
+# The weight of the error that comes from rounding a function's argument. It is small, since the
+# rule's limit, which multiplies it, is many roundings.
 _ARGUMENT_SHARE = 1 / 8
 
 
@@ -65,6 +68,7 @@ def of_hyperbolic(operation: Operation) -> Array:
 
 
 def of_terms(operation: Operation) -> Array:
+    """The operator on the absolute values of its inputs: for MatMul, abs(a) @ abs(b)."""
     return np.abs(operation.rerun(operation.changed(np.abs)))
 
 

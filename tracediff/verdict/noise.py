@@ -17,12 +17,15 @@ from tracediff.verdict.backend import BackendTensor, BackendTensors
 from tracediff.verdict.bounds import Bound
 from tracediff.verdict.rules import ARITHMETIC, rule_for
 
-# A prime, so that the noise does not repeat in step with a tensor's rows.
+# The noise repeats after this many elements. A prime does not fall in step with a tensor's rows.
 _PERIOD = 262_139
-# Sizes and masks are whole numbers. In a tensor with fewer than this share, those are chance.
+# Whole numbers get no noise, since they are sizes and masks. If they are less than this share of a
+# tensor's nonzero values, they are whole by chance and do get it.
 _LEAST_WHOLE = 1 / 4
+# A tensor with no more elements than this may be a list of sizes.
 _MOST_SIZES = 8
-# What MatMulNBits may round its activations by, as a share of each block's largest value.
+# By MatMulNBits's `accuracy_level` (2 is fp16, 3 is bf16, 4 is int8): how far it may round an
+# activation, as a share of the largest value in that block.
 _INT8_LEVEL = 4
 _ACCURACY_LEVELS = {2: 2.0**-11, 3: 2.0**-8, _INT8_LEVEL: 1 / 254}
 # Amplitudes are the same in every perturbed run, and cost as much as the node to find.
@@ -30,7 +33,10 @@ _KEPT_AMPLITUDE_BYTES = 256 << 20
 
 
 class RoundingNoise:
-    """Moves what a perturbed replay reads and makes. What cannot move is handed back itself."""
+    """Adds noise to the inputs and results of a perturbed replay.
+
+    A value that gets no noise is returned as the same object, which callers test with `is`.
+    """
 
     def __init__(
         self, backend: BackendTensors, made: Container[str], is_weight: Callable[[str], bool]
@@ -98,6 +104,7 @@ class RoundingNoise:
     def _doubt(
         self, node: Node, name: str, operand: BackendTensor, precision: Precision, is_judged: bool
     ) -> Array | float:
+        """How far each element that the backend's node really read may be from `operand`."""
         profile, own = self._backend.profile, precision_of(operand.value.dtype)
         is_estimate = operand.precision is EXACT
         held = max(own, operand.precision, precision, profile.of(node))
@@ -184,7 +191,10 @@ def _unless_whole(value: Array, amplitude: Array | float, precision: Precision) 
 
 
 def _scales_exactly(bound: Bound) -> bool:
-    """Halving a whole number gives an exact tie, which no backend's rounding moves."""
+    """Whether the node multiplies or divides by a power of two, which never rounds.
+
+    So 5 / 2 is exactly 2.5 in every backend, and noise must not carry it across that tie.
+    """
     op, inputs = bound.operation.node.op, bound.operation.inputs
     factors = inputs if op == "Mul" else inputs[1:] if op == "Div" else ()
     return any(factor.size == 1 and _are_powers_of_two(factor) for factor in factors)

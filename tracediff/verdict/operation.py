@@ -24,7 +24,7 @@ class Operation:
     opset: int
     inputs: Sequence[Value]
     result: Array
-    # The same output on other inputs, in a type that numpy computes with.
+    # Computes the same output from other inputs, in a type that numpy computes with.
     rerun: Callable[[Sequence[Value]], Array]
     # The operation that this is a block of.
     whole: Operation | None = None

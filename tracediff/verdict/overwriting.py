@@ -20,7 +20,7 @@ from tracediff.verdict.rules import READ_NO_VALUES, rule_for
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # How many tensors are tried as a buffer's later contents.
 _MOST_WRITERS = 8
-# In relative L2: how near the trace's value of a tensor is to a right backend's.
+# A relative L2 error. A dump this near to a later tensor of the trace may really be that tensor.
 _ALIKE = 0.1
 
 
@@ -33,12 +33,15 @@ class Overwrite(NamedTuple):
 
 
 def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
-    """Whether the node is right for an input that another reader has written over."""
+    """The overwrite that explains a wrong node, if it is right for what the buffer held later.
+
+    For example, a Relu works in place on x, and a later Add that needs x reads Relu(x).
+    """
     steps = [question.index, *reversed(replay.region(question.index))]
     own = {*steps, *(inner for step in steps for inner in replay.undumped_inside(step))}
 
     def contents(name: str) -> Value:
-        """Of a result that was made in time, and is right or was not dumped."""
+        """The value of a result that was made before this node, and is right or undumped."""
         index = replay.producer[name]
         if index >= question.index or name in question.wrong:
             return None
@@ -61,9 +64,10 @@ def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
 def dumped_too_late(
     replay: Replay, question: Question, actual: Array, is_usual: bool
 ) -> Overwrite | None:
-    """Whether the dump holds a reader's right result under this tensor's name.
+    """The overwrite that explains a wrong tensor, if the dump holds a reader's result instead.
 
-    `is_usual` says that the dump has done so before.
+    For example, a Relu works in place on a Conv's output, and the backend dumps both after the run.
+    `is_usual` says that an earlier tensor of this dump was late too.
     """
     name, backend = question.name, replay.backend
 

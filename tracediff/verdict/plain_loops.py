@@ -1,4 +1,7 @@
-"""What the plainest right code loses on awkward data, and on no other."""
+"""The extra error of plain but right code, such as a sum with one accumulator.
+
+It is worked out from the node's own input, so only awkward data widens a bound.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from tracediff.verdict.operation import Operation
 from tracediff.verdict.rules import Rule
 
 _CENTRING = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
-# A sum or a variance that has lost more than this is a fault, however it came about.
+# A relative error. A sum or a variance that has lost more is a fault, however that came about.
 _MOST_LOST = 4e-3
 
 
@@ -55,7 +58,10 @@ def _drift(rows: Array) -> float:
 
 
 def _one_pass_variance(rows: Array, operation: Operation) -> Array:
-    """mean(x * x) - mean(x) ** 2 keeps the rounding of both sums, however little is left."""
+    """The error of a variance that is computed as mean(x * x) - mean(x) ** 2.
+
+    Where the mean is large, the two nearly cancel and their rounding errors remain.
+    """
     mean = rows.mean(1, keepdims=True)
     variance = rows.var(1, keepdims=True) + operation.node.attributes.get("epsilon", 1e-5)
     lost = np.finfo(rows.dtype).eps * math.sqrt(rows.shape[1]) * mean * mean / variance

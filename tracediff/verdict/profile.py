@@ -42,6 +42,7 @@ class Profile(NamedTuple):
         return self.in_products if rule_for(node).is_product else self.between_nodes
 
     def takes(self, shortcut: str, node: Node) -> bool:
+        """Whether the shortcut is accepted and applies to this node."""
         if shortcut not in self.shortcuts:
             return False
         from tracediff.verdict.shortcuts import SHORTCUTS

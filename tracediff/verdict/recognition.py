@@ -38,7 +38,8 @@ _LARGEST_ERROR = 0.1
 _FAINTEST = 1 / 10
 # A replay that leaves less than this share of the error has found its source.
 _LEFT_BY_A_REPLAY = 1 / 4
-# Or one of its sources: a kernel may round again, or take a shortcut besides.
+# A replay that leaves less than this share has found one source of several: a kernel may round
+# again, or take another shortcut too.
 _LEFT_BY_A_PART = 0.8
 # A region with more rounding nodes than this hides any structure in its error.
 _LARGEST_LEGIBLE_REGION = 8
@@ -49,7 +50,7 @@ _FEWEST_LOW = 3
 
 
 class Offer(NamedTuple):
-    """What would have to be accepted."""
+    """The flags that would accept a shortcut: a value for --precision, for --allow, or both."""
 
     precision: str | None = None
     shortcut: str | None = None
@@ -111,7 +112,7 @@ class Recogniser:
         return ()
 
     def unproven(self, question: Question, judgement: Judgement) -> Offer | None:
-        """A shortcut that errs as much as a region does which is too large to show its sign.
+        """A shortcut that could explain the error of a region too large to show any structure.
 
         It goes into a note, and changes no verdict.
         """
@@ -137,6 +138,7 @@ class Recogniser:
     def _suspected(
         self, case: Case, residual: Residual, question: Question
     ) -> Iterator[tuple[Offer, ...]]:
+        """The sets of shortcuts whose signs the error shows. The caller checks each by replay."""
         if signs.is_widespread(residual) and (
             rest := self._on_rounded_weights(case, residual, question)
         ):
@@ -210,7 +212,11 @@ class Recogniser:
     def _low_precisions(
         self, case: Case, residual: Residual, question: Question
     ) -> Iterator[Offer]:
-        """Those that the tensor shows, and under which the run's other tensors are right too."""
+        """The lower precisions that the tensor shows and that the rest of the run bears out.
+
+        One operator in fp16 among many in float32 is a fault, so a sample of the other nodes must
+        need that precision too.
+        """
         shown = _held_in(residual)
         if not shown:  # A product may take narrow operands and give a wide result.
             shown = [each for each in (TF32, BF16) if _rounding_gives(each, case, question)]
@@ -260,6 +266,7 @@ class Recogniser:
         return self._surveys[profile]
 
     def _coarser(self, case: Case, names: Iterable[str]) -> list[Offer]:
+        """Of the named precisions, those coarser than the node's that the error is large for."""
         current = self._precision(case)
         residual = case.residual
         error = scan(residual.expected, residual.actual).relative if residual is not None else 0
@@ -297,7 +304,10 @@ def _could_be_a_shortcut(judgement: Judgement) -> bool:
 
 
 def _rounding_nodes(replay: Replay, index: int, by_name: bool = False) -> list[Node]:
-    """Of the node and its region. `by_name` reads no tensor, and looks only one node back."""
+    """The nodes that round, among this node and its region.
+
+    With `by_name`, it reads no tensor and looks only one node back.
+    """
     if by_name:
         missing = (name for name in replay.nodes[index].reads if name not in replay.backend.source)
         steps = [replay.producer[name] for name in missing if name in replay.producer]
@@ -378,7 +388,7 @@ def _rounding_gives(precision: Precision, case: Case, question: Question) -> boo
 
 
 def _quantised_activations_give_it(case: Case, residual: Residual, question: Question) -> bool:
-    """Whether that of the node, or of the last product in its region, explains the error."""
+    """Whether int8 activations in the last product of the node or its region explain the error."""
     replay, applies_to = case.replay, SHORTCUTS["int8-activations"].applies_to
     steps = *replay.region(case.index), case.index
     products = [step for step in steps if applies_to(replay.nodes[step])]
@@ -395,7 +405,7 @@ def _quantised_activations_give_it(case: Case, residual: Residual, question: Que
 
 
 def _in_int8(x: Array, block: int) -> Array:
-    """With a symmetric scale for each block of a row."""
+    """`x` rounded to int8 and back, with a symmetric scale for each block of a row."""
     wide, length = computable(x), x.shape[-1]
     largest = np.maximum.reduceat(np.abs(wide), np.arange(0, length, block), axis=-1)
     steps = np.repeat(np.where(largest > 0, largest / 127, 1), block, -1)[..., :length]

@@ -20,8 +20,10 @@ from tracediff.verdict.allowance import Allowance, Block, finite_or_zero, part_o
 _BLOCK = 1 << 21
 # How far a statistic of n independent errors may stray, in units of 1 / sqrt(n).
 _CHANCE = 3
+# About this many elements are sampled to count a tensor's distinct values.
 _SAMPLE = 4093
-# A row or a channel may share one rounding, but not use more than this of its bounds throughout.
+# The root mean square error of one row or channel may be this share of its bounds. That leaves room
+# for one rounding that all its elements share.
 _MOST_OF_A_SLICE = 0.4
 
 
@@ -149,7 +151,11 @@ class Residual:
         return _Sums(*dots, np.count_nonzero(weights))  # type: ignore[call-arg]
 
     def _test_as_a_whole(self, sums: _Sums, most_bias: float) -> None:
-        """Rounding is unbiased, and small on average. Bugs rarely are."""
+        """Test a tensor whose elements are each within their bounds.
+
+        Rounding is unbiased and small on average, and bugs rarely are. So this tests the bias, then
+        the root mean square, then the worst row or channel, and sets `overall` if one fails.
+        """
         if not sums.noise_squares or not sums.error_squares:
             return
         # Equal values round alike, so they count once.

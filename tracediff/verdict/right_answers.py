@@ -24,8 +24,8 @@ from tracediff.verdict.shortcuts import APPROXIMATIONS
 from tracediff.verdict.stored_weights import weights_in_fp16
 from tracediff.verdict.ties import is_a_choice, is_a_fair_choice
 
-# A narrow tensor whose largest value is not this many times the smallest normal one is lost, and
-# not just rounded, when its denormals are flushed.
+# Flushing denormals is right for a narrow tensor only if its largest value is at least this many
+# times the smallest normal number. Otherwise flushing would wipe out most of the tensor.
 _LEAST_ABOVE_DENORMALS = 16
 
 
@@ -83,7 +83,10 @@ def _is_lost_by_flushing(largest: float, tiny: float) -> bool:
 
 
 def _narrowed_inputs(case: Case, question: Question) -> Iterator[Answer]:
-    """Noise stands for this rounding too, but falls short next to a pole."""
+    """The node on inputs rounded to the narrow type.
+
+    Perturbed replays cover this rounding too, but not next to a pole, such as that of Tan.
+    """
     operation = case.bound.operation
     is_tensor = case.residual is not None and isinstance(case.expected, np.ndarray)
     if is_tensor and case.bound.narrowed and case.bound.has_inner_steps:
@@ -96,6 +99,7 @@ def _narrowed_inputs(case: Case, question: Question) -> Iterator[Answer]:
 
 
 def _any_order(case: Case, question: Question) -> Iterator[Answer]:
+    """An unsorted TopK's right values, put in the order that the backend chose."""
     node = case.run.node
     is_unsorted = node.op == "TopK" and not node.attributes.get("sorted", 1)
     if is_unsorted and not form_difference(case.expected, case.actual):
@@ -129,7 +133,10 @@ def _fp16_weights(case: Case, question: Question) -> Iterator[Answer]:
 
 
 def other_inputs(replay: Replay, question: Question) -> Iterator[Answer]:
-    """A tensor may be wrong in the dump alone, so that its readers got the right one."""
+    """The node on recomputed inputs, in the place of those that were found wrong.
+
+    A tensor may be wrong in the dump alone, so that its readers got the right one.
+    """
     steps = [*replay.region(question.index), question.index] if question.wrong else []
     wrong = {name for step in steps for name in replay.nodes[step].reads if name in question.wrong}
     choices = [wrong, *({name} for name in sorted(wrong) if len(wrong) > 1)]

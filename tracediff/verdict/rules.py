@@ -24,7 +24,8 @@ _NOT_ELEMENTWISE = (magnitudes.of_interpolation, magnitudes.of_spectrum)
 
 @light_dataclass
 class Rule:
-    # The allowed error, in units of eps * (magnitude + the result's typical size).
+    # The allowed error, in units of eps * (magnitude + the result's typical size). Zero means
+    # exact.
     limit: float
     magnitude: Callable[[Operation], Array] = magnitudes.of_result
     # Long sums may err by `per_root_term * sqrt(terms)` more units of the result's size.

@@ -18,23 +18,25 @@ from tracediff.verdict.magnitudes import of_random_terms
 from tracediff.verdict.operation import Operation
 from tracediff.verdict.rules import rule_for
 
-# In eps of float32, against the size of a tile's terms, for each root of the input channels. Tiles
-# up to 6 on the points 0, ±1, ±2 and ±1/2 stay within the first. MNN's, on 0, ±1, ±2 and ±3, have a
-# root mean square of up to 125.
+# Winograd's error, in units of eps * sqrt(input channels) * the size of a tile's terms. This much
+# counts as rounding: tiles up to 6 wide on the points 0, ±1, ±2 and ±1/2 stay within it.
 _TEXTBOOK_WINOGRAD = 56
+# The root mean square that `--allow winograd` accepts, in the same units. MNN's tiles, on the
+# points 0, ±1, ±2 and ±3, reach 125.
 _WINOGRAD_DEVIATION = 200
 # The transforms themselves round as much as a sum over this many channels.
 _TRANSFORM_CHANNELS = 16
-# In eps of a narrow type, in which only small tiles are used.
+# The same for a narrow type, in its eps. Backends use only small tiles there.
 _NARROW_WINOGRAD_DEVIATION = 4
-# In deviations: a tile's corner is five times as noisy as its average.
+# The worst element, as a multiple of the root mean square. It is high because a tile's corner is
+# five times as noisy as the tile's average.
 _WINOGRAD_PEAK = 32
 _LONGEST_TILE = 8
-# In eps, against the size of the terms of the largest element.
+# A root mean square, in units of eps * the size of the largest element's terms.
 _STRASSEN_DEVIATION = 4
-# In eps of fp16, for one operand or one partial sum.
+# The root mean square error allowed for rounding one partial sum, in eps of fp16.
 _FP16_DEVIATION = 0.42
-# In deviations, for noise that is the sum of many roundings.
+# The worst element of noise that sums many roundings, as a multiple of its root mean square.
 _SUM_PEAK = 4
 # A function that is off by more than this share of its largest result is wrong, not approximate.
 _MOST_APPROXIMATION = 0.01
@@ -42,7 +44,8 @@ _MOST_APPROXIMATION = 0.01
 # The absolute errors that WGSL and Vulkan allow.
 _GPU_SINE, _GPU_ARCSINE, _GPU_TANH, _GPU_LOG = 2.0**-11, 6.8e-5, 1e-5, 2.0**-21
 _GPU_ARCTANGENT = 4096 * FLOAT32.eps
-# A Pade tanh that is clamped at ±5 is 1e-4 off. Erf by the tanh form of Gelu, a slip, is 3.6e-4.
+# The absolute error that a fitted function may have. It admits a Pade tanh that is clamped at ±5
+# (1e-4 off), but not Erf computed by the tanh form of Gelu (3.6e-4 off), which is a slip.
 _FITTED = 1.5e-4
 
 
@@ -114,7 +117,7 @@ def likely_winograd(bound: KnownBound) -> Array | float:
 
 
 def textbook_winograd(operation: Operation) -> Array | float:
-    """This much stays rounding, and needs no flag."""
+    """The error of Winograd's textbook forms, which counts as rounding and needs no flag."""
     if not _is_tiled(operation.node):
         return 0.0
     return _TEXTBOOK_WINOGRAD * _tile_eps(operation) * _tile_terms(operation)
@@ -132,9 +135,10 @@ def _is_matrix_product(node: Node) -> bool:
 
 
 def _strassen(bound: KnownBound) -> Allowance:
-    """It adds rows and columns before it multiplies, so the largest leak into their partners.
+    """Strassen's product adds rows and columns before it multiplies.
 
-    That pairs each value with other factors than its own, which may be far larger.
+    So the rounding of the largest values leaks into other rows, and a value meets other factors
+    than its own. Every element is therefore allowed the error of the largest.
     """
     operation = bound.operation
     usual = np.sqrt(np.mean(np.square(operation.size(1), dtype=np.float64)))
@@ -161,7 +165,7 @@ def _fp16_sums(bound: KnownBound) -> Allowance:
 
 
 def _nothing(bound: KnownBound) -> Allowance:
-    """For a shortcut that is replayed: exactly for a node alone, and as noise in a region."""
+    """No allowance, for a shortcut that replays imitate: exactly, or as noise in a region."""
     return Allowance()
 
 

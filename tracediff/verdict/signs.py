@@ -12,28 +12,33 @@ from tracediff.core.scan import typical_size
 from tracediff.verdict.allowance import finite_or_zero, part_of
 from tracediff.verdict.residual import Residual, distance, row_blocks
 
+# About this many elements of a tensor are looked at.
 _SAMPLE = 1 << 16
 # Rounding touches most elements: at least this share of the sizeable ones.
 _LEAST_SHARE = 1 / 4
-# Of the allowed error.
+# Rounding usually leaves an element within this share of its allowed error.
 _USUAL_SHARE = 1 / 5
 # A constant factor leaves less than this share of the error unexplained.
 _LEFT_BY_A_FACTOR = 0.1
-# Neighbours are this far apart among the inputs, or this share of their range if that is less:
-# close enough for a polynomial's error to be alike, and too far for a rounding's.
+# `follows` compares the error at an input with the errors this far to each side, or this share of
+# the inputs' range if that is less. A polynomial's error is alike over that distance, and that of
+# rounding is not.
 _NEIGHBOURHOOD = 0.025
 _NEIGHBOURHOOD_SHARE = 1 / 200
+# The error is smooth if the neighbours usually predict it to within this share.
 _LEFT_BY_NEIGHBOURS = 0.35
-# Fewer errors than this show no structure; or in one line or one place of a tile, than this.
+# The fewest elements in which a structure can be seen: in a tensor or at one place of a tile, and
+# in a single row or channel.
 FEWEST = 24
 _FEWEST_IN_A_PLACE = 8
 # An error lies in one row or channel if that has this many times the noise of any other.
 _SLICE_CONTRAST = 3
-# Between the noisiest and the quietest place in a tile.
+# Winograd shows if the noisiest place in a tile has this many times the noise of the quietest.
 _TILE_CONTRAST = 2.5
-# The deviation of the errors' logarithms: 1.1 for plain noise, and 2 with the other axis's tiles.
+# The most that the errors at one place of a tile may vary, as the standard deviation of their
+# logarithms. Plain noise has 1.1, and about 2 where the other axis has tiles too.
 _WIDEST_IN_A_PLACE = 2.5
-# Between the noise in a row that an outlier has leaked into, and the usual.
+# An outlier has leaked into a row if the errors there are this many times the tensor's median.
 _LEAK_CONTRAST = 8
 _TILES = range(2, 9)
 
@@ -69,7 +74,7 @@ def is_a_factor(residual: Residual) -> bool:
 
 
 def is_noise(residual: Residual) -> bool:
-    """Whether the error is all over the tensor, and no factor or offset with rounding on top."""
+    """Whether the error is all over the tensor, and remains without its mean factor or offset."""
     if not is_widespread(residual) or is_a_factor(residual) or _is_in_one_slice(residual):
         return False
     right, errors = finite_or_zero(_sample(residual.expected)), _errors(residual)
@@ -117,7 +122,7 @@ def follows(source: Array, residual: Residual, needs_proof: bool = False) -> boo
 
 
 def is_a_leak(residual: Residual) -> bool:
-    """Whether the wrong elements are the tip of noise in a few rows or columns."""
+    """Whether the wrong elements are the largest errors of a few noisy rows or columns."""
     errors = (residual.actual[residual.wrong] - residual.expected[residual.wrong])[:_SAMPLE]
     if min(np.count_nonzero(errors > 0), np.count_nonzero(errors < 0)) <= errors.size / 8:
         return False

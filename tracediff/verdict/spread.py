@@ -24,14 +24,17 @@ from tracediff.verdict.replay import NodeRun, Replay
 from tracediff.verdict.residual import distance
 from tracediff.verdict.rules import rule_for
 
+# Perturbed replays come in pairs with opposite noise. A tensor gets at most this many pairs.
 _MOST_PAIRS = 12
+# About this many elements are sampled for a tensor's typical spread and its bias.
 _SAMPLE = 4093
-# Flips of quantised values may add up in the backend where they cancel in every replay.
+# An element may be off by this many times the most that a replay moved it. Flips of quantised
+# values may add up in the backend where they cancel in every replay.
 _UNSEEN_SPREAD = 1.5
-# A few perturbed replays may leave an element unmoved, so add the tensor's typical spread.
+# A few replays may leave an element unmoved, so add this many times the tensor's typical spread.
 _POOLED_SPREAD = 2
-# The noise is 3.6 times a real rounding, so that it carries every near tie across. A deviation
-# is twice one.
+# Turns the replays' root mean square into the allowed one. Their noise is 3.6 times a real
+# rounding, so that it carries every near tie across, and twice a real rounding is allowed.
 _DEVIATION_SHARE = 0.6
 # The share of elements that may lie so near a pole that their spread says nothing of the others'.
 _NEAR_POLES = 0.02
@@ -46,7 +49,7 @@ def steps_behind(case: Case) -> list[int]:
 
 
 def perturbed_runs(case: Case) -> Iterator[list[NodeRun]]:
-    """Pairs of replays with opposite noise, less any that fail. None if no rounding comes in."""
+    """Pairs of replays with opposite noise, less any that fail. Empty if nothing rounds."""
     precision = case.bound.precision if case.bound.narrowed else EXACT
     if not case.replay.backend.source.types_are_declared:
         precision = EXACT  # The profile says what the undumped nodes work in.
@@ -71,8 +74,8 @@ def spreads(case: Case) -> Iterator[Allowance]:
     is_continuous = case.bound.precision is not EXACT and exact.dtype.kind == "f"
     largest = squares = np.zeros((), np.float32)
     bias = 0.0
-    # One quantiser's flips make the next one's, until the error is as large as it can get
-    # whatever the noise that began it. Then the backend is as far off as a replay is.
+    # With several quantisers in a row, each one's flips cause more in the next, until the error
+    # levels off whatever noise began it. The backend is then as far off as a replay, not less.
     quantisers = sum(rule_for(case.replay.nodes[step]).quantises for step in steps_behind(case))
     is_cascade = quantisers > 1
     share = _UNSEEN_SPREAD if is_cascade else _DEVIATION_SHARE

@@ -11,12 +11,12 @@ from tracediff.verdict.allowance import finite_or_zero
 from tracediff.verdict.case import Case
 from tracediff.verdict.spread import perturbed_runs
 
-# In eps of float32: an overlap is a quotient of several rounded steps.
+# The relative error of two boxes' overlap: 16 eps of float32, since several rounded steps make it.
 _OVERLAP_ROUNDING = 16 * 2.0**-23
 
 
 def is_a_choice(case: Case) -> bool:
-    """Whether the tensor holds indices, of which one near the right one is as wrong as any."""
+    """Whether the tensor holds indices. No tolerance suits those: off by one is simply wrong."""
     op = case.run.node.op
     return op in ("ArgMax", "ArgMin", "NonMaxSuppression") or (op == "TopK" and case.output == 1)
 
@@ -48,6 +48,7 @@ def _input_slacks(case: Case) -> list[Array]:
 
 
 def _ranks_fairly(case: Case, slack: Array) -> bool:
+    """Whether each chosen element is within `slack` of the right one, and none is chosen twice."""
     node, x = case.run.node, computable(case.run.inputs[0])
     axis = node.attributes.get("axis", -1 if node.op == "TopK" else 0)
     chosen, right = case.actual, case.expected
@@ -70,6 +71,7 @@ def _ranks_fairly(case: Case, slack: Array) -> bool:
 
 
 def _suppresses_fairly(case: Case, slacks: list[Array]) -> bool:
+    """Whether NonMaxSuppression could keep these boxes, in this order, within the slacks."""
     boxes, scores, most, overlap, lowest, *_ = *case.run.inputs, None, None, None
     boxes, scores, chosen = computable(boxes), computable(scores), case.actual
     if not np.all((chosen >= 0) & (chosen < scores.shape)):

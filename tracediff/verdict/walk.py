@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from tracediff.verdict.replay import Replay
     from tracediff.verdict.tolerance import Tolerance
 
-# Correct float32 runtimes end within about 35 eps of the reference.
+# A relative L2 error. If an output is further off under a selection, the whole model is compared
+# too. Correct float32 runtimes end within about 35 eps of the reference.
 _USUAL_DRIFT = 64 * FLOAT32.eps
 
 
