@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,17 +20,22 @@ Value: TypeAlias = Any
 def dtype_named(name: str) -> np.dtype[Any]:
     """The inverse of `type_name`."""
     if name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  It adds its names to numpy's, and most runs need none.
+        import_module("ml_dtypes")  # It adds its names to numpy's, and most runs need none.
     return np.dtype(object if name == "string" else name)
 
 
 def float_limits(dtype: np.dtype[Any]) -> Any:
     """`np.finfo`, for any float type."""
-    if not is_extension(dtype):
-        return np.finfo(dtype)
-    import ml_dtypes
+    return _library_of(dtype).finfo(dtype)
 
-    return ml_dtypes.finfo(dtype)
+
+def integer_limits(dtype: np.dtype[Any]) -> Any:
+    """`np.iinfo`, for any integer type."""
+    return _library_of(dtype).iinfo(dtype)
+
+
+def _library_of(dtype: np.dtype[Any]) -> Any:
+    return import_module("ml_dtypes") if is_extension(dtype) else np
 
 
 @cache  # numpy works a name out anew each time, in Python.

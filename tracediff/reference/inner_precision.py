@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from tracediff.core.dtypes import float_limits
 from tracediff.core.graph import Node
 from tracediff.reference.element_types import FLOAT, numbered_type
 
@@ -39,4 +39,4 @@ def inner_precision(node: Node, opset: int) -> np.dtype[Any] | None:
         has_default = name == "stash_type" and (node.op != "GroupNormalization" or opset >= 21)
         codes.append(node.attributes.get(name, FLOAT if has_default else 0))
     dtypes = [numbered_type(code) for code in codes if code]
-    return max(dtypes, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps), default=None)
+    return max(dtypes, key=lambda dtype: float(float_limits(dtype).eps), default=None)

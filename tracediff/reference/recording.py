@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from tracediff.core.dtypes import Value
+from tracediff.core.dtypes import Value, dtype_named, is_extension
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node, TensorInfo
 from tracediff.models.feeds.generation import Generation
@@ -138,10 +138,14 @@ def _small_weights(model: Model, weights: Mapping[str, TensorInfo]) -> dict[str,
     copies, room = {}, _SMALL_WEIGHTS_IN_ALL
     for name, info in sorted(weights.items(), key=lambda item: math.prod(item[1].shape)):
         size = math.prod(info.shape)
-        if info.dtype in ("float32", "int64", "bool") and size <= min(_SMALL_WEIGHT, room):
+        if _is_plain(info) and size <= min(_SMALL_WEIGHT, room):
             copies[name] = b64encode(model.weights[name].tobytes()).decode()
             room -= size
     return copies
+
+
+def _is_plain(info: TensorInfo) -> bool:
+    return info.dtype != "string" and not is_extension(dtype_named(info.dtype))
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import json
 import os
+import threading
 from binascii import a2b_base64
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -18,7 +19,6 @@ from tracediff.core.dtypes import Array, Value, dtype_named
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import Node, TensorInfo
-from tracediff.core.threads import in_background
 from tracediff.models.storage.external import file_stamp, relative_location
 from tracediff.trace.checksums import checksum
 from tracediff.trace.storage import TraceFile, open_trace_file
@@ -181,7 +181,11 @@ class Trace(Mapping[str, Value]):
     def check_model_soon(self) -> None:
         """Compare the model's checksum in another thread, ahead of its use. Damage shows then."""
         if "model" not in vars(self._owner) and self.file.model_checksum:
-            in_background(self.file.model)
+            threading.Thread(target=self._check_model, daemon=True).start()
+
+    def _check_model(self) -> None:
+        with suppress(*_DAMAGE):
+            self.file.model()
 
     @property
     def model_file(self) -> Path | None:

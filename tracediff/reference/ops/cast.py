@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable, is_extension, is_float, is_string
+from tracediff.core.dtypes import (
+    Array,
+    computable,
+    float_limits,
+    is_extension,
+    is_float,
+    is_string,
+)
 from tracediff.reference.element_types import numbered_type
 from tracediff.reference.registry import Call, operator
 
@@ -32,12 +38,12 @@ def _converted(
     if not is_extension(dtype):
         return x.astype(dtype, copy=False)
     x = computable(x)
-    if dtype == ml_dtypes.float8_e8m0fnu:
+    if dtype.name == "float8_e8m0fnu":
         from onnx.numpy_helper import to_float8e8m0
 
         return np.asarray(to_float8e8m0(x, bool(saturate), round_mode)).astype(dtype)
     if saturate and dtype.name.startswith("float8"):
-        limit = float(ml_dtypes.finfo(dtype).max)
+        limit = float(float_limits(dtype).max)
         # Until opset 24, the types without an infinity or a negative zero turn it into NaN.
         spared = np.isinf(x) & (opset < 24 and dtype.name.endswith("fnuz"))
         x = np.where(spared, x, np.clip(x, -limit, limit))

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable, is_integer
+from tracediff.core.dtypes import Array, computable, float_limits, integer_limits, is_integer
 from tracediff.reference.element_types import numbered_type
 from tracediff.reference.registry import Call, operator
 
@@ -90,7 +89,7 @@ def round_steps(steps: Array, zero_point: Array, saturate: bool = True) -> Array
     dtype, steps = zero_point.dtype, computable(steps)
     offset = zero_point.astype(np.float32)
     if is_integer(dtype):
-        limits = ml_dtypes.iinfo(dtype)
+        limits = integer_limits(dtype)
         # Rounding comes first: with an odd zero point, the other order breaks ties the other way.
         moved = np.rint(steps) + offset
         # fmax gives NaN, which the spec leaves open, the lowest value, as onnxruntime does.
@@ -98,7 +97,7 @@ def round_steps(steps: Array, zero_point: Array, saturate: bool = True) -> Array
     if offset.any():  # Adding zero would lose the sign of -0.
         steps = steps + offset
     if saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(float_limits(dtype).max)
         steps = np.clip(steps, -largest, largest)
     return np.asarray(steps).astype(dtype)
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable, is_float
+from tracediff.core.dtypes import Array, computable, float_limits, is_float
 from tracediff.reference.registry import Call, operator
 
 
@@ -17,7 +16,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 @operator("Clip", since=11)
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     # An omitted bound is the type's finite limit, which the infinities exceed.
-    limits = ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
+    limits = float_limits(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
     least = np.array(limits.min, x.dtype) if low is None else low.reshape(())
     most = np.array(limits.max, x.dtype) if high is None else high.reshape(())
     return np.clip(computable(x), computable(least), computable(most))
