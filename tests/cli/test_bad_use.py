@@ -74,7 +74,7 @@ def test_an_ascii_terminal_gets_plain_signs_and_whole_names():
         (["compare", "-q", "-v"], "Give one"),
         (["compare", "--runtime", "tract", "--layout", "nhwc"], "describe a dump"),
         (["compare", "--json", "r", "--html", "./r"], "named twice"),
-        (["compare", "--json", "-"], "no place for a report"),
+        (["compare", "--json", "-"], "a report cannot go to"),
         (["compare", "--exec", "true"], "nothing to $TRACEDIFF_DUMP. Have it dump there"),
         (["compare", "--exec", "touch $TRACEDIFF_DUMP/other.npy"], "error: nothing in"),
         (["record", "-m", "cnn.onnx", "--inputs", "nowhere"], "no inputs at nowhere"),
@@ -132,7 +132,7 @@ def test_a_name_that_is_not_utf8_is_refused(name):
 
 def test_python_arguments(trace):
     assert tracediff.assert_matches(trace, dict(trace), "continue").passed
-    with pytest.raises(tracediff.TracediffError, match="a dict is no model"):
+    with pytest.raises(tracediff.TracediffError, match="a dict is not a model"):
         tracediff.compare(dict(trace), trace)
     with pytest.raises(tracediff.TracediffError, match="ACTUAL is empty"):
         tracediff.compare(trace, "")

@@ -50,6 +50,16 @@ def test_two_models_of_one_name_have_a_trace_each():
     assert run("compare", "-m", "b/model.onnx").returncode == 1
 
 
+@pytest.mark.parametrize("file", ["models/dino/model.onnx", "models/dino/onnx/model.onnx"])
+def test_a_model_s_file_finds_the_trace_of_its_folder(file):
+    save(file, "Sin")
+    assert "traces/dino.h5" in run("record", "-m", "dino").stdout
+    for spec in (file, "models/dino"):
+        assert "Sin" in run("show", spec).stdout
+    recorded("other/model.onnx", "Cos")
+    assert "Sin" in run("show", file).stdout
+
+
 def test_a_model_that_changed_after_the_recording():
     recorded("net.onnx", "Sin")
     save("net.onnx", "Sin")

@@ -55,7 +55,7 @@ def test_what_is_no_model_is_refused_with_the_forms_or_the_files_at_hand():
     with pytest.raises(TracediffError, match=r"no model 'nope'.*hf:OWNER"):
         result_of("nope")
     save_model("voice/amy.onnx")
-    with pytest.raises(TracediffError, match=r"no model folder.*amy\.onnx"):
+    with pytest.raises(TracediffError, match=r"not a model folder.*amy\.onnx"):
         result_of("voice")
     with pytest.raises(TracediffError, match="hf:OWNER/REPO"):
         result_of("hf:owner/../x")
@@ -103,13 +103,13 @@ def external_tensor():
 def test_a_damaged_input_is_named(data):
     Path("secret.bin").write_bytes(A.tobytes())
     (data_set_folder() / "test_data_set_0/input_0.pb").write_bytes(data)
-    with pytest.raises(TracediffError, match=r"input_0\.pb is cut off or is no ONNX"):
+    with pytest.raises(TracediffError, match=r"input_0\.pb is cut off or is not an ONNX"):
         result_of("case")
 
 
 def test_a_surplus_input_is_refused():
     save_tensor(data_set_folder() / "test_data_set_0/input_2.pb", A)
-    with pytest.raises(TracediffError, match=r"input_2\.pb has no place"):
+    with pytest.raises(TracediffError, match=r"input_2\.pb is one file too many"):
         result_of("case")
 
 

@@ -19,6 +19,7 @@ from tests.reference.differential import (
     tensors,
 )
 from tests.support.models import make_model, node, normal
+from tracediff.reference.element_types import numbered_type
 
 NUMBERS = [np.float32, np.float64, np.int32, np.int64]
 # The first opset at which onnxruntime has all of the types.
@@ -234,3 +235,8 @@ def test_cast_map(form, right):
     attributes = {"cast_to": "TO_INT64", "map_form": form, "max_map": 4}
     model, _ = single_node("CastMap", [0], attributes, domain=ML)
     assert run_reference(model, {"x0": {2: 7.5, 0: 1.0}})["y0"].tolist() == [right]
+
+
+def test_every_element_type_has_the_number_that_onnx_gives_it():
+    for number in TensorProto.DataType.values()[1:]:
+        assert numbered_type(number) == helper.tensor_dtype_to_np_dtype(number)

@@ -111,7 +111,7 @@ def test_a_file_saved_on_windows_and_odd_names():
 )
 def test_another_file_is_refused_and_kept(text):
     FILE.write_text(text)
-    with pytest.raises(tracediff.TracediffError, match="is no baseline"):
+    with pytest.raises(tracediff.TracediffError, match="is not a valid baseline"):
         compare({}, update_baseline=True)
     assert FILE.read_text() == text
 

@@ -7,8 +7,7 @@ import typer
 
 from tracediff.cli import options
 from tracediff.cli.console import say, say_error
-from tracediff.cli.options import option
-from tracediff.cli.report_files import ReportFiles, write_text
+from tracediff.cli.report_files import ReportFiles, write_json
 from tracediff.core.errors import TracediffError
 
 if TYPE_CHECKING:
@@ -16,21 +15,20 @@ if TYPE_CHECKING:
 
 _HEADINGS = ("batch", "load", "first run", "median", "p95", "spread", "samples/s")
 _VERDICTS = ("match", "wrong", "unchecked")
-
-
-def _timing(name: str, help: str, metavar: str | None = "N") -> Any:
-    return option(name, metavar=metavar, help=help, panel="Timing")
+_timing = options.in_panel("Timing")
 
 
 def bench(
     *,
     source: options.ModelFlags,
     runtime: options.RequiredRuntimeFlag,
-    batch: Annotated[str | None, _timing("--batch", "A row for each size.", "1,8,64")] = None,
-    runs: Annotated[int, _timing("--runs", "Steady runs for each row. Default: 20.")] = 20,
-    warmup: Annotated[int, _timing("--warmup", "First runs, on other inputs. Default: 3.")] = 3,
-    concurrency: Annotated[int, _timing("--concurrency", "Requests in flight at once.")] = 1,
-    fp16: Annotated[bool, _timing("--fp16", "Convert the model to fp16 first.", None)] = False,
+    batch: Annotated[str | None, _timing("--batch", "1,8,64", "A row for each size.")] = None,
+    runs: Annotated[int, _timing("--runs", "N", "Steady runs for each row. Default: 20.")] = 20,
+    warmup: Annotated[
+        int, _timing("--warmup", "N", "First runs, on other inputs. Default: 3.")
+    ] = 3,
+    concurrency: Annotated[int, _timing("--concurrency", "N", "Requests in flight at once.")] = 1,
+    fp16: Annotated[bool, _timing("--fp16", None, "Convert the model to fp16 first.")] = False,
     json: options.JsonFlag = None,
     operators: options.OperatorsFlag = None,
     verdicts: options.VerdictFlags,
@@ -42,7 +40,6 @@ def bench(
     """
     from tracediff.backends.runtime import Runtime
     from tracediff.models.places.locate import locate_model
-    from tracediff.reports.json_report import strict_json
     from tracediff.workflows.bench import BenchPlan, bench_runtime
     from tracediff.workflows.recording.batches import Batcher
     from tracediff.workflows.recording.schedule import Schedule
@@ -86,7 +83,7 @@ def bench(
             "concurrency": concurrency,
             "rows": list(map(_fields, rows)),
         }
-        write_text(json, strict_json(fields, indent=2) + "\n")
+        write_json(json, fields)
     for problem in dict.fromkeys(problem for row in rows for problem in row.report.problems):
         say_error(problem)
     raise typer.Exit(status)

@@ -8,7 +8,7 @@ import typer
 from tracediff.cli import options
 from tracediff.cli.console import progress_bar, say
 from tracediff.cli.options import option
-from tracediff.cli.report_files import ReportFiles, write_text
+from tracediff.cli.report_files import ReportFiles, write_json
 
 if TYPE_CHECKING:
     from tracediff.workflows.live.bisect import Bisection
@@ -38,7 +38,6 @@ def bisect(
     """
     from tracediff.core.errors import TracediffError
     from tracediff.models.places.export import write_model_folder
-    from tracediff.reports.json_report import strict_json
     from tracediff.workflows.expected import open_expected
     from tracediff.workflows.live.bisect import bisect_backend
 
@@ -70,7 +69,7 @@ def bisect(
         say(line)
     if json:
         fields = _fields(found, live.name) | {"step": number if is_of_a_step else None}
-        write_text(json, strict_json(fields, indent=2) + "\n")
+        write_json(json, fields)
     if found.subgraph and output:
         part = found.subgraph
         write_model_folder(output, part.model, part.feeds, part.expected, force)

@@ -1,12 +1,12 @@
 """`tracediff compare`."""
 
 import shutil
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tracediff.cli import options
-from tracediff.cli.console import say_error, shell_line, wants_colour
+from tracediff.cli.console import shell_line, wants_colour
 from tracediff.cli.options import option, report_flag
 from tracediff.cli.report_files import ReportFiles
 
@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from tracediff.core.report import Report
 
 
-def _selection(name: str, metavar: str, help: str) -> Any:
-    return option(name, metavar=metavar, help=help, panel="Selection")
+_selection = options.in_panel("Selection")
 
 
 def compare(
@@ -62,9 +61,7 @@ def compare(
     list_unpaired: Annotated[
         bool, report_flag("--list-unpaired", help="List the files that pair with no tensor.")
     ] = False,
-    json: options.JsonFlag = None,
-    html: options.HtmlFlag = None,
-    junit: options.JunitFlag = None,
+    reports: options.ReportFlags,
 ) -> None:
     """Name the operators that a backend gets wrong.
 
@@ -73,14 +70,16 @@ def compare(
     from tracediff.reports.terminal import format_report
 
     reads = flags.expected, flags.actual, flags.backend.names, known.baseline, flags.given.inputs
-    files = ReportFiles(json, html, junit, [*reads, *(flags.operators or ())])
+    files = ReportFiles(
+        reports.json, reports.html, reports.junit, [*reads, *(flags.operators or ())]
+    )
     with files.recording_errors():
         verbosity = options.verbosity_of(quiet, verbose)
         chosen = flags.options(
             on_failure=on_failure,
             baseline=known.chosen(),
             selection=options.selection_of(op_type, only, every),
-            replay_all=replay_all or html is not None,
+            replay_all=replay_all or reports.html is not None,
             statistics=table,
         )
         with flags.opened(repeat) as comparison:
@@ -94,12 +93,7 @@ def compare(
         table=table,
         list_unpaired=list_unpaired,
     )
-    try:
-        files.write(report)
-    finally:  # A long run's verdict is worth having even if its file cannot be written.
-        print(text.rstrip("\n"))
-    for problem in report.problems:
-        say_error(problem)
+    files.publish(report, text)
     raise typer.Exit(report.exit_status)
 
 

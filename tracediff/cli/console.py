@@ -32,7 +32,7 @@ def prepare_streams() -> None:
 
 
 def drop_unwritable_output() -> None:
-    """At exit, Python would try it again, complain, and change the status to 120."""
+    """Discard what cannot be written, or Python would retry at exit and end with status 120."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -24,7 +24,7 @@ def wipe_earlier_reports(arguments: list[str]) -> list[tuple[str, str]]:
 
 
 def _is_report(path: str) -> bool:
-    """Any other file stays until the flags are known to be right."""
+    """Whether a file is one of tracediff's reports. Others stay until the flags are checked."""
     try:
         if not os.path.isfile(path):
             return False

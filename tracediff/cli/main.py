@@ -24,7 +24,7 @@ def main() -> None:
 
 
 def _leave_at_once(statuses: list[int]) -> None:
-    """Threads have ended and temporary files are gone. Freeing every object would take 8 ms."""
+    """Exit without freeing every object, which takes 8 ms. All other cleaning up is done."""
     with suppress(OSError, ValueError):
         for status in statuses:
             sys.stdout.flush()

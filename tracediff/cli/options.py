@@ -1,6 +1,6 @@
 """Arguments and flags that several commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import field
 from pathlib import Path
@@ -31,17 +31,12 @@ def report_flag(*names: str, help: str, metavar: str | None = None) -> Any:
     return option(*names, metavar=metavar, help=help, panel="Reports")
 
 
-def _input(name: str, metavar: str, help: str) -> Any:
-    return option(name, metavar=metavar, help=help, panel="Inputs")
+def in_panel(panel: str) -> Callable[[str, str | None, str], Any]:
+    """Declares flags, by their name, metavar and help, for one panel of --help."""
+    return lambda name, metavar, help: option(name, metavar=metavar, help=help, panel=panel)
 
 
-def _rule(name: str, metavar: str, help: str) -> Any:
-    return option(name, metavar=metavar, help=help, panel="Verdicts")
-
-
-def _backend(name: str, metavar: str, help: str) -> Any:
-    return option(name, metavar=metavar, help=help, panel="Backend")
-
+_input, _rule, _backend = map(in_panel, ("Inputs", "Verdicts", "Backend"))
 
 _MODEL_FORMS = "An .onnx file, a model folder, a name in models/, resnet, or hf:OWNER/REPO/FILE."
 _RUNTIMES = (
@@ -92,13 +87,20 @@ QuietFlag = Annotated[bool, report_flag("--quiet", "-q", help="Print the summary
 JsonFlag = Annotated[
     Path | None, report_flag("--json", metavar="FILE", help="Write the report as JSON.")
 ]
-HtmlFlag = Annotated[
-    Path | None, report_flag("--html", metavar="FILE", help="Write the report as an HTML page.")
-]
-JunitFlag = Annotated[Path | None, report_flag("--junit", metavar="FILE", help="Write JUnit XML.")]
 ForceFlag = Annotated[bool, option("--force", help="Overwrite files that are in the way.")]
 RequiredRuntimeFlag = Annotated[str, _backend("--runtime", "R", _RUNTIMES)]
 RuntimeFlag = Annotated[str | None, _backend("--runtime", "R", _RUNTIMES)]
+
+
+@light_dataclass
+class ReportFlags(FlagGroup):
+    json: JsonFlag = None
+    html: Annotated[
+        Path | None, report_flag("--html", metavar="FILE", help="Write the report as an HTML page.")
+    ] = None
+    junit: Annotated[
+        Path | None, report_flag("--junit", metavar="FILE", help="Write JUnit XML.")
+    ] = None
 
 
 @light_dataclass
@@ -175,7 +177,7 @@ class VerdictFlags(FlagGroup):
         from tracediff.verdict.tolerance import Tolerance
 
         tolerance = Tolerance.of(self.atol, self.rtol, self.decimal)
-        allow = tuple(name for listed in self.allow or () for name in listed.split(","))
+        allow = comma_separated(self.allow)
         return Options(precision=self.precision, allow=allow, tolerance=tolerance, **others)
 
 
@@ -280,11 +282,15 @@ class ComparisonFlags(FlagGroup):
             yield comparison
 
 
+def comma_separated(given: list[str] | None) -> tuple[str, ...]:
+    """The values of a repeatable flag: `--allow a,b --allow c` gives a, b and c."""
+    return tuple(value for listed in given or () for value in listed.split(","))
+
+
 def selection_of(op_types: list[str] | None, only: list[str] | None, every: int = 1) -> "Selection":
     from tracediff.verdict.options import Selection
 
-    ops = tuple(op for listed in op_types or () for op in listed.split(","))
-    return Selection(ops, tuple(only or ()), every)
+    return Selection(comma_separated(op_types), tuple(only or ()), every)
 
 
 def register_operators(specs: list[str] | None) -> None:

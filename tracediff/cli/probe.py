@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tracediff.cli import options
-from tracediff.cli.console import progress_bar, say_error, wants_colour
+from tracediff.cli.console import progress_bar, wants_colour
 from tracediff.cli.options import option, report_flag
 from tracediff.cli.report_files import ProbeFiles
 
@@ -48,9 +48,7 @@ def probe(
         bool, report_flag("--verbose", "-v", help="Show each finding in full.")
     ] = False,
     quiet: options.QuietFlag = False,
-    json: options.JsonFlag = None,
-    html: options.HtmlFlag = None,
-    junit: options.JunitFlag = None,
+    reports: options.ReportFlags,
     markdown: Annotated[
         Path | None,
         report_flag("--markdown", metavar="FILE", help="Write a Markdown table of the operators."),
@@ -64,13 +62,13 @@ def probe(
     from tracediff.workflows.probe.run import ProbeRequest, run_probe
 
     reads = [*(models or ()), *(operators or ()), backend.names, known.baseline, given.inputs]
-    files = ProbeFiles(json, html, junit, reads, markdown)
+    files = ProbeFiles(reports.json, reports.html, reports.junit, reads, markdown)
     with files.recording_errors():
         verbosity = options.verbosity_of(quiet, verbose)
         options.register_operators(operators)
         request = ProbeRequest(
             models or (),
-            options.selection_of(op_type, None).op_types,
+            options.comma_separated(op_type),
             cases,
             given.chosen(),
             output,
@@ -85,10 +83,5 @@ def probe(
         colour=wants_colour(),
         width=shutil.get_terminal_size().columns,
     )
-    try:
-        files.write(report)
-    finally:
-        print(text)
-    for problem in report.problems:
-        say_error(problem)
+    files.publish(report, text)
     raise typer.Exit(report.exit_status)

@@ -33,6 +33,7 @@ def record(
 ) -> None:
     """Run a model in the reference, and write every tensor in execution order."""
     from tracediff.models.places.locate import locate_model
+    from tracediff.reports.text import counted
     from tracediff.reports.trace_lines import steps_sentence
     from tracediff.trace.find import path_to_record
     from tracediff.workflows.record import record_model
@@ -56,7 +57,7 @@ def record(
     trace = recorded.trace
     for note in filter(None, (*trace.header.notes, recorded.agreement, steps_sentence(trace))):
         say(note)
-    count = f"{len(trace):,} {'output' if outputs_only else 'tensor'}{'s' * (len(trace) != 1)}"
+    count = counted(len(trace), "output" if outputs_only else "tensor")
     if trace.run_count > 1:
         count = f"{trace.run_count:,} steps, the first with {count},"
     say(f"Recorded {count}{f' from {runtime}' if runtime else ''} in {path}")

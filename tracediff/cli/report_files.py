@@ -11,9 +11,9 @@ from dataclasses import replace
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from tracediff.cli.console import shell_line
+from tracediff.cli.console import say_error, shell_line
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import replacing, write_error
 from tracediff.core.light_dataclass import light_dataclass
@@ -46,12 +46,23 @@ class ReportFiles:
         for flag, path in self._paths.items():
             # `compare --json trace.h5 dump` would otherwise write the report over the trace.
             if path.is_dir() or _holds_data(path) or path == Path("-"):
-                raise TracediffError(f"{path} is no place for a report. Write --{flag} FILE.")
+                raise TracediffError(
+                    f"a report cannot go to {path}. Give --{flag} a file of its own."
+                )
             if os.path.realpath(path) in taken:
                 raise TracediffError(f"{path} is named twice. Give --{flag} a file of its own.")
             taken.add(os.path.realpath(path))
 
-    def write(self, report: Report | ProbeReport) -> None:
+    def publish(self, report: Report | ProbeReport, text: str) -> None:
+        """Write the files, then print the report's text and its problems."""
+        try:
+            self._write(report)
+        finally:  # A long run's verdict is worth having even if its file cannot be written.
+            print(text.rstrip("\n"))
+        for problem in report.problems:
+            say_error(problem)
+
+    def _write(self, report: Report | ProbeReport) -> None:
         """Write each file that can be written. If one cannot, the others say so too."""
         if errors := self._write_each(report):
             self._write_each(replace(report, problems=[*report.problems, str(errors[0])]))
@@ -64,7 +75,7 @@ class ReportFiles:
         for flag, path in self._paths.items():
             module, function = self._writers[flag], f"to_{flag}"
             try:
-                write_text(path, getattr(import_module(module), function)(report))
+                _write_text(path, getattr(import_module(module), function)(report))
             except TracediffError as error:
                 errors.append(error)
         return errors
@@ -120,7 +131,7 @@ class ProbeFiles(ReportFiles):
 
 
 def mark_unfinished(reports: Iterable[tuple[str, str]]) -> None:
-    """Give each of these flags' files what must stand there if the run ends without a word."""
+    """Write "not finished" into each (flag, path), so that a killed run leaves no old pass."""
     for flag, path in reports:
         with suppress(TracediffError):
             files = ReportFiles(**{flag.removeprefix("--"): Path(path)})  # type: ignore[arg-type]
@@ -143,7 +154,13 @@ def _holds_data(path: Path) -> bool:
     return path.name == MANIFEST or is_config or is_polygraphy(str(path))
 
 
-def write_text(path: Path, text: str) -> None:
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    from tracediff.reports.json_report import strict_json
+
+    _write_text(path, strict_json(fields, indent=2) + "\n")
+
+
+def _write_text(path: Path, text: str) -> None:
     data = text.encode(errors="replace")
     if not path.is_symlink() and (path.is_file() or not path.exists()):
         with replacing(path) as partial:

@@ -87,6 +87,7 @@ def show(
 
 def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     """A single argument that is not a trace names a tensor of the newest one."""
+    from tracediff.models.places.names import is_model
     from tracediff.trace.find import default_path
     from tracediff.trace.storage import is_trace
     from tracediff.workflows.expected import open_named_trace
@@ -94,7 +95,9 @@ def _open(first: str | None, second: str | None) -> tuple[Trace, str | None]:
     if first is None or second is not None or first.endswith((".h5", ".onnx")):
         return open_named_trace(first), second
     # Unlike Path.is_file, this takes a name that is too long for a path.
-    if os.path.isfile(default_path(first)) or (os.path.isfile(first) and is_trace(Path(first))):
+    is_file_of_trace = os.path.isfile(first) and is_trace(Path(first))
+    is_folder_of_model = os.path.isdir(first) and is_model(first)
+    if os.path.isfile(default_path(first)) or is_file_of_trace or is_folder_of_model:
         return open_named_trace(first), None
     return open_named_trace(None), first
 

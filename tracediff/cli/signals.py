@@ -9,12 +9,12 @@ from types import FrameType
 _RETRY_SECONDS = 0.02
 _LONGEST_WAIT_SECONDS = 3.0
 
-# C holds the only other reference.
+# Keeps the ctypes callbacks alive, since Python cannot see that C still uses them.
 _handlers: list[object] = []
 
 
 def stop_cleanly_on_signals() -> None:
-    """Unwinding removes temporary files, and stops a backend's process."""
+    """Turn signals into exceptions, so that temporary files and a backend's process are removed."""
     deadline: float | None = None
 
     def stop(number: int, frame: FrameType | None) -> None:

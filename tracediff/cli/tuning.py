@@ -17,7 +17,7 @@ _STACK_SLOTS = 1 << 15
 def tune_process() -> None:
     # Where BLAS has threads, as in a backend's process, idle ones would spin for 30 ms.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")
-    # Tensors are freed by their counts. Searching all of numpy and onnx for cycles, again and
+    # Reference counting frees the tensors. Searching all of numpy and onnx for cycles, again and
     # again, costs a tenth of a small run.
     gc.set_threshold(200_000)
     # The threads that scan and write need the interpreter only for a moment between long calls.

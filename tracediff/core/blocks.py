@@ -69,6 +69,15 @@ def as_matrix(x: Array, axis: int) -> Array:
     return in_row_order(x).reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
+def block_maxima(x: Array, length: int) -> Array:
+    """For each element, the largest in its block of `length` along the last axis.
+
+    With a length of 2, [1, 5, 3] gives [5, 5, 3].
+    """
+    maxima = np.maximum.reduceat(x, np.arange(0, x.shape[-1], length), axis=-1)
+    return maxima.repeat(length, axis=-1)[..., : x.shape[-1]]
+
+
 def in_row_order(array: Array) -> Array:
     """The array itself, or a copy. On a large matrix, numpy's own takes five times as long."""
     if array.size < _SMALLEST_TILED or array.flags.c_contiguous or _has_whole_rows(array):

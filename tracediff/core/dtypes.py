@@ -15,6 +15,13 @@ Shape: TypeAlias = tuple[int, ...]
 # optional (None). An optional that has an element is that element.
 Value: TypeAlias = Any
 
+# The element types, by their numbers in TensorProto.
+TYPE_NAMES = """
+    undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64
+    complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4
+    int4 float4_e2m1fn float8_e8m0fnu uint2 int2
+    """.split()  # noqa: SIM905
+
 
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
@@ -74,7 +81,7 @@ def computable(array: Array) -> Array:
     return array
 
 
-def finite_or(values: Array, others: Array) -> Array:
+def finite_or(values: Array, others: Array | float) -> Array:
     """`values`, with `others` in the place of each NaN and infinity."""
     is_finite = np.isfinite(computable(values))
     return values if is_finite.all() else np.where(is_finite, values, others)

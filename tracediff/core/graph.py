@@ -3,21 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tracediff.core.dtypes import format_shape
+from tracediff.core.dtypes import TYPE_NAMES, format_shape
 
-# The attributes that hold an element type, and the types by their numbers in TensorProto.
+# The attributes that hold an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
-_TYPES = """
-    undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64
-    complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4
-    int4 float4_e2m1fn float8_e8m0fnu uint2 int2
-    """.split()  # noqa: SIM905
 
 
 def named_type(attribute: str, value: Any) -> Any:
     """An attribute's value, with a type's name for its number: `to=int32`, not `to=6`."""
-    is_type = attribute in _TYPE_ATTRIBUTES and isinstance(value, int) and 0 < value < len(_TYPES)
-    return _TYPES[value] if is_type else value
+    is_type = (
+        attribute in _TYPE_ATTRIBUTES and isinstance(value, int) and 0 < value < len(TYPE_NAMES)
+    )
+    return TYPE_NAMES[value] if is_type else value
 
 
 PLAIN_PREFIX = "tracediff"

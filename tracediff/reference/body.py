@@ -20,7 +20,7 @@ from tracediff.reference.ops.constants import constant
 from tracediff.reference.program import Invocation, NamedValue, Program
 from tracediff.reference.schemas import attribute_values
 
-# Makes a program from nodes, the names that are given to them, and their outputs.
+# Makes a program from nodes, the names of the tensors that they are fed, and their outputs.
 MakeProgram = Callable[[Sequence[NodeProto], set[str], Iterable[str]], Program]
 
 
@@ -110,7 +110,10 @@ class Body:
 
 
 def fixed_flag(graph: GraphProto, name: str) -> bool | str:
-    """A boolean that the graph fixes, or else the tensor that it is a copy of."""
+    """The value of a boolean tensor if it is a constant of the graph.
+
+    Otherwise its name, followed back through any Identity nodes.
+    """
     for node in reversed(graph.node):
         if name in node.output and not node.domain:
             if node.op_type == "Constant" and not any(a.ref_attr_name for a in node.attribute):

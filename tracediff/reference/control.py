@@ -7,16 +7,19 @@ from collections.abc import Sequence
 from itertools import repeat
 
 import numpy as np
-from onnx import NodeProto, ValueInfoProto, helper
+from onnx import NodeProto, ValueInfoProto
 
 from tracediff.core.dtypes import Array, Value
 from tracediff.reference import limits
 from tracediff.reference.body import Body, MakeProgram, fixed_flag
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.ops.gather import gather, gather_nd
 from tracediff.reference.program import Computation, Invocation, NamedValue, RunState
 from tracediff.reference.schemas import attributes_of
 from tracediff.reference.scopes import BODIES
 
+# After this many iterations, a loop with no small trip count is tried unrecorded, to see if it
+# ends.
 _LONG_LOOP = 1000
 
 
@@ -208,7 +211,7 @@ def _no_steps(
         return [
             np.empty(
                 (0, *(max(dim.dim_value, 0) for dim in t.shape.dim)),
-                helper.tensor_dtype_to_np_dtype(t.elem_type),
+                numbered_type(t.elem_type),
             )
             for t in types
         ]

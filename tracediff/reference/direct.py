@@ -21,7 +21,7 @@ from tracediff.reference.ops.random import ALWAYS_RANDOM
 from tracediff.reference.registry import Call, Kernel, call_kernel, find_standard_kernel
 from tracediff.trace.reader import Trace
 
-# For floats, onnx's own operators are just these.
+# For floats, onnx's own operators call just these functions.
 _STOCK: dict[str, Kernel] = {
     "Abs": np.abs,
     "Add": np.add,
@@ -50,7 +50,7 @@ class DirectKernels:
         return is_listed and not (is_random or find_custom("", node.op))
 
     def run(self, node: Node, inputs: Sequence[Value]) -> list[Value] | None:
-        """The node's outputs, or None if it takes the `Reference`."""
+        """The node's outputs, or None if only the `Reference` can run it."""
         if not self.knows(node) or not all(map(self._has_recorded_type, node.inputs, inputs)):
             return None
         if node.op == "Constant":

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import numpy as np
+from tracediff.core.dtypes import TYPE_NAMES, DType, dtype_named
 
-from tracediff.core.dtypes import DType
-
-FLOAT, INT32, INT64, STRING, DOUBLE = 1, 6, 7, 8, 11
+FLOAT, INT64, STRING, DOUBLE = map(TYPE_NAMES.index, ("float32", "int64", "string", "float64"))
 
 
 def numbered_type(number: int) -> DType:
-    if number == FLOAT:
-        return np.dtype(np.float32)
+    if 0 < number < len(TYPE_NAMES):
+        return dtype_named(TYPE_NAMES[number])
+    # A later onnx may know more types.
     from onnx.helper import tensor_dtype_to_np_dtype
 
     return tensor_dtype_to_np_dtype(number)

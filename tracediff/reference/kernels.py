@@ -30,7 +30,8 @@ def our_computation(kernel: Kernel, proto: NodeProto, opset: int) -> Computation
 
 
 def stock_computation(stock: type, proto: NodeProto, opsets: dict[str, int]) -> Computation:
-    # It takes the defaults of the latest schema, which suit only attributes added since.
+    # onnx's class takes its defaults from the latest schema. Those of the model's opset replace
+    # them.
     given = {attribute.name for attribute in proto.attribute}
     defaults = default_attributes(proto.domain, proto.op_type, opsets[proto.domain])
     run = stock_operator(

@@ -96,7 +96,10 @@ class Loader:
         return Program(steps, outputs)
 
     def _definition(self, proto: NodeProto, scope_name: str | None) -> bytes:
-        """All that a replay needs. Joined, two serialised messages merge."""
+        """The serialised node, with the scope name and the opsets that a replay needs.
+
+        Protobuf merges two messages whose bytes are joined, so the node need not be copied.
+        """
         additions = NodeProto(name=scope_name)
         for domain, version in self._own_opsets.items():
             additions.metadata_props.add(key=_OPSET_KEY + domain, value=str(version))
@@ -123,7 +126,10 @@ class Loader:
         return typed
 
     def _single(self, proto: NodeProto) -> Callable[[], Computation] | None:
-        """How to load an operator whose inside is not the model's."""
+        """What loads a node that has no body and calls no local function. None if nothing can.
+
+        The user's operator comes first, then ours, then onnx's, then the schema's function.
+        """
         key = domain, op, opset = proto.domain, proto.op_type, self.opset(proto.domain)
         if custom := find_custom(domain, op):
             return partial(kernels.custom_computation, custom, proto, opset)

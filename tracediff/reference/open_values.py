@@ -11,12 +11,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.dtypes import Array, Value, computable, is_float, is_integer, is_string
 from tracediff.core.graph import Node
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.ops.early_broadcasting import aligned
 from tracediff.reference.ops.scatter import element_targets, tuple_targets
+from tracediff.reference.registry import one_per_output
 from tracediff.reference.schemas import attributes_with_defaults
 
 _Masks = Sequence[Array | None]
@@ -30,12 +31,12 @@ def open_elements(node: Node, inputs: Sequence[Value], opset: int) -> list[Array
         with np.errstate(all="ignore"):
             masks = find(*inputs, **attributes_with_defaults(node, opset))
     found = [np.asarray(mask) if mask is not None and mask.any() else None for mask in masks]
-    return (found + [None] * len(node.outputs))[: len(node.outputs)]
+    return one_per_output(found, node.outputs)
 
 
 def _cast(x: Array, *, to: int | str, **_: Any) -> _Masks:
     # Before opset 6 the type is given by its name, and the reference does not run it.
-    return [] if isinstance(to, str) else _converted(x, tensor_dtype_to_np_dtype(to))
+    return [] if isinstance(to, str) else _converted(x, numbered_type(to))
 
 
 def _cast_like(x: Array, like: Array, **_: Any) -> _Masks:
@@ -60,7 +61,7 @@ def _quantize(
     x: Array, scale: Array, zero_point: Array | None = None, *, output_dtype: int = 0, **_: Any
 ) -> _Masks:
     """No integer stands for NaN."""
-    dtype = tensor_dtype_to_np_dtype(output_dtype) if output_dtype else np.dtype(np.uint8)
+    dtype = numbered_type(output_dtype) if output_dtype else np.dtype(np.uint8)
     to_integers = is_integer(dtype if zero_point is None else zero_point.dtype)
     return [np.isnan(computable(x))] if to_integers else []
 

@@ -10,6 +10,7 @@ from tracediff.core.errors import OperatorError, TracediffError, first_line
 from tracediff.core.graph import Node
 from tracediff.reference.limits import MOST_INNER_NODES, too_many_inner_nodes
 from tracediff.reference.onnx_internals import PatchedEvaluator
+from tracediff.reference.registry import one_per_output
 
 # Sees each node that ran, with the values of `node.inputs` and of `node.outputs`, and returns
 # the outputs to carry on with.
@@ -79,7 +80,7 @@ class Runner:
                 f"the reference cannot run node {node.scope}{node.label} ({node.op})"
                 f"{' on ' + shown if shown else ''}: {first_line(error)}"
             ) from error
-        return (outputs + [None] * len(node.outputs))[: len(node.outputs)]
+        return one_per_output(outputs, node.outputs)
 
     def unload(self) -> None:
         self._compute = None

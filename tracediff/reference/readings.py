@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from tracediff.core.blocks import block_maxima
 from tracediff.core.dtypes import Array, Value, computable, dtype_named, is_float
 from tracediff.core.graph import Node
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.ops.sliding import sweeps
-from tracediff.reference.registry import Call, find_kernel
+from tracediff.reference.registry import Call, call_kernel, find_kernel, one_per_output
 from tracediff.reference.schemas import attributes_with_defaults
 
 
@@ -28,28 +29,24 @@ class _Reading(NamedTuple):
 def other_readings(
     node: Node, inputs: Sequence[Value], opset: int
 ) -> Iterator[tuple[str, list[Value]]]:
-    """A sentence and the node's outputs for each, computed when it is asked for.
+    """For each other reading, a sentence that describes it and the node's outputs under it.
 
-    They may equal the reference's own.
+    Each is computed when it is asked for, and may equal the reference's own result.
     """
     find = _FINDERS.get((node.domain, node.op))
     kernel = find and find_kernel(node.domain, node.op, opset)
     if find is None or kernel is None:
         return
     call, attributes = Call(node.op, opset, node.outputs), attributes_with_defaults(node, opset)
-    if node.op == "MaxPool":
-        attributes["call"] = call
     types = operand_types(node.domain, node.op, opset)
     with np.errstate(all="ignore"):
         readings = list(find(call, inputs, attributes))
     for reading in readings:
         with np.errstate(all="ignore"):
-            result = kernel(
-                *types.prepared(reading.inputs or inputs), **attributes | reading.changes
-            )
-            results = result if isinstance(result, tuple) else [result]
+            prepared = types.prepared(reading.inputs or inputs)
+            results = call_kernel(kernel, prepared, attributes | reading.changes, call)
             outputs = list(results) if reading.retyped else types.finished(results, inputs)
-        yield reading.sentence, (outputs + [None] * len(node.outputs))[: len(node.outputs)]
+        yield reading.sentence, one_per_output(outputs, node.outputs)
 
 
 def _attention(
@@ -97,9 +94,7 @@ def rounded_activations(a: Array, attributes: Mapping[str, Any]) -> Iterator[tup
 
 def _through_int8(a: Array, block_size: int) -> Array:
     """Each block of a row, rounded to 127 steps of its largest magnitude, as onnxruntime does."""
-    depth = a.shape[-1]
-    largest = np.maximum.reduceat(np.abs(a), np.arange(0, depth, block_size), axis=-1)
-    largest = largest.repeat(block_size, axis=-1)[..., :depth]
+    largest = block_maxima(np.abs(a), block_size)
     # It multiplies by the inverse of the step. Dividing by the step would flip some roundings.
     return np.rint(a * np.where(largest == 0, 0, 127 / largest)) * (largest / 127)
 

@@ -23,7 +23,8 @@ from tracediff.trace.writer import write_trace
 if TYPE_CHECKING:
     from tracediff.reference.program import Visit
 
-# In elements. More would make the index slow to read.
+# Small weights are copied into the trace's index: up to this many elements each, and in all. More
+# would make the index slow to read.
 _SMALL_WEIGHT = 1 << 13
 _SMALL_WEIGHTS_IN_ALL = 1 << 18
 
@@ -36,7 +37,7 @@ Progress = Callable[[int, int], None]
 class LaterRuns(Protocol):
     """The runs that follow the first."""
 
-    # That of all runs, and the names of their sets of inputs, if they have any.
+    # How many runs there are, the first included, and the names of their sets of inputs, if any.
     count: int
     names: list[str]
     generation: Generation | None
@@ -102,7 +103,7 @@ def record_trace(
         hashed = hasher.map(WeightFile.of, files.values())
         if holds_model:
             writer.add_model(model.data)
-        # Only now, so that the model is copied while this is imported.
+        # This slow import comes late, so that it overlaps with the copying of the model.
         from tracediff.reference.evaluator import Reference
 
         reference = Reference(model)

@@ -68,6 +68,11 @@ def call_kernel(
     return result if isinstance(result, tuple) else (result,)
 
 
+def one_per_output(values: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
+    """`values`, cut or filled up with None to the number of a node's outputs."""
+    return [*values, *[None] * len(outputs)][: len(outputs)]
+
+
 @cache
 def _wants_call(kernel: Kernel) -> bool:
     return not isinstance(kernel, np.ufunc) and "call" in inspect.signature(kernel).parameters

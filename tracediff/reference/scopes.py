@@ -23,7 +23,11 @@ def has_bodies(domain: str, op: str) -> bool:
 def scope_names(
     nodes: Sequence[Node], given: Iterable[str], is_call: Callable[[Node], bool]
 ) -> dict[int, str]:
-    """By index, each owner's name, or else its first output, so that no two tensors collide."""
+    """The scope's name for each node that has bodies or calls a function, by the node's index.
+
+    It is the node's own name. If that is missing, repeated, or would give an inner tensor the name
+    of another, the name of the node's first output is used.
+    """
     owners = {i: n for i, n in enumerate(nodes) if has_bodies(n.domain, n.op) or is_call(n)}
     if not owners:
         return {}

@@ -153,7 +153,8 @@ def _read(path: Path) -> list[KnownCause]:
         return [_cause(table) for table in tables.get("cause", [])]
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise TracediffError(
-            f"{path} is no baseline: {str(error).rstrip('.')}. Fix it, or name another file."
+            f"{path} is not a valid baseline: {str(error).rstrip('.')}. "
+            "Fix it, or name another file."
         ) from error
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -45,8 +45,6 @@ _SWAMPED = 1 / 3
 # than the loud part of a speech signal.
 _LOUD = 0.1
 
-Exempt = Callable[[Block], Array | bool]
-
 
 def judge(replay: Replay, question: Question, tolerance: Tolerance | None = None) -> Judgement:
     """Replay the node on the backend's own inputs, and hold the backend's tensor against that.
@@ -74,6 +72,13 @@ def judge(replay: Replay, question: Question, tolerance: Tolerance | None = None
         if first.mismatch.form and not is_a_choice(case) and _has_jumps(case, case.index):
             refuse_a_fragile_shape(case)
         return first
+
+
+def is_shown_right(replay: Replay, question: Question) -> bool:
+    """Whether `judge` finds the tensor right. One that cannot be judged is not."""
+    with suppress(Unjudgeable):
+        return judge(replay, question).mismatch is None
+    return False
 
 
 def _first_right(

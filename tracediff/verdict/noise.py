@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from tracediff.core.blocks import block_maxima
 from tracediff.core.dtypes import Array, Value, computable, finite_or, is_floats
 from tracediff.core.graph import Node
 from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision, precision_of
@@ -217,10 +218,9 @@ def _activation_rounding(node: Node, sizes: Array, level: int) -> Array | float:
     """What a product that quantises its first input, block by block, may move that by."""
     if level not in _ACCURACY_LEVELS or not sizes.ndim:
         return 0.0
-    length, block = sizes.shape[-1], node.attributes.get("block_size", sizes.shape[-1])
-    maxima = np.maximum.reduceat(sizes, np.arange(0, length, block), axis=-1)
+    maxima = block_maxima(sizes, node.attributes.get("block_size", sizes.shape[-1]))
     # Nothing moves further than to zero.
-    return np.minimum(_ACCURACY_LEVELS[level] * np.repeat(maxima, block, -1)[..., :length], sizes)
+    return np.minimum(_ACCURACY_LEVELS[level] * maxima, sizes)
 
 
 def _holds_floats(value: Value) -> bool:

@@ -87,5 +87,6 @@ class Options:
                 raise TracediffError(f"there is no shortcut {name!r}. Use {', '.join(SHORTCUTS)}.")
         if self.allow and self.tolerance:
             raise TracediffError(
-                "a fixed tolerance leaves no room for shortcuts. Drop it, or drop --allow."
+                "--allow has no effect with a fixed tolerance (--atol, --rtol or --decimal). "
+                "Drop one of them."
             )

@@ -13,7 +13,7 @@ from tracediff.core.errors import OperatorError
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
 from tracediff.verdict.case import Question
-from tracediff.verdict.judge import judge
+from tracediff.verdict.judge import is_shown_right
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.rules import READ_NO_VALUES, rule_for
 
@@ -56,7 +56,7 @@ def read_overwritten(replay: Replay, question: Question) -> Overwrite | None:
     for name in dict.fromkeys(name for step in steps for name in replay.nodes[step].reads):
         for overwrite in _possible_overwrites(replay, name, contents):
             supposed = replay.supposing(replaced={name: overwrite.contents})
-            if overwrite.writer not in question.wrong and _is_right(supposed, question):
+            if overwrite.writer not in question.wrong and is_shown_right(supposed, question):
                 return overwrite
     return None
 
@@ -83,11 +83,11 @@ def dumped_too_late(
         if first is None or not np.array_equal(np.ravel(first.value), actual.ravel()):
             continue
         reader = Question(replay.producer[overwrite.writer], overwrite.writer)
-        if not _is_right(replay.supposing(hidden={name}), reader):
+        if not is_shown_right(replay.supposing(hidden={name}), reader):
             continue
         # A Relu is also right after a node that wrongly applies one, so that takes more evidence.
         uses = len(replay.readers[name]) + (name in backend.trace.outputs)
-        is_proven = uses > 1 or not _is_right(replay, reader)
+        is_proven = uses > 1 or not is_shown_right(replay, reader)
         if is_usual or is_proven or _happens_elsewhere(replay, reader.index):
             return overwrite
     return None
@@ -138,10 +138,4 @@ def _happens_elsewhere(replay: Replay, index: int) -> bool:
         are_equal = before and after and np.array_equal(before.value, after.value)
         if are_equal and not np.array_equal(*(backend.trace[name] for name in names)):
             return True
-    return False
-
-
-def _is_right(replay: Replay, question: Question) -> bool:
-    with suppress(Unjudgeable):
-        return judge(replay, question).mismatch is None
     return False

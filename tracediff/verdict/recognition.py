@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracediff.core.blocks import block_maxima
 from tracediff.core.dtypes import Array, Value, computable, is_floats
 from tracediff.core.errors import OperatorError
 from tracediff.core.graph import Node
@@ -23,7 +24,7 @@ from tracediff.verdict import signs
 from tracediff.verdict.backend import ChangedOnRead
 from tracediff.verdict.case import Case, Judgement, Question
 from tracediff.verdict.fusions import fused_pattern
-from tracediff.verdict.judge import judge
+from tracediff.verdict.judge import is_shown_right, judge
 from tracediff.verdict.profile import Profile
 from tracediff.verdict.replay import Replay
 from tracediff.verdict.residual import Residual
@@ -292,9 +293,7 @@ class Recogniser:
         profile = self._profile(*offers)
         if profile not in self._replays:
             self._replays[profile] = self._replay.supposing(profile)
-        with suppress(Unjudgeable):
-            return judge(self._replays[profile], question).mismatch is None
-        return False
+        return is_shown_right(self._replays[profile], question)
 
 
 def _could_be_a_shortcut(judgement: Judgement) -> bool:
@@ -406,7 +405,7 @@ def _quantised_activations_give_it(case: Case, residual: Residual, question: Que
 
 def _in_int8(x: Array, block: int) -> Array:
     """`x` rounded to int8 and back, with a symmetric scale for each block of a row."""
-    wide, length = computable(x), x.shape[-1]
-    largest = np.maximum.reduceat(np.abs(wide), np.arange(0, length, block), axis=-1)
-    steps = np.repeat(np.where(largest > 0, largest / 127, 1), block, -1)[..., :length]
+    wide = computable(x)
+    largest = block_maxima(np.abs(wide), block)
+    steps = np.where(largest > 0, largest / 127, 1)
     return np.asarray(np.rint(wide / steps) * steps, x.dtype)

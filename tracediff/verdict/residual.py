@@ -173,7 +173,7 @@ class Residual:
         if abs(bias) > most:
             ratio = abs(bias) / most if most else math.inf
             direction = "large" if bias > 0 else "small"
-            self.overall = f"they are {abs(bias):.2g} too {direction} on average, relatively"
+            self.overall = f"they are too {direction} on average, by a relative {abs(bias):.2g}"
         elif ratio > 1:
             self.overall = f"their errors are {ratio:.2g} times what rounding can add up to"
         elif self._worst_slice[0] > 1:

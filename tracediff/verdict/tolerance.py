@@ -24,7 +24,7 @@ class Tolerance:
                     "--decimal replaces the other tolerances. Drop --atol and --rtol."
                 )
             if abs(decimal) > 300:
-                raise TracediffError(f"--decimal is {decimal}. Give a number of digits.")
+                raise TracediffError(f"--decimal is {decimal}. Give a number from -300 to 300.")
             return cls(1.5 * 10.0**-decimal, 0.0)
         if atol is None and rtol is None:
             return None

@@ -131,8 +131,13 @@ def _trace_of(model: str, variant: str | None) -> Trace:
     if model.startswith(HUB_PREFIX):
         traces = [other for other in traces if _may_be_of(split_hub_spec(model)[0], other)]
         path = traces[0] if traces else path
-    elif file and traces != [path]:
-        path = trace_of_file(name, variant, file) or path
+    elif file:
+        # `record -m dino` writes traces/dino.h5 for dino/model.onnx or dino/onnx/model.onnx.
+        folders = (folder.name for folder in Path(os.path.abspath(file)).parents[:2])
+        others = [f for f in folders if f != name and os.path.isfile(default_path(f, variant))]
+        for each in (name, *others) if others or traces != [path] else ():
+            if own := trace_of_file(each, variant, file):
+                return Trace(own)
     if path not in traces:
         flags = f" --outputs-only --variant {variant}" if variant else ""
         raise TracediffError(

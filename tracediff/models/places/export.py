@@ -14,13 +14,12 @@ from tracediff.core.dtypes import Value
 from tracediff.core.errors import TracediffError
 from tracediff.core.files import FileContents, map_file, write_files
 from tracediff.models.model import Model
-from tracediff.models.places.folder import MANIFEST, MODEL_FILE, numbered
+from tracediff.models.places.folder import DATA_SET_PREFIX, MANIFEST, MODEL_FILE, numbered
 from tracediff.models.places.locate import overridable_inputs
 from tracediff.models.storage.external import relative_location
 from tracediff.models.storage.protos import serialize
 
-_DATA_SETS = "test_data_set_"
-DATA_SET = f"{_DATA_SETS}0"
+DATA_SET = f"{DATA_SET_PREFIX}0"
 
 
 def write_model_folder(
@@ -46,8 +45,8 @@ def write_model_folder(
     output_files = _tensor_files(f"{DATA_SET}/output", declared_outputs, outputs)
     later_files: dict[str, FileContents] = {}
     for number, (fed, made) in enumerate(later, 1):
-        later_files |= _tensor_files(f"{_DATA_SETS}{number}/input", declared_inputs, fed)
-        later_files |= _tensor_files(f"{_DATA_SETS}{number}/output", declared_outputs, made)
+        later_files |= _tensor_files(f"{DATA_SET_PREFIX}{number}/input", declared_inputs, fed)
+        later_files |= _tensor_files(f"{DATA_SET_PREFIX}{number}/output", declared_outputs, made)
     manifest = {"modelpath": MODEL_FILE, "inputs": [*input_files], "outputs": [*output_files]}
     files: dict[str, FileContents] = {
         **input_files,
@@ -64,7 +63,7 @@ def write_model_folder(
             f"the model keeps weights in {min(clashes)}, a name that a model folder needs. "
             "Save the model again with another name for them."
         )
-    data_sets = numbered(folder, _DATA_SETS, "").values() if later else [folder / DATA_SET]
+    data_sets = numbered(folder, DATA_SET_PREFIX, "").values() if later else [folder / DATA_SET]
     obsolete = [
         path
         for data_set in data_sets

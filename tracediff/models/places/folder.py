@@ -16,6 +16,7 @@ from tracediff.models.storage.external import is_hub_blob
 
 MANIFEST = "inputs.json"
 MODEL_FILE = "model.onnx"
+DATA_SET_PREFIX = "test_data_set_"
 _MODEL_FILES = (MODEL_FILE, f"onnx/{MODEL_FILE}")
 _MANIFEST_FORM = '{"modelpath": "model.onnx", "inputs": ["x.pb"], "outputs": ["y.pb"]}'
 _LARGEST_JSON = 64 << 20
@@ -50,7 +51,7 @@ def read_model_folder(folder: Path, data_set: int | None) -> ModelFolder:
     layout = ModelFolder(model, notes=notes)
     if not manifest and os.path.isfile(folder / MANIFEST):
         notes.append(f"{folder / MANIFEST} is not used: its form is not {_MANIFEST_FORM}.")
-    data_sets = numbered(folder, "test_data_set_", "")
+    data_sets = numbered(folder, DATA_SET_PREFIX, "")
     if data_set is None and ("inputs" in manifest or "outputs" in manifest):
         layout.inputs = _listed_tensors(layout, folder, manifest, "inputs")
         layout.outputs = _listed_tensors(layout, folder, manifest, "outputs")

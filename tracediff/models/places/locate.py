@@ -22,6 +22,8 @@ from tracediff.models.storage.protos import read_values
 
 @light_dataclass
 class Located:
+    """A loaded model, and what came with it."""
+
     model: Model
     # Which form of MODEL was taken, as a noun phrase.
     description: str
@@ -42,8 +44,8 @@ def locate_model(
         return Located(Model.from_proto(spec), "a ModelProto")
     if not isinstance(spec, str | os.PathLike):
         raise TracediffError(
-            f"a {type(spec).__name__} is no model. Give a path or a ModelProto, and a mapping of "
-            "tensors only as the inputs or as ACTUAL."
+            f"a {type(spec).__name__} is not a model. Give a path or a ModelProto. A mapping of "
+            "tensors can only be the inputs or ACTUAL."
         )
     spec = os.fspath(spec)
     place = find_place(spec)
@@ -103,7 +105,7 @@ def _config(model: Model, notes: list[str]) -> dict[str, Any]:
 def _refuse_data_set(data_set: int | None, spec: str) -> None:
     if data_set is not None:
         raise TracediffError(
-            f"--data-set picks from a model folder, and {spec} is none. Name the folder."
+            f"--data-set picks from a model folder, and {spec} is not one. Name the folder."
         )
 
 
@@ -112,7 +114,7 @@ def _not_found(spec: str) -> TracediffError:
         files = sorted(map(str, (*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx"))))
         remedy = f"Name one of its files: {', '.join(files[:5])}." if files else "Name a model."
         return TracediffError(
-            f"{folder} is no model folder: it has no {MODEL_FILE}, and no {MANIFEST} with a "
+            f"{folder} is not a model folder: it has no {MODEL_FILE} and no {MANIFEST} with a "
             f'"modelpath". {remedy}'
         )
     return TracediffError(

@@ -74,7 +74,7 @@ def is_hub_blob(real: Path, model_path: Path) -> bool:
 
 
 def file_stamp(path: Path) -> str:
-    """Changes with any write, so an equal stamp spares hashing gigabytes."""
+    """A text that changes with any write. While it is the same, the file need not be hashed."""
     status = path.stat()
     return f"{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 

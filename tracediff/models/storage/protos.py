@@ -53,13 +53,14 @@ def read_values(
                     notes.append(f"{path} calls itself {proto.name!r}; it is taken as {name!r}.")
             else:
                 raise TracediffError(
-                    f"{path} has no place in the model, which has only {', '.join(types)} there. "
+                    f"{path} is one file too many: the model lists only {', '.join(types)}. "
                     "Check that the files belong to this model."
                 )
             values[name] = from_proto(proto)
         except _DAMAGE as error:
             raise TracediffError(
-                f"{path} is cut off or is no ONNX .pb value ({first_line(error)}). Write it again."
+                f"{path} is cut off or is not an ONNX .pb value ({first_line(error)}). "
+                "Write it again."
             ) from error
         if name in origins:
             raise TracediffError(f"{origins[name]} and {path} both hold {name!r}. Remove one.")
@@ -143,7 +144,11 @@ def _read_file(path: Path) -> bytes:
 
 
 def _named_message(data: bytes, types: Mapping[str, TypeProto]) -> Any:
-    """A file does not say which message it holds; the right one bears a name of its own type."""
+    """The message in a .pb file, if it has the name and the kind of one of `types`.
+
+    The file does not say whether it holds a tensor, a sequence, an optional or a map, so each is
+    tried.
+    """
     for message in _MESSAGES.values():
         try:
             proto = message.FromString(data)

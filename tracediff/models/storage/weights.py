@@ -16,8 +16,9 @@ from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import TensorInfo
 
+# In elements, once the tensor is dense.
 _LARGEST_SPARSE = 2**31
-# A map holds a descriptor, macOS allows 256, and torch writes one file for each weight.
+# Each mapped file holds a file descriptor. macOS allows 256, and torch writes one file a weight.
 _MOST_MAPPED_FILES = 64
 _MOST_ALIGNED_BYTES = 512 << 20
 
@@ -60,7 +61,7 @@ class Weights(Mapping[str, Array]):
         return TensorInfo(type_name(_element_type(values)), tuple(proto.dims))
 
     def offsets_in(self, model: memoryview) -> dict[str, int]:
-        """Where in the model's bytes each weight lies that numpy can read there as it is."""
+        """The offset in the model's bytes of each weight that numpy can read in place."""
         start = np.frombuffer(model, np.uint8).ctypes.data
         return {
             name: np.frombuffer(data, np.uint8).ctypes.data - start

@@ -12,7 +12,7 @@ _GRAPH_INITIALIZER = 5
 _TENSOR_RAW_DATA = 9
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
-# Shape inference and the checker need the values of small tensors, such as axes.
+# In bytes. Shape inference and the checker need the values of smaller tensors, such as axes.
 _SMALLEST_MAPPED = 1024
 
 

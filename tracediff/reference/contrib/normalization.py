@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from tracediff.core.dtypes import Array
 from tracediff.reference.contrib import microsoft
 from tracediff.reference.contrib.activations import plus
+from tracediff.reference.element_types import numbered_type
 from tracediff.reference.ops.normalization import standardize, stashed
 from tracediff.reference.ops.quantisation import dequantise
 from tracediff.reference.registry import operator
@@ -18,7 +18,7 @@ def simplified_layer_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, ...]:
     y, _, inverse = standardize(stashed(x, stash_type), axis, epsilon, scale, centred=False)
-    return y, inverse.astype(tensor_dtype_to_np_dtype(stash_type))
+    return y, inverse.astype(numbered_type(stash_type))
 
 
 @microsoft("SkipLayerNormalization")

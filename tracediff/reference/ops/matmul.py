@@ -10,7 +10,7 @@ from tracediff.core import threads
 from tracediff.core.dtypes import Array
 from tracediff.reference.registry import operator
 
-# BLAS adds this many terms in the time that other work takes for one element.
+# Threads share out work by elements. BLAS adds this many terms in the time of one such element.
 _TERMS_AN_ELEMENT = 16
 
 

@@ -1,4 +1,4 @@
-"""Pow. numpy's is a hundred times slower on negative bases, and refuses some integers."""
+"""Pow. numpy's own is a hundred times slower on negative bases, and refuses some integers."""
 
 from __future__ import annotations
 

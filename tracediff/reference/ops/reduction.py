@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tracediff.core.dtypes import Array, is_float
+from tracediff.core.dtypes import Array, finite_or, is_float
 from tracediff.reference.registry import Call, operator
 
 Axes = tuple[int, ...]
@@ -32,24 +32,20 @@ def _mean(x: Array, axes: Axes) -> Array:
 def _l2(x: Array, axes: Axes) -> Array:
     if x.dtype != np.float64:
         return np.sqrt(_sum(np.square(x, dtype=np.float64), axes))
-    scale = _finite_or(np.abs(x).max(axes, keepdims=True, initial=0), 1)
+    scale = finite_or(np.abs(x).max(axes, keepdims=True, initial=0), 1)
     scale = np.where(scale == 0, 1, scale)
     return scale * np.sqrt(_sum(np.square(x / scale), axes))
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
     x = x if is_float(x.dtype) else x.astype(np.float64)
-    peak = _finite_or(x.max(axes, keepdims=True, initial=-np.inf), 0)
+    peak = finite_or(x.max(axes, keepdims=True, initial=-np.inf), 0)
     return np.log(_sum(np.exp(x - peak), axes)) + peak
 
 
 def _max(x: Array, axes: Axes) -> Array:
     lowest = -np.inf if is_float(x.dtype) else False if x.dtype == bool else np.iinfo(x.dtype).min
     return x.max(axes, keepdims=True, initial=lowest)
-
-
-def _finite_or(x: Array, fallback: int) -> Array:
-    return np.where(np.isfinite(x), x, fallback)
 
 
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Array]] = {

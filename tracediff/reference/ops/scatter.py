@@ -34,7 +34,10 @@ def scatter_nd(data: Array, indices: Array, updates: Array, reduction: str = "no
 
 
 def tuple_targets(indices: Array) -> tuple[Array, ...]:
-    """What these select has an added first axis, which keeps a single tuple an array index."""
+    """ScatterND's indices as a numpy index.
+
+    The selection gets an extra first axis, so that even a single tuple indexes with arrays.
+    """
     return tuple(np.moveaxis(indices[None], -1, 0))
 
 

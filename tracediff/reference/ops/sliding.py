@@ -24,7 +24,10 @@ class Sweep(NamedTuple):
     stops: int
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
-        """Each kernel element, the stops at which it is off the padding, and what it covers."""
+        """For each kernel element: its index, the stops where it reads no padding, and its input.
+
+        The last two are slices, of the output's axis and of the input's.
+        """
         for tap in range(self.kernel):
             offset = tap * self.dilation - self.before
             first = max(0, -(offset // self.stride))
