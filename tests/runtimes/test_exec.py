@@ -14,6 +14,7 @@ import tracediff
 from tests.support.backend import run_backend, write_dump
 from tests.support.cli import tracediff_command
 from tests.support.models import make_model, node, normal
+from tracediff.backends.child import Child
 from tracediff.backends.command import Command
 from tracediff.backends.failure import BackendFailure
 from tracediff.models.model import Model
@@ -135,3 +136,19 @@ Child(["sleep", "100"], {})
     # `sleep` holds the standard output open for as long as it lives.
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=30)
     assert b"KeyboardInterrupt" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a signal for a parent's death")
+def test_a_command_that_asks_to_die_with_its_parent_runs_to_its_end(monkeypatch):
+    """`bwrap --die-with-parent` asks for that. Its parent is the thread that started it."""
+
+    class AfterItHasAsked(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, stdout=subprocess.PIPE, **options)
+            with self.stdout:
+                self.stdout.readline()
+
+    monkeypatch.setattr(subprocess, "Popen", AfterItHasAsked)
+    program = "import ctypes, time; ctypes.CDLL(None).prctl(1, 9); print(); time.sleep(0.2)"
+    child = Child([sys.executable, "-uc", program], {})
+    assert child.has_ended(60) and child.ending == "exited with status 0"

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import IO, Any
 
@@ -44,24 +44,18 @@ class Child:
     ) -> None:
         """`variables` are added to this process's environment. `options` are those of Popen."""
         env = {**os.environ, **variables, **_NO_BACKTRACES}
-
-        def start() -> None:
-            self.process = subprocess.Popen(
-                command, stderr=subprocess.PIPE, start_new_session=True, env=env, **options
-            )
-            weakref.finalize(self, _kill_if_running, self.process)
-
+        options |= {"stderr": subprocess.PIPE, "start_new_session": True, "env": env}
         # Ctrl-C does not reach a group of its own, and would lose the process if it interrupted
         # Popen. It interrupts only the main thread.
+        started: Future[subprocess.Popen[bytes]] = Future()
+        weakref.finalize(self, _kill_if_running, started)
+        self._waiter = _thread(_start_and_wait, command, options, started)
         try:
-            with ThreadPoolExecutor(1) as other_thread:
-                other_thread.submit(start).result()
+            self.process = started.result()
         except (OSError, ValueError) as error:
             raise TracediffError(f"cannot start {command!r}: {error}.") from error
         self._log = bytearray()
         self._reader = _thread(_keep_tail, self.process.stderr, self._log)
-        # `wait` with a time limit polls, which can double the time of a short command.
-        self._waiter = _thread(self.process.wait)
 
     def has_ended(self, within: float) -> bool:
         self._waiter.join(within)
@@ -103,9 +97,24 @@ def _kill_group(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _kill_if_running(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:
-        _kill_group(process)
+def _start_and_wait(
+    command: str | Sequence[str], options: dict[str, Any], started: Future[subprocess.Popen[bytes]]
+) -> None:
+    """One thread does both: a process that asks to die with its parent dies with this thread."""
+    if not started.set_running_or_notify_cancel():
+        return
+    try:
+        process = subprocess.Popen(command, **options)
+    except Exception as error:
+        started.set_exception(error)
+        return
+    started.set_result(process)
+    process.wait()  # With a time limit it polls, which can double the time of a short command.
+
+
+def _kill_if_running(started: Future[subprocess.Popen[bytes]]) -> None:
+    if not (started.cancel() or started.exception()) and started.result().returncode is None:
+        _kill_group(started.result())
 
 
 def _thread(target: Callable[..., object], *arguments: Any) -> threading.Thread:
