@@ -96,3 +96,9 @@ def in_row_order(array: Array) -> Array:
 
 def _has_whole_rows(array: Array) -> bool:
     return abs(array.strides[-1]) <= array.itemsize or array.shape[-1] < _NARROWEST_TILE
+
+
+def evenly_spaced(array: Array, count: int) -> Array:
+    """About `count` elements, or all. The step is odd, so that it does not keep to one channel."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    return flat[:: array.size // count | 1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tracediff.core.blocks import in_row_order
+from tracediff.core.blocks import evenly_spaced, in_row_order
 from tracediff.core.dtypes import Array, DType, computable, is_float, is_string
 from tracediff.core.masks import SMALLEST_MASK, is_mask, masks_agree
 from tracediff.core.report import Difference
@@ -89,10 +89,7 @@ def combine(parts: list[Scan]) -> Scan:
 
 def typical_size(tensor: Array) -> float:
     """The root mean square of a sample, without the masks and outliers that would hide the rest."""
-    # An odd step does not keep to one channel.
-    step = tensor.size // _SAMPLE | 1
-    flat = tensor.reshape(-1) if tensor.flags.c_contiguous else tensor.flat
-    sample = flat[::step]
+    sample = evenly_spaced(tensor, _SAMPLE)
     sample = (np.abs(sample) if sample.dtype.kind == "c" else sample).astype(np.float64)
     sizes = np.abs(sample)
     sizes.sort()

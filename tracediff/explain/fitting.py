@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from tracediff.core.blocks import evenly_spaced
 from tracediff.core.dtypes import Array, Value, computable, is_float
 from tracediff.explain.hypothesis import Hypothesis
 from tracediff.explain.operators import ELEMENTWISE
@@ -71,7 +72,7 @@ def fitted_operands(suspect: Suspect, target: Target) -> Iterator[Hypothesis]:
         if value.size == 1 or not is_float(value.dtype):
             continue
         subject, x = suspect.subject(position), computable(value)
-        sample = x.flat[:: x.size // _SAMPLE | 1]
+        sample = evenly_spaced(x, _SAMPLE)
         sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
         least = float(sizes.min(initial=1))
         scaled = partial(_with_operand, suspect, position, partial(np.multiply, x))

@@ -12,6 +12,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from tracediff.core.blocks import evenly_spaced
 from tracediff.core.dtypes import Array, computable, format_shape
 from tracediff.explain.held_output import HeldOutput, as_dumped, worked_back
 from tracediff.explain.hypothesis import Hypothesis
@@ -176,7 +177,7 @@ def _off_by(offset: int) -> str:
 def _strides(places: Array) -> tuple[str, Array] | None:
     """The strides and start that give these flat indices, in words, and every index by them."""
     known = np.flatnonzero(places != _UNKNOWN)
-    known = known[:: known.size // 1000 | 1]
+    known = evenly_spaced(known, 1000)
     if known.size < 2 * (places.ndim + 1):
         return None
     indices = np.stack([*np.unravel_index(known, places.shape), np.ones_like(known)], 1)

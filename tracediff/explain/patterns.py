@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from tracediff.core.blocks import evenly_spaced
 from tracediff.core.dtypes import Array, computable, dtype_named
 from tracediff.core.forms import as_array
 from tracediff.core.precision import FP16, precision_of
@@ -118,7 +119,7 @@ def _errors_stand_out(target: Target) -> bool:
     wrong = target.errors.wrong
     shares = np.fmax(distance(target.expected, target.actual) / target.errors.allowed, 0)
     others = shares[~wrong & (shares <= 1)]
-    usual = np.quantile(others[:: others.size // _SAMPLE | 1], 0.9) if others.size else 0
+    usual = np.quantile(evenly_spaced(others, _SAMPLE), 0.9) if others.size else 0
     return bool(np.mean(shares[wrong] > _CONTRAST * usual) >= 0.5)
 
 

@@ -329,8 +329,7 @@ def known_inputs(case: Case) -> dict[str, Array]:
 
 
 def _as_held(case: Case, name: str) -> Value:
-    backend = case.replay.backend
-    return (backend.find(name) or backend.given(name)).value
+    return case.replay.backend.found_or_given(name).value
 
 
 def _is_known(case: Case, name: str) -> bool:

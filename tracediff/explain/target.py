@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tracediff.core.blocks import evenly_spaced
 from tracediff.core.dtypes import Array, Value, computable, is_float
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.precision import FLOAT32
@@ -154,7 +155,7 @@ class Target:
         """Whether a fitted number would mean anything: many fit a tensor of one or two values."""
         if self.errors is None or self.actual.dtype.kind != "f":
             return False
-        sample = self.expected.flat[:: self.expected.size // _PROBES | 1]
+        sample = evenly_spaced(self.expected, _PROBES)
         return np.union1d(sample, self.expected.flat[self.probes]).size >= _FEWEST_FITTED
 
     @cached_property

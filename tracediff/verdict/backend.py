@@ -128,6 +128,10 @@ class BackendTensors:
             self._weights_read.add(name)
         return self._held(self.model.weights.for_kernels(name) if weight is None else weight)
 
+    def found_or_given(self, name: str) -> BackendTensor:
+        """The backend's own value of a tensor, or else the trace's."""
+        return self.find(name) or self.given(name)
+
     def operand(self, node: Node, name: str) -> BackendTensor | None:
         """As `find`, for one reader: where the model was cut, it read the trace's value."""
         return self.given(name) if self.source.was_fed(node, name) else self.find(name)

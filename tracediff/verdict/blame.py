@@ -219,7 +219,7 @@ class Blame:
         if pattern is None:
             return None
         backend = case.replay.backend
-        source = backend.find(pattern.source) or backend.given(pattern.source)
+        source = backend.found_or_given(pattern.source)
         with np.errstate(all="ignore"):
             if signs.is_a_factor(residual):
                 return None
@@ -243,7 +243,7 @@ class Blame:
             from tracediff.verdict.residual import Residual
 
             backend = self._replay().backend
-            before = (backend.find(overwrite.lost) or backend.given(overwrite.lost)).value
+            before = backend.found_or_given(overwrite.lost).value
             with np.errstate(all="ignore"):
                 lost = Residual(before, overwrite.contents, lambda block: Allowance())
             text = f"it overwrites its input {overwrite.lost} in place, which {use}"

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from tracediff.core.blocks import block_maxima
+from tracediff.core.blocks import block_maxima, evenly_spaced
 from tracediff.core.dtypes import Array, Value, computable, finite_or, is_floats
 from tracediff.core.graph import Node
 from tracediff.core.precision import EXACT, FLOAT32, FP16, Precision, precision_of
@@ -181,7 +181,7 @@ def _signed_sizes() -> Array:
 def _unless_whole(value: Array, amplitude: Array | float, precision: Precision) -> Array | float:
     """Small whole numbers are sizes, exponents and masks, which no rounding has touched."""
     wide = computable(value)
-    sample = wide.flat[:: wide.size // 1021 | 1]
+    sample = evenly_spaced(wide, 1021)
     sample = sample[sample != 0]
     if np.count_nonzero(np.rint(sample) == sample) < _LEAST_WHOLE * sample.size:
         return amplitude

@@ -328,8 +328,8 @@ def _is_a_curve(case: Case, residual: Residual, source: str | None) -> bool:
         # Each row has a curve of its own.
         return signs.is_widespread(residual)
     values = [*case.run.inputs[:1], case.expected]
-    if source and (known := case.replay.backend.find(source) or case.replay.backend.given(source)):
-        values.append(known.value)
+    if source:
+        values.append(case.replay.backend.found_or_given(source).value)
     return any(is_floats(value) and signs.follows(value, residual) for value in values)
 
 
@@ -369,7 +369,7 @@ def _rounding_gives(precision: Precision, case: Case, question: Question) -> boo
     nodes = [replay.nodes[step] for step in (*replay.region(case.index), case.index)]
     made = {name for node in nodes for name in node.outputs}
     known = {
-        name: (replay.backend.find(name) or replay.backend.given(name)).value
+        name: replay.backend.found_or_given(name).value
         for node in nodes
         for name in node.reads
         if name not in made

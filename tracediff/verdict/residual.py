@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tracediff.core.blocks import blocks
+from tracediff.core.blocks import blocks, evenly_spaced
 from tracediff.core.dtypes import Array, Shape, Value, computable, is_float
 from tracediff.core.forms import as_array, form_difference
 from tracediff.core.masks import is_mask, masks_agree
@@ -159,7 +159,7 @@ class Residual:
         if not sums.noise_squares or not sums.error_squares:
             return
         # Equal values round alike, so they count once.
-        sample = self.expected.flat[:: self.expected.size // _SAMPLE | 1]
+        sample = evenly_spaced(self.expected, _SAMPLE)
         independent = min(np.unique(sample).size, sums.count_of_elements)
         bias = most = 0.0
         if sums.expected_squares:

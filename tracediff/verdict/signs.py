@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tracediff.core.blocks import evenly_spaced
 from tracediff.core.dtypes import Array, computable
 from tracediff.core.precision import Precision
 from tracediff.core.scan import typical_size
@@ -44,7 +45,7 @@ _TILES = range(2, 9)
 
 
 def _sample(values: Array) -> Array:
-    return computable(values).flat[:: values.size // _SAMPLE | 1]
+    return computable(evenly_spaced(values, _SAMPLE))
 
 
 def _errors(residual: Residual) -> Array:

@@ -11,6 +11,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from tracediff.core.blocks import evenly_spaced
 from tracediff.core.dtypes import Array, computable
 from tracediff.core.errors import OperatorError
 from tracediff.core.forms import as_array, form_difference
@@ -123,9 +124,8 @@ def refuse_a_fragile_shape(case: Case) -> None:
 
 def pooled(spread: Array, exact: Array) -> float:
     """The typical spread, leaving out masks and elements near a pole."""
-    step = exact.size // _SAMPLE | 1
-    sample = np.broadcast_to(spread, exact.shape).flat[::step]
-    sample = sample[~is_mask(finite_or_zero(exact.flat[::step]))]
+    sample = evenly_spaced(np.broadcast_to(spread, exact.shape), _SAMPLE)
+    sample = sample[~is_mask(finite_or_zero(evenly_spaced(exact, _SAMPLE)))]
     return (
         min(typical_size(sample), 2 * float(np.median(sample[sample > 0]))) if sample.any() else 0
     )
@@ -139,9 +139,8 @@ def _largest_of_any_row(spread: Array, exact: Array) -> Array:
 
 def _bias(exact: Array, result: Array) -> float:
     """The relative error that all elements share, as a rounded scalar gives them."""
-    step = exact.size // _SAMPLE | 1
     right, moved = (
-        finite_or_zero(side.flat[::step]).astype(np.float64) for side in (exact, result)
+        finite_or_zero(evenly_spaced(side, _SAMPLE)).astype(np.float64) for side in (exact, result)
     )
     right, moved = right[~is_mask(right)], moved[~is_mask(right)]
     # Weighted as the errors will be, or the few largest elements would dominate.

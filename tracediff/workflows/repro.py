@@ -229,9 +229,7 @@ def _cut(case: Case, description: str) -> tuple[Model, dict[str, Value]]:
     nodes = [standing_alone(backend.model, node, {}) for node in records]
     fed = {name for node in records for name in node.reads if backend.source.was_fed(node, name)}
     inputs = {
-        name: backend.trace[name]
-        if name in fed
-        else (backend.find(name) or backend.given(name)).value
+        name: backend.trace[name] if name in fed else backend.found_or_given(name).value
         for name in cut_inputs(backend.model, nodes)
     }
     outputs = dict(zip(case.run.node.outputs, case.run.outputs, strict=True))
