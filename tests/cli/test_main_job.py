@@ -206,3 +206,23 @@ def test_a_backend_keeps_its_own_blas_threads():
     with open("seen.txt") as seen:
         names = [line.partition("=")[0] for line in seen]
     assert "TRACEDIFF_MODEL" in names and "OPENBLAS_NUM_THREADS" not in names
+
+
+def test_a_large_model_that_is_copied_early_is_whole_or_leaves_nothing(tmp_path):
+    feeds, weights = {"x": normal(2, 2100)}, {"w": normal(2100, 2100, seed=1)}
+    onnx.save(make_model([node("MatMul", ["x", "w"], ["y"])], feeds, weights=weights), "m.onnx")
+    data, trace = (tmp_path / "m.onnx").read_bytes(), tmp_path / "traces/m.h5"
+    assert run("record", "m.onnx").returncode == 0
+    with tracediff.open_trace(trace) as opened:
+        assert bytes(opened.model_bytes) == data
+        np.testing.assert_allclose(opened["y"], opened["x"] @ weights["w"], atol=1e-2)
+    assert run("compare", "-m", "m.onnx", "--runtime", "onnxruntime").returncode == 0
+    whole = trace.read_bytes()
+    assert "no inputs at absent" in run("record", "m.onnx", "--inputs", "absent").stderr
+    (tmp_path / "m.onnx").write_bytes(data[:-1000])
+    assert "not a valid ONNX model" in run("record", "m.onnx").stderr
+    assert list(trace.parent.iterdir()) == [trace] and trace.read_bytes() == whole
+    (tmp_path / "m.onnx").write_bytes(data)
+    (tmp_path / "mine.h5").write_text("my notes")
+    assert run("record", "m.onnx", "-o", "mine.h5").returncode == 2
+    assert (tmp_path / "mine.h5").read_text() == "my notes"

@@ -1,6 +1,7 @@
 """`tracediff record`."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -32,19 +33,27 @@ def record(
     runtime: options.RuntimeFlag = None,
 ) -> None:
     """Run a model in the reference, and write every tensor in execution order."""
-    from tracediff.models.places.locate import locate_model
     from tracediff.reports.text import counted
-    from tracediff.reports.trace_lines import steps_sentence
     from tracediff.trace.find import path_to_record
-    from tracediff.workflows.record import record_model
+    from tracediff.workflows.recording.head_start import head_start
 
     if output and variant:
         raise TracediffError("-o and --variant both name the trace. Give one.")
-    chosen = given.chosen()
+    spec, chosen = source.chosen(), given.chosen()
     options.register_operators(operators)
-    located = locate_model(source.chosen(), given.data_set)
-    path = output or path_to_record(located.model.name, variant, located.model.path)
-    with progress_bar("recording") as progress:
+    starting = head_start(spec, lambda file: output or path_to_record(file.stem, variant, file))
+    with (
+        nullcontext() if outputs_only else starting as started,
+        progress_bar("recording") as progress,
+    ):
+        from tracediff.models.places.locate import locate_model
+        from tracediff.reports.trace_lines import steps_sentence
+        from tracediff.workflows.record import record_model
+
+        mapped, draft = started or (None, None)
+        located = locate_model(spec, given.data_set, mapped)
+        model = located.model
+        path = draft.path if draft else output or path_to_record(model.name, variant, model.path)
         recorded = record_model(
             located,
             chosen,
@@ -53,6 +62,7 @@ def record(
             outputs_only=outputs_only,
             force=force,
             progress=progress,
+            draft=draft,
         )
     trace = recorded.trace
     for note in filter(None, (*trace.header.notes, recorded.agreement, steps_sentence(trace))):

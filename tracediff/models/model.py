@@ -14,7 +14,7 @@ from onnx import AttributeProto, ModelProto, TensorProto
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.models.nodes import all_nodes, execution_order, given_names, node_record, subgraphs
-from tracediff.models.storage.external import file_stamp, find_weight_file
+from tracediff.models.storage.external import MappedFile, file_stamp, find_weight_file
 from tracediff.models.storage.weights import Weights
 from tracediff.models.storage.wire import split_weights
 
@@ -71,9 +71,10 @@ class Model:
         self.outputs = [value.name for value in graph.output]
 
     @classmethod
-    def load(cls, path: Path, name: str | None = None) -> Model:
+    def load(cls, path: Path, name: str | None = None, mapped: MappedFile | None = None) -> Model:
+        """`mapped` is the file at `path`, if the caller has it open already."""
         try:
-            data = map_file(path)
+            data, stamp = mapped or MappedFile.of(path)
         except OSError as error:
             raise TracediffError(
                 f"cannot read the model {path}: {error.strerror}. Check the path."
@@ -85,7 +86,9 @@ class Model:
             )
         form = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
         if form in (None, "protobuf"):
-            return cls(data, name or path.stem, locate, path)
+            model = cls(data, name or path.stem, locate, path)
+            model.stamp = stamp
+            return model
         try:
             with warnings.catch_warnings(action="ignore"):
                 proto = onnx.load(path, load_external_data=False)

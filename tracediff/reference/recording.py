@@ -18,7 +18,7 @@ from tracediff.models.model import Model
 from tracediff.models.storage.external import WeightFile
 from tracediff.trace.header import Header
 from tracediff.trace.reader import Trace
-from tracediff.trace.writer import write_trace
+from tracediff.trace.writer import Draft
 
 if TYPE_CHECKING:
     from tracediff.reference.program import Visit
@@ -57,10 +57,12 @@ def record_trace(
     progress: Progress | None = None,
     later: LaterRuns | None = None,
     borrows_model: bool = False,
+    draft: Draft | None = None,
 ) -> Trace:
     """Write the trace of `model` on `feeds`. `producer` names a runtime to use instead.
 
     With `borrows_model` the file has no copy of the model, and serves only as the returned Trace.
+    `draft` is the file at `path`, if it has been begun with the model.
     """
     # A golden trace has no model, so it holds the outputs that are weights.
     listed = (name for name in model.weights if not outputs_only or name in model.outputs)
@@ -84,7 +86,11 @@ def record_trace(
     results: dict[str, Value] = {}
     # The nodes of the runs that are over.
     done = 0
-    with write_trace(path, header) as writer, ThreadPoolExecutor(1) as hasher:
+    holds_model = not (outputs_only or borrows_model)
+    draft = draft or Draft(path, model.data if holds_model else None, is_timeless=outputs_only)
+    with draft, ThreadPoolExecutor(1) as hasher:
+        writer = draft.writer
+        writer.begin(header)
 
         def visit(node: Node, inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
             if wanted is None or wanted.intersection(node.outputs):
@@ -98,11 +104,8 @@ def record_trace(
                 progress(done + node.position + 1, len(model.nodes) * (later.count if later else 1))
             return outputs
 
-        holds_model = not (outputs_only or borrows_model)
         files = model.weight_files if holds_model else {}
         hashed = hasher.map(WeightFile.of, files.values())
-        if holds_model:
-            writer.add_model(model.data)
         # This slow import comes late, so that it overlaps with the copying of the model.
         from tracediff.reference.evaluator import Reference
 

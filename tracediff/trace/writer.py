@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -47,10 +47,8 @@ class TraceWriter:
     Equal bytes are stored once: a reshaped tensor, or one that a later run has too.
     """
 
-    def __init__(self, file: h5py.File, filler: BackgroundWriter, header: Header) -> None:
-        # That of the run being written.
-        self.header = header
-        self._runs: list[tuple[Header, list[Span]]] = [(header, [])]
+    def __init__(self, file: h5py.File, filler: BackgroundWriter) -> None:
+        self._runs: list[tuple[Header, list[Span]]] = []
         self._file = file
         self._filler = filler
         file.create_group("tensors")
@@ -64,6 +62,14 @@ class TraceWriter:
         self._layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
         self._layout.set_obj_track_times(False)
 
+    @property
+    def header(self) -> Header:
+        """That of the run being written."""
+        return self._runs[-1][0]
+
+    def begin(self, header: Header) -> None:
+        self._runs.append((header, []))
+
     def add_model(self, data: memoryview) -> None:
         array = np.frombuffer(data, np.uint8)
         offset = self._lay_out(b"/model", array)
@@ -72,11 +78,9 @@ class TraceWriter:
 
     def begin_run(self, inputs: Sequence[str], notes: Sequence[str] = ()) -> None:
         """End this run. What is added from here on belongs to the next."""
-        self.header = replace(
-            self.header, inputs=list(inputs), notes=list(notes), nodes=[], tensors={}
-        )
+        header = replace(self.header, inputs=list(inputs), notes=list(notes), nodes=[], tensors={})
         self._file.create_group(f"runs/{len(self._runs)}/tensors")
-        self._runs.append((self.header, []))
+        self.begin(header)
 
     def add_node(self, node: Node) -> None:
         self.header.nodes.append(node)
@@ -196,8 +200,28 @@ class _ForgivingFile(io.FileIO):
             return 0
 
 
+class Draft(ExitStack):
+    """A trace that is being written. The end of a `with` finishes it, or removes it after an error.
+
+    With no `model`, the trace holds none. A timeless one has the same bytes each time.
+    """
+
+    def __init__(self, path: Path, model: memoryview | None, is_timeless: bool = False) -> None:
+        super().__init__()
+        self.path = path
+        with ExitStack() as stack:
+            self.writer = stack.enter_context(_write_trace(path, is_timeless))
+            if model is not None:
+                self.writer.add_model(model)
+            self.push(stack.pop_all())
+
+    def discard(self) -> None:
+        """Remove the file, unless it has been finished."""
+        self.__exit__(GeneratorExit, GeneratorExit(), None)
+
+
 @contextmanager
-def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
+def _write_trace(path: Path, is_timeless: bool) -> Iterator[TraceWriter]:
     """Write a trace that takes the place of `path` only once it is whole.
 
     Nothing waits for the disk: what a power cut loses fails its checksum.
@@ -206,14 +230,14 @@ def write_trace(path: Path, header: Header) -> Iterator[TraceWriter]:
         with (
             _ForgivingFile(partial, "w+") as metadata,
             open(partial, "r+b") as raw,
-            _create(metadata, is_timeless=header.outputs_only) as file,
+            _create(metadata, is_timeless) as file,
             closing(BackgroundWriter(raw)) as filler,
         ):
-            writer = TraceWriter(file, filler, header)
+            writer = TraceWriter(file, filler)
             yield writer
             # In whole microseconds, which most file systems keep. A golden trace has no time,
             # so that recording it again changes nothing in a repository.
-            written_ns = None if header.outputs_only else time.time_ns() // 1000 * 1000
+            written_ns = None if is_timeless else time.time_ns() // 1000 * 1000
             index = writer._finish(written_ns)
         if metadata.error:
             raise metadata.error

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tracediff.backends.plug_in import LoadFunction
     from tracediff.models.places.locate import Located
     from tracediff.reference.recording import Progress
+    from tracediff.trace.writer import Draft
 
 
 @light_dataclass
@@ -39,6 +40,7 @@ def record_model(
     outputs_only: bool = False,
     force: bool = False,
     progress: Progress | None = None,
+    draft: Draft | None = None,
 ) -> Recorded:
     """Record to `path`, or to a temporary file that lasts as long as the trace does."""
     from tracediff.models.feeds.make import expected_outputs
@@ -74,6 +76,7 @@ def record_model(
             producer=producer,
             progress=progress,
             later=schedule,
+            draft=draft,
         )
         if target is not path:
             trace.label = f"a recording of {model.name}"

@@ -17,6 +17,7 @@ from tracediff.models.places import resnet
 from tracediff.models.places.folder import MANIFEST, MODEL_FILE, read_json, read_model_folder
 from tracediff.models.places.hub import download_model
 from tracediff.models.places.names import BUILT_IN, MODELS_FOLDER, find_place, model_name
+from tracediff.models.storage.external import MappedFile
 from tracediff.models.storage.protos import read_values
 
 
@@ -36,9 +37,14 @@ class Located:
 
 
 def locate_model(
-    spec: str | os.PathLike[str] | onnx.ModelProto, data_set: int | None = None
+    spec: str | os.PathLike[str] | onnx.ModelProto,
+    data_set: int | None = None,
+    mapped: MappedFile | None = None,
 ) -> Located:
-    """Load a model in any form. `data_set` picks a folder's test_data_set_N."""
+    """Load a model in any form. `data_set` picks a folder's test_data_set_N.
+
+    `mapped` is the model's file, if `spec` is one and the caller has it open already.
+    """
     if isinstance(spec, onnx.ModelProto):
         _refuse_data_set(data_set, "a ModelProto")
         return Located(Model.from_proto(spec), "a ModelProto")
@@ -61,7 +67,7 @@ def locate_model(
         model, full_name = download_model(spec)
         description = f"the hub model {full_name}"
     else:
-        model, description = Model.load(place.path), f"the file {place.path}"
+        model, description = Model.load(place.path, mapped=mapped), f"the file {place.path}"
     notes: list[str] = []
     return Located(model, description, config=_config(model, notes), notes=notes)
 

@@ -6,6 +6,7 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from tracediff.core.errors import TracediffError
+from tracediff.core.files import map_file
 
 
 class WeightFile(NamedTuple):
@@ -71,6 +72,16 @@ def is_hub_blob(real: Path, model_path: Path) -> bool:
                 or real.parent.parent == repository.parent / "blobs"
             )
     return False
+
+
+class MappedFile(NamedTuple):
+    data: memoryview
+    stamp: str
+
+    @classmethod
+    def of(cls, path: Path) -> MappedFile:
+        stamp = file_stamp(path)  # First, so that it is never that of a later file.
+        return cls(map_file(path), stamp)
 
 
 def file_stamp(path: Path) -> str:
