@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,19 +22,23 @@ from tracediff.reference.ops.random import ALWAYS_RANDOM
 from tracediff.reference.registry import Call, Kernel, call_kernel, find_standard_kernel
 from tracediff.trace.reader import Trace
 
-# For floats, onnx's own operators call just these functions.
-_STOCK: dict[str, Kernel] = {
-    "Abs": np.abs,
+# onnx's own operators are just these: the first on any numbers, the second on floats.
+_STOCK_ARITHMETIC: dict[str, Kernel] = {
     "Add": np.add,
+    "Max": lambda *operands: reduce(np.maximum, operands),
+    "Min": lambda *operands: reduce(np.minimum, operands),
+    "Mul": np.multiply,
+    "Sub": np.subtract,
+}
+_STOCK_FUNCTIONS: dict[str, Kernel] = {
+    "Abs": np.abs,
     "Cos": np.cos,
     "Div": np.divide,
     "Exp": np.exp,
     "Log": np.log,
-    "Mul": np.multiply,
     "Neg": np.negative,
     "Sin": np.sin,
     "Sqrt": np.sqrt,
-    "Sub": np.subtract,
     "Tanh": np.tanh,
 }
 
@@ -56,8 +61,9 @@ class DirectKernels:
         if node.op == "Constant":
             return [self._trace[node.outputs[0]]]
         kernel = find_standard_kernel("", node.op, self.opset)
-        if kernel is None and not node.attributes and inputs and is_floats(inputs[0]):
-            kernel = _STOCK.get(node.op)
+        if kernel is None and not node.attributes:
+            function = _STOCK_FUNCTIONS.get(node.op) if any(map(is_floats, inputs)) else None
+            kernel = function or _STOCK_ARITHMETIC.get(node.op)
         if kernel is None:
             return None
         with suppress(Exception), np.errstate(all="ignore"):

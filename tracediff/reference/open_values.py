@@ -6,19 +6,25 @@ Where a few values are right, see `readings.py`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, Value, computable, is_float, is_integer, is_string
+from tracediff.core.dtypes import (
+    Array,
+    Value,
+    computable,
+    integer_limits,
+    is_float,
+    is_integer,
+    is_string,
+)
 from tracediff.core.graph import Node
 from tracediff.reference.element_types import numbered_type
 from tracediff.reference.ops.early_broadcasting import aligned
 from tracediff.reference.ops.scatter import element_targets, tuple_targets
 from tracediff.reference.registry import one_per_output
-from tracediff.reference.schemas import attributes_with_defaults
 
 _Masks = Sequence[Array | None]
 
@@ -29,9 +35,18 @@ def open_elements(node: Node, inputs: Sequence[Value], opset: int) -> list[Array
     masks: _Masks = []
     if find:
         with np.errstate(all="ignore"):
-            masks = find(*inputs, **attributes_with_defaults(node, opset))
+            masks = find(*inputs, **_attributes(node, opset))
     found = [np.asarray(mask) if mask is not None and mask.any() else None for mask in masks]
     return one_per_output(found, node.outputs)
+
+
+def _attributes(node: Node, opset: int) -> Mapping[str, Any]:
+    """Rounding often flips a Cast in a right run. It needs no default, and so no onnx."""
+    if node.op == "Cast":
+        return node.attributes
+    from tracediff.reference.schemas import attributes_with_defaults
+
+    return attributes_with_defaults(node, opset)
 
 
 def _cast(x: Array, *, to: int | str, **_: Any) -> _Masks:
@@ -48,11 +63,11 @@ def _converted(x: Array, dtype: np.dtype[Any]) -> _Masks:
         return [np.reshape([not text.strip(" +-").isdigit() for text in x.flat], x.shape)]
     if not is_float(x.dtype):
         return []
-    if dtype == ml_dtypes.float8_e8m0fnu:
+    if dtype.name == "float8_e8m0fnu":
         return [np.signbit(computable(x)) & ~np.isnan(computable(x))]
     if not is_integer(dtype):
         return []
-    limits, whole = ml_dtypes.iinfo(dtype), np.trunc(computable(x))
+    limits, whole = integer_limits(dtype), np.trunc(computable(x))
     # Both bounds are powers of two, or 0, so a float holds them exactly. NaN fails both tests.
     return [~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))]
 

@@ -14,6 +14,7 @@ from tracediff.core.forms import as_array, form_difference
 from tracediff.core.precision import precision_of
 from tracediff.core.scan import scan
 from tracediff.core.source import Unjudgeable
+from tracediff.reference.open_values import open_elements
 from tracediff.verdict.allowance import Block, finite_or_zero, part_of
 from tracediff.verdict.case import Case, Question
 from tracediff.verdict.fusions import fusible_inputs, wrong_products
@@ -205,8 +206,6 @@ def open_to_the_backend(
     case: Case, question: Question, expected: Array, actual: Array
 ) -> Callable[[Block], Array | bool]:
     """The elements for which the backend's value is right whatever the replay gives."""
-    from tracediff.reference.open_values import open_elements  # It imports onnx.
-
     run, bound = case.run, case.bound
     unspecified = open_elements(run.node, run.inputs, bound.operation.opset)[case.output]
     is_float = bound.precision.eps > 0
