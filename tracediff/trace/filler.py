@@ -15,6 +15,9 @@ from tracediff.core.dtypes import Array
 _BATCH_BYTES = 1 << 20
 _MOST_PENDING_BYTES = 64 << 20
 _SPARE_PIECE_BYTES = 16 << 20
+# Linux caches a larger write in huge pages. A virtual machine has often handed those back to its
+# host, and getting them again doubles the time of a recording.
+_WRITTEN_AT_ONCE = 256 << 10
 
 
 class BackgroundWriter:
@@ -79,9 +82,10 @@ class BackgroundWriter:
     def _write(self, batch: list[tuple[int, Array]]) -> None:
         for offset, array in batch:
             # ext4 then writes a third faster. The write itself reports a full disk.
-            if array.nbytes >= _BATCH_BYTES // 4 and hasattr(os, "posix_fallocate"):
+            if array.nbytes >= _WRITTEN_AT_ONCE and hasattr(os, "posix_fallocate"):
                 with suppress(OSError):
                     os.posix_fallocate(self._file.fileno(), offset, array.nbytes)
             self._file.seek(offset)
-            self._file.write(array.data)
+            for at in range(0, array.nbytes, _WRITTEN_AT_ONCE):
+                self._file.write(array.data[at : at + _WRITTEN_AT_ONCE])
         batch.clear()
