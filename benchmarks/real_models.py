@@ -61,6 +61,10 @@ def main(root: Path) -> None:
     export(root / "gpt2", gpt2, "input_ids", torch.zeros(1, 64, dtype=torch.long), use_cache=False)
     encoder = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder
     export(root / "whisper", encoder, "input_features", torch.zeros(1, 80, 3000))
+    dinov2 = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    export(root / "dinov2", dinov2, "pixel_values", image)
+    wav2vec2 = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    export(root / "wav2vec2", wav2vec2, "input_values", torch.zeros(1, 16000))
 
 
 if __name__ == "__main__":
