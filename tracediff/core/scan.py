@@ -73,8 +73,6 @@ def scan(expected: Array, actual: Array) -> Scan:
     if expected.dtype.kind == "c":
         expected, actual = (side.view(side.real.dtype) for side in (expected, actual))
     typical = typical_size(expected)
-    if expected.size <= _BLOCK:
-        return _scan_floats(expected, actual, typical)
     return combine(
         in_shares(lambda part: _scan_floats(expected[part], actual[part], typical), expected.size)
     )

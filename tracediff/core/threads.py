@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextvars
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import ThreadPoolExecutor
 
 T = TypeVar("T")
 
@@ -32,15 +32,10 @@ def in_shares(
         return [work(slice(0, count))]
     ends = [count * share // shares for share in range(shares + 1)]
     first, *rest = map(slice, ends, ends[1:])
-    others = [(part, in_background(partial(work, part))) for part in rest]
+    # The context holds numpy's error settings.
+    others = [(part, _pool().submit(contextvars.copy_context().run, work, part)) for part in rest]
     # On a busy machine, a share that no thread has begun is done sooner here.
     return [work(first), *(work(part) if job.cancel() else job.result() for part, job in others)]
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """`work` must not itself wait for the background."""
-    # The context holds numpy's error settings.
-    return _pool().submit(contextvars.copy_context().run, work)
 
 
 @cache

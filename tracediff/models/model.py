@@ -14,7 +14,7 @@ from onnx import AttributeProto, ModelProto, TensorProto
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.models.nodes import all_nodes, execution_order, given_names, node_record, subgraphs
-from tracediff.models.storage.external import MappedFile, file_stamp, find_weight_file
+from tracediff.models.storage.external import MappedFile, find_weight_file
 from tracediff.models.storage.weights import Weights
 from tracediff.models.storage.wire import split_weights
 
@@ -30,12 +30,17 @@ class Model:
     recorded_from: Path | None = None
 
     def __init__(
-        self, data: memoryview, name: str, locate: Callable[[str], Path], path: Path | None = None
+        self,
+        data: memoryview,
+        name: str,
+        locate: Callable[[str], Path],
+        path: Path | None = None,
+        stamp: str | None = None,
     ) -> None:
         self.data = data
         self.name = name
         self.path = path
-        self.stamp = file_stamp(path) if path else None
+        self.stamp = stamp
         try:
             skeleton, embedded = split_weights(data)
             self.proto = ModelProto.FromString(skeleton)
@@ -86,9 +91,7 @@ class Model:
             )
         form = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
         if form in (None, "protobuf"):
-            model = cls(data, name or path.stem, locate, path)
-            model.stamp = stamp
-            return model
+            return cls(data, name or path.stem, locate, path, stamp)
         try:
             with warnings.catch_warnings(action="ignore"):
                 proto = onnx.load(path, load_external_data=False)

@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tracediff.core.blocks import block_maxima
-from tracediff.core.dtypes import Array, Value, computable, dtype_named, is_float
+from tracediff.core.dtypes import (
+    Array,
+    Value,
+    computable,
+    dtype_named,
+    float_limits,
+    is_float,
+)
 from tracediff.core.graph import Node
 from tracediff.reference.operand_types import operand_types
 from tracediff.reference.ops.sliding import sweeps
@@ -55,7 +61,7 @@ def _attention(
     if attributes["qk_matmul_output_mode"] == 2 and any(call.outputs[3:]):
         yield _Reading(
             "a masked score is the lowest finite value, not -Inf",
-            {"shown_floor": float(ml_dtypes.finfo(inputs[0].dtype).min)},
+            {"shown_floor": float(float_limits(inputs[0].dtype).min)},
         )
 
 

@@ -106,15 +106,18 @@ def record_trace(
 
         files = model.weight_files if holds_model else {}
         hashed = hasher.map(WeightFile.of, files.values())
-        # This slow import comes late, so that it overlaps with the copying of the model.
-        from tracediff.reference.evaluator import Reference
+        if producer:
+            produce = producer[1]
+        else:
+            # This slow import comes late, so that it overlaps with the copying of the model.
+            from tracediff.reference.evaluator import Reference
 
-        reference = Reference(model)
-        produce = producer[1] if producer else reference.run
-        if holds_model and not producer:
-            header.opset = model.opsets.get("", 0)
-            header.default_attributes = reference.default_attributes()
-            header.weight_offsets = model.weights.offsets_in(model.data)
+            reference = Reference(model)
+            produce = reference.run
+            if holds_model:
+                header.opset = model.opsets.get("", 0)
+                header.default_attributes = reference.default_attributes()
+                header.weight_offsets = model.weights.offsets_in(model.data)
         while True:
             held = {name: model.weights[name] for name in weights if outputs_only}
             for name, value in {**held, **feeds}.items():

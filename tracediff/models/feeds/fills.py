@@ -8,10 +8,16 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, computable, is_integer, is_string, type_name
+from tracediff.core.dtypes import (
+    Array,
+    computable,
+    integer_limits,
+    is_integer,
+    is_string,
+    type_name,
+)
 from tracediff.core.errors import TracediffError
 from tracediff.models.feeds.declared import DeclaredInput
 from tracediff.models.feeds.roles import configured_size, is_waveform, name_words
@@ -139,7 +145,7 @@ class InputFiller:
 
     def _integer_range(self) -> tuple[int, int]:
         """The least value, and one more than the greatest."""
-        limits = ml_dtypes.iinfo(self._dtype if is_integer(self._dtype) else np.int32)
+        limits = integer_limits(self._dtype if is_integer(self._dtype) else np.dtype(np.int32))
         low = 1 if self._uses & _POSITIVE else 0
         if self._table:
             return 0, min(self._table, limits.max + 1)

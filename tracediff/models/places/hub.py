@@ -8,10 +8,9 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 from tracediff.core.errors import TracediffError, first_line
-from tracediff.core.files import map_file
 from tracediff.models.model import Model
 from tracediff.models.places.names import DEFAULT_HUB_FILES, HUB_PREFIX, model_name, split_hub_spec
-from tracediff.models.storage.external import find_weight_file, relative_location
+from tracediff.models.storage.external import MappedFile, find_weight_file, relative_location
 
 
 def download_model(spec: str) -> tuple[Model, str]:
@@ -32,7 +31,8 @@ def download_model(spec: str) -> tuple[Model, str]:
             repository, revision, tuple(str(f / "config.json") for f in (folder, folder.parent))
         )
     at = f"@{quote(revision, safe='')}" if revision else ""
-    model = Model(map_file(path), model_name(spec), locate, path)
+    data, stamp = MappedFile.of(path)
+    model = Model(data, model_name(spec), locate, path, stamp)
     return model, f"{HUB_PREFIX}{repository}{at}/{file}"
 
 

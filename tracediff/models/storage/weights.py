@@ -6,12 +6,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import onnx
 from onnx import GraphProto, SparseTensorProto, TensorProto
 
-from tracediff.core.dtypes import Array, DType, is_extension, is_float, type_name
+from tracediff.core.dtypes import (
+    Array,
+    DType,
+    float_limits,
+    integer_limits,
+    is_extension,
+    is_float,
+    type_name,
+)
 from tracediff.core.errors import TracediffError, first_line
 from tracediff.core.files import map_file
 from tracediff.core.graph import TensorInfo
@@ -120,7 +127,7 @@ def _stored_bytes(tensor: TensorProto) -> int:
     dtype = _element_type(tensor)
     bits = 8 * dtype.itemsize
     if is_extension(dtype):
-        bits = (ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits
+        bits = (float_limits(dtype) if is_float(dtype) else integer_limits(dtype)).bits
     return (math.prod(tensor.dims) * bits + 7) // 8
 
 

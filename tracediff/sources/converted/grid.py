@@ -10,10 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from tracediff.core.dtypes import Array, is_float
+from tracediff.core.dtypes import Array, float_limits, integer_limits, is_float
 from tracediff.core.masks import is_mask
 from tracediff.reference.ops.quantisation import dequantise, spread
 
@@ -61,7 +60,7 @@ class Grid:
 
     @property
     def _limits(self) -> Any:
-        return (ml_dtypes.finfo if is_float(self.codes) else ml_dtypes.iinfo)(self.codes)
+        return (float_limits if is_float(self.codes) else integer_limits)(self.codes)
 
     @property
     def levels(self) -> int:
